@@ -1,0 +1,29 @@
+"""structlog over stdlib logging. Nothing here configures either: that is the host's business."""
+
+import logging
+import warnings
+
+import structlog
+
+from optap._errors import OptapWarning
+
+
+def get_logger(name: str) -> structlog.stdlib.BoundLogger:
+    """A structlog logger that writes to the stdlib logger `name`, whatever structlog's global setup."""
+    logger: structlog.stdlib.BoundLogger = structlog.wrap_logger(
+        logging.getLogger(name),
+        processors=[
+            structlog.stdlib.filter_by_level,
+            structlog.processors.format_exc_info,
+            structlog.processors.LogfmtRenderer(key_order=["event"]),
+        ],
+        wrapper_class=structlog.stdlib.BoundLogger,
+        context_class=dict,
+        cache_logger_on_first_use=True,
+    )
+    return logger
+
+
+def warn(message: str) -> None:
+    """Tell the user of something that would otherwise pass in silence."""
+    warnings.warn(message, OptapWarning, stacklevel=3)

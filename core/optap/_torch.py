@@ -1,0 +1,1 @@
+"""Every private torch name that optap uses, and what it assumes of torch's internals."""

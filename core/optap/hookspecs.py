@@ -1,0 +1,62 @@
+"""The hooks that a plugin can implement.
+
+Each is called once, with ``register(name, factory)``. The factory may be the string
+``"package.module:attribute"``, which is imported at first use.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import pluggy
+
+__all__ = ["Register"]
+
+Register: TypeAlias = Callable[[str, Callable[..., Any] | str], None]
+
+hookspec = pluggy.HookspecMarker("optap")
+hookimpl = pluggy.HookimplMarker("optap")
+
+
+@hookspec
+def optap_register_features(register: Register) -> None:
+    """Features, for ``use:``. ``factory(**options)`` gives an object that inspects or modifies tensors."""
+
+
+@hookspec
+def optap_register_dtypes(register: Register) -> None:
+    """Value types and number formats. ``factory(**options)`` gives an object that describes or rounds."""
+
+
+@hookspec
+def optap_register_backends(register: Register) -> None:
+    """Runtimes, for ``offload(backend=)``. ``factory(**options)`` gives an object that compiles."""
+
+
+@hookspec
+def optap_register_batch_strategies(register: Register) -> None:
+    """Strategies, for ``offload(strategy=)``. ``factory(**options)`` gives an object that picks sizes."""
+
+
+@hookspec
+def optap_register_sinks(register: Register) -> None:
+    """Destinations of records, for ``sinks:``. ``factory(**options)`` gives an object that writes."""
+
+
+@hookspec
+def optap_register_operator_rules(register: Register) -> None:
+    """Sets of rules, for ``rules:``. ``factory()`` gives `OperatorRule` and `ModuleRule` objects."""
+
+
+@hookspec
+def optap_register_config_dialects(register: Register) -> None:
+    """Other tools' configs. ``factory()`` gives an object that recognises and translates them."""
+
+
+@hookspec
+def optap_register_model_loaders(register: Register) -> None:
+    """Loaders for ``name:WHAT`` on the command line. ``factory()`` gives an object that loads a model."""
+
+
+@hookspec
+def optap_register_commands(register: Register) -> None:
+    """Subcommands of ``optap``. The factory is the `click.Command` itself."""

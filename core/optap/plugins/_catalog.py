@@ -1,0 +1,223 @@
+"""The process's plugins, and the look-up of a factory by kind and name."""
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from optap._errors import ConfigError, OptapError, PluginError, suggest
+from optap.plugins._loading import HOOKS, Offer, Plugin, import_file
+
+KINDS = tuple(HOOKS)
+
+_lock = threading.RLock()
+_registered: list[Plugin] = []
+_files: dict[Path, Plugin] = {}
+_blocked: set[str] = set()
+# The local files and the blocks of the config being read. They hold for that config alone.
+_scope: ContextVar[tuple[tuple[Plugin, ...], tuple[str, ...]]] = ContextVar("optap_plugins", default=((), ()))
+
+
+@attrs.frozen
+class Status:
+    """One registered name, or one plugin that registered none (its `kind` is then ``"plugin"``)."""
+
+    kind: str
+    name: str
+    distribution: str
+    status: str  # ok, blocked, conflict or failed
+    detail: str = ""
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).casefold()
+
+
+@functools.cache
+def _installed() -> list[Plugin]:
+    points = metadata.entry_points(group="optap")
+    found = [Plugin(point.name, point.dist.name if point.dist else "?", point.load) for point in points]
+    return sorted(
+        found, key=lambda plugin: (plugin.distribution != "optap", plugin.distribution, plugin.name)
+    )
+
+
+def _plugins() -> list[Plugin]:
+    return list(dict.fromkeys([*_installed(), *_registered, *_scope.get()[0]]))
+
+
+def _matches(pattern: str, distribution: str, name: str) -> bool:
+    return any(fnmatchcase(_fold(word), _fold(pattern)) for word in (name, f"{distribution}:{name}"))
+
+
+def _is_blocked(distribution: str, name: str) -> bool:
+    patterns = (*_blocked, *_scope.get()[1], *os.environ.get("OPTAP_BLOCK", "").replace(",", " ").split())
+    return any(_matches(p, distribution, name) or _fold(p) == _fold(distribution) for p in patterns)
+
+
+def _all_offers() -> list[Offer]:
+    with _lock:
+        plugins = [plugin for plugin in _plugins() if not _is_blocked(plugin.distribution, plugin.name)]
+        # A module that is both installed and named in a config is one plugin.
+        by_target: dict[int, list[Offer]] = {}
+        for plugin in plugins:
+            if plugin.offers:
+                by_target.setdefault(id(plugin.target), plugin.offers)
+    return [offer for found in by_target.values() for offer in found]
+
+
+def offers(kind: str) -> list[Offer]:
+    if kind not in KINDS:
+        raise PluginError(f"There is no plugin kind {kind!r}.{suggest(kind, KINDS)}")
+    return [o for o in _all_offers() if o.kind == kind and not _is_blocked(o.plugin.distribution, o.name)]
+
+
+def find(kind: str, name: str) -> Offer:
+    if not isinstance(name, str):
+        raise PluginError(f"A {kind} is named by a string, not by {name!r}.")
+    distribution, _, bare = name.strip().rpartition(":")
+
+    def is_meant(offer: Offer) -> bool:
+        from_there = not distribution or _fold(distribution) == _fold(offer.plugin.distribution)
+        return from_there and offer.kind == kind and offer.name.casefold() == bare.casefold()
+
+    available = offers(kind)
+    found = [offer for offer in available if is_meant(offer)]
+    if len(found) == 1:
+        return found[0]
+    label = kind.replace("_", " ")
+    if found:
+        claims = " and ".join(f"{offer.qualified!r} (plugin {offer.plugin.name})" for offer in found)
+        raise PluginError(f"The {label} {bare!r} is claimed by {claims}. Name one in full, or block one.")
+    if any(is_meant(offer) for offer in _all_offers()):
+        raise PluginError(f"The {label} {name!r} is blocked.")
+    words = [offer.qualified if distribution else offer.name for offer in available]
+    message = f"There is no {label} {name!r}.{suggest(name, words)}"
+    for plugin in _plugins():
+        if _is_blocked(plugin.distribution, plugin.name):
+            message += f" The plugin {plugin.name!r} of {plugin.distribution} is blocked."
+        elif plugin.error:
+            message += f" The plugin {plugin.name!r} of {plugin.distribution} failed to load: {plugin.error}"
+    raise PluginError(message)
+
+
+def get(kind: str, name: str) -> Callable[..., Any]:
+    """The factory registered as `name` or ``distribution:name``, in any letter case."""
+    return find(kind, name).load()
+
+
+def create(kind: str, name: str, /, **options: Any) -> Any:
+    """Call the factory `name` with `options`. A wrong option is a `ConfigError` that names it."""
+    factory = get(kind, name)
+    parameters = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for option in options:
+            if option not in parameters:
+                raise ConfigError(f"{name} has no option {option!r}.{suggest(option, parameters)}")
+    try:
+        return factory(**options)
+    except OptapError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name}: {error.args[0] if error.args else error}") from error
+
+
+def names(kind: str) -> list[str]:
+    """The usable names of a kind, optap's own first. A name claimed twice comes as ``distribution:name``."""
+    found = offers(kind)
+    folded = [offer.name.casefold() for offer in found]
+    return [offer.name if folded.count(offer.name.casefold()) == 1 else offer.qualified for offer in found]
+
+
+def status() -> list[Status]:
+    """Every plugin and what became of it. This imports the factories that wait for first use."""
+    rows = []
+    for offer in _all_offers():
+        row = functools.partial(Status, offer.kind, offer.name, offer.plugin.distribution)
+        if _is_blocked(offer.plugin.distribution, offer.name):
+            rows.append(row("blocked"))
+            continue
+        state = "failed"
+        try:
+            offer.load()
+            state = "conflict"
+            find(offer.kind, offer.name)
+            rows.append(row("ok"))
+        except PluginError as error:
+            rows.append(row(state, str(error)))
+    for plugin in _plugins():
+        if _is_blocked(plugin.distribution, plugin.name):
+            rows.append(Status("plugin", plugin.name, plugin.distribution, "blocked"))
+        elif plugin.error:
+            rows.append(Status("plugin", plugin.name, plugin.distribution, "failed", plugin.error))
+    return rows
+
+
+def _checked(plugin: Plugin) -> Plugin:
+    if not plugin.offers and plugin.error:
+        raise PluginError(f"The plugin {plugin.name!r} failed to load: {plugin.error}")
+    return plugin
+
+
+def _from_file(file: str | os.PathLike[str]) -> Plugin:
+    path = Path(file).expanduser().resolve()
+    with _lock:
+        if path not in _files:
+            _files[path] = _checked(Plugin(path.stem, path.stem, lambda: import_file(path)))
+        return _files[path]
+
+
+def register(plugin: object, name: str | None = None) -> str:
+    """Register a module, an object or the path of a .py file, and return the plugin's name.
+
+    The name also serves as its distribution. Registering under a name again replaces the
+    earlier plugin, so that a notebook cell can run twice.
+    """
+    if isinstance(plugin, str | os.PathLike):
+        new = _from_file(plugin)
+        plugin, name = new.target, name or new.name
+    name = name or str(getattr(plugin, "__name__", type(plugin).__name__))
+    new = _checked(Plugin(name, name, lambda: plugin))
+    with _lock:
+        _registered[:] = [*(old for old in _registered if old.name != name), new]
+    return name
+
+
+def unregister(plugin: object) -> None:
+    """Undo `register`, given the plugin or its name."""
+    with _lock:
+        kept = [old for old in _registered if old.target is not plugin and old.name != plugin]
+        if len(kept) == len(_registered):
+            raise PluginError(f"{plugin!r} was not registered from code. To hide an installed one, block it.")
+        _registered[:] = kept
+
+
+def block(name: str) -> None:
+    """Hide a plugin, a distribution or one registered name; ``*`` is a wildcard."""
+    _blocked.add(name)
+
+
+def unblock(name: str) -> None:
+    """Undo `block`."""
+    _blocked.discard(name)
+
+
+@contextlib.contextmanager
+def scoped(files: Iterable[str | os.PathLike[str]] = (), blocked: Iterable[str] = ()) -> Iterator[None]:
+    """Add a config's local files and blocks, for the look-ups made inside."""
+    plugins, patterns = _scope.get()
+    token = _scope.set(((*plugins, *map(_from_file, files)), (*patterns, *blocked)))
+    try:
+        yield
+    finally:
+        _scope.reset(token)

@@ -1,0 +1,1 @@
+"""Descriptors, and the runtime that runs a module on another backend."""

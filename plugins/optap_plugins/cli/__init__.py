@@ -1,0 +1,9 @@
+"""The built-in commands."""
+
+import optap
+from optap.hookspecs import Register
+
+
+@optap.hookimpl
+def optap_register_commands(register: Register) -> None:
+    pass

@@ -1,0 +1,9 @@
+"""The built-in config dialects."""
+
+import optap
+from optap.hookspecs import Register
+
+
+@optap.hookimpl
+def optap_register_config_dialects(register: Register) -> None:
+    pass

@@ -1,0 +1,9 @@
+"""The built-in features."""
+
+import optap
+from optap.hookspecs import Register
+
+
+@optap.hookimpl
+def optap_register_features(register: Register) -> None:
+    pass
