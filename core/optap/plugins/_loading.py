@@ -56,7 +56,7 @@ class Offer:
             factory: Callable[..., Any] = pkgutil.resolve_name(self.factory)
         except (Exception, SystemExit) as error:
             raise PluginError(
-                f"The {self.kind} {self.name!r} of {self.plugin.distribution} does not load: {_explain(error)}"
+                f"The {self.kind} {self.qualified!r} does not load: {_explain(error)}"
             ) from error
         self.factory = factory
         return factory
@@ -114,7 +114,7 @@ class Plugin:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Import a .py file once, as the module that ``import <its name>`` also gives, where that name is free."""
+    """Import a .py file once, as the module that a plain ``import`` also gives, if its name is free."""
     if not path.is_file():
         raise PluginError(f"there is no file {path}.")
     for module in list(sys.modules.values()):
