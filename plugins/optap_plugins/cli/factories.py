@@ -1,0 +1,73 @@
+"""Find and call the user's own ``file.py:factory`` or ``package.module:factory``."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import optap
+
+
+def find_factory(where: str, name: str) -> Callable[..., Any]:
+    """The callable `name` of the file or module `where`."""
+    module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_module(where)
+    try:
+        factory: Callable[..., Any] = functools.reduce(getattr, name.split("."), module)  # type: ignore[assignment]
+    except AttributeError:
+        own = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise optap.ConfigError(f"{where} has no {name!r}.{optap.suggest(name, own)}") from None
+    if not callable(factory):
+        raise optap.ConfigError(f"{where}:{name} is no function. Name one that returns (model, example).")
+    return factory
+
+
+def _add_to_path(folder: Path) -> None:
+    # For good, since a model may import its neighbours as late as in its forward.
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        neighbours = [file.name for file in path.parent.glob("*.py")]
+        raise optap.ConfigError(f"There is no file {path}.{optap.suggest(path.name, neighbours)}")
+    path = path.resolve()
+    _add_to_path(path.parent)
+    # Two files of one name, as in `compare old/net.py:f new/net.py:f`, are two modules.
+    name = path.stem.replace(".", "_")
+    while name in sys.modules or name in sys.stdlib_module_names:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    _add_to_path(Path.cwd())
+    try:
+        if all(part.isidentifier() for part in name.split(".")):
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module is there, and one of its own imports is not.
+    if name.casefold() == "hf" and "hf" not in optap.plugins.names("model_loader"):
+        raise optap.ConfigError(
+            "hf:NAME needs the optap-huggingface package. In optap's source tree: "
+            "pip install ./contrib/optap-huggingface"
+        )
+    loaders = optap.plugins.names("model_loader")
+    raise optap.ConfigError(f"There is no module or model loader {name!r}.{optap.suggest(name, loaders)}")
