@@ -4,6 +4,7 @@ from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
 from optap._version import __version__
 from optap.hookspecs import hookimpl
+from optap.runtime import describe
 
 __all__ = [
     "ConfigError",
@@ -11,6 +12,7 @@ __all__ = [
     "OptapWarning",
     "PluginError",
     "__version__",
+    "describe",
     "hookimpl",
     "plugins",
     "suggest",

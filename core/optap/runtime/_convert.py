@@ -1,0 +1,52 @@
+"""Turn a value into a descriptor, by asking the dtype plugins."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from optap._errors import OptapError
+from optap.plugins._catalog import offers
+from optap.runtime._descriptor import Descriptor, ValueType
+
+
+def _value_types(failures: list[str]) -> Iterator[tuple[str, ValueType]]:
+    """The dtype plugins that convert values, optap's own first, each loaded only when it is reached."""
+    for offer in offers("dtype"):
+        try:
+            factory = offer.load()
+            if isinstance(factory, type) and not hasattr(factory, "describe_value"):
+                continue
+            plugin = factory()
+        except Exception as error:
+            # A plugin that is broken, or needs options, must not take the others with it.
+            failures.append(f"{offer.name} ({error})")
+            continue
+        if hasattr(plugin, "describe_value"):
+            yield offer.name, plugin
+
+
+def find_value_type(value: Any, name: str) -> tuple[ValueType, Descriptor]:
+    failures: list[str] = []
+    asked = []
+    for plugin_name, plugin in _value_types(failures):
+        try:
+            descriptor = plugin.describe_value(value, name)
+        except OptapError:
+            raise
+        except Exception as error:
+            failures.append(f"{plugin_name} ({type(error).__name__}: {error})")
+            continue
+        if descriptor is not None:
+            return plugin, descriptor
+        asked.append(plugin_name)
+    kind = type(value)
+    label = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    raise OptapError(
+        f"{f'{name!r}' if name else 'The value'} is of type {label}, which no dtype plugin describes "
+        f"(asked: {', '.join(asked) or 'none'}). Pass a tensor, or install a plugin for the type."
+        + (f" These plugins failed: {'; '.join(failures)}." if failures else "")
+    )
+
+
+def describe(value: Any, name: str = "") -> Descriptor:
+    """A descriptor that shares the memory of `value`: a tensor, an array, or what a dtype plugin knows."""
+    return find_value_type(value, name)[1]

@@ -1,0 +1,143 @@
+"""Affine-quantized tensors: optap's own type, and torch's."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from optap import OptapError
+from optap.runtime import Descriptor, ElementType, Quantization
+
+__all__ = ["AffineTensor"]
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int32)
+# torch has deprecated its quantized dtypes, so none of them may be taken for granted.
+_TORCH_ELEMENTS: dict[torch.dtype, ElementType] = {
+    getattr(torch, name): element
+    for name, element in [
+        ("quint8", ElementType.UINT8),
+        ("qint8", ElementType.INT8),
+        ("qint32", ElementType.INT32),
+    ]
+    if hasattr(torch, name)
+}
+
+
+def _as_tensor(value: "torch.Tensor | float") -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
+
+
+@attrs.frozen(eq=False)
+class AffineTensor:
+    """Integers that stand for ``(data - zero_points) * scales``.
+
+    There is one scale and zero point for the tensor, or one for each index along `axis`.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor = attrs.field(converter=_as_tensor)
+    zero_points: torch.Tensor = attrs.field(converter=_as_tensor, default=0)
+    axis: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.data.dtype not in _INTEGERS:
+            raise OptapError(f"An AffineTensor holds uint8, int8 or int32, not {self.data.dtype}.")
+        if self.axis is not None and not -self.data.dim() <= self.axis < self.data.dim():
+            raise OptapError(f"An AffineTensor of {self.data.dim()} axes has no axis {self.axis}.")
+        count = 1 if self.axis is None else self.data.shape[self.axis]
+        if self.scales.numel() != count or (self.zero_points.dim() and self.zero_points.numel() != count):
+            raise OptapError(
+                f"An AffineTensor with axis={self.axis} needs {count} scales and zero points, "
+                f"not {self.scales.numel()} and {self.zero_points.numel()}."
+            )
+
+    @classmethod
+    def quantize(
+        cls,
+        tensor: torch.Tensor,
+        scales: torch.Tensor | float,
+        zero_points: torch.Tensor | int = 0,
+        *,
+        axis: int | None = None,
+        dtype: torch.dtype = torch.int8,
+    ) -> "AffineTensor":
+        """Round `tensor` to the nearest integers of `dtype`, saturating."""
+        like = cls(torch.empty_like(tensor, dtype=dtype), scales, zero_points, axis)
+        steps = torch.round(tensor / like._spread(like.scales))
+        if dtype is torch.int32:
+            steps = steps.double()  # float32 cannot hold int32's limits
+        limits = torch.iinfo(dtype)
+        data = (steps + like._spread(like.zero_points)).clamp(limits.min, limits.max).to(dtype)
+        return attrs.evolve(like, data=data)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    def dequantize(self) -> torch.Tensor:
+        """The real values, in float32."""
+        steps = self.data.long() - self._spread(self.zero_points)
+        return steps.float() * self._spread(self.scales).float()
+
+    def _spread(self, values: torch.Tensor) -> torch.Tensor:
+        shape = [1] * self.data.dim()
+        if self.axis is not None:
+            shape[self.axis] = -1
+        return values.to(self.data.device).reshape(shape)
+
+
+@attrs.frozen
+class Affine:
+    """`AffineTensor`: uint8, int8 or int32 with scales and zero points, per tensor or per axis."""
+
+    def describe_value(self, value: Any, name: str) -> Descriptor | None:
+        if not isinstance(value, AffineTensor):
+            return None
+        axis = None if value.axis is None else value.axis % value.data.dim()
+        quantization = Quantization(value.scales, value.zero_points, axis=axis)
+        return Descriptor.of_tensor(value.data, name, quantization=quantization, value_type=self)
+
+    def restore_value(self, descriptor: Descriptor) -> AffineTensor:
+        scales, zero_points, axis = _parameters(descriptor)
+        return AffineTensor(descriptor.to_tensor(), scales, zero_points, axis)
+
+
+@attrs.frozen
+class TorchQuantized:
+    """torch's quint8, qint8 and qint32 tensors, per tensor or per channel."""
+
+    def describe_value(self, value: Any, name: str) -> Descriptor | None:
+        if not isinstance(value, torch.Tensor) or not value.is_quantized:
+            return None
+        if value.dtype not in _TORCH_ELEMENTS:
+            raise OptapError(f"{name or 'The value'} is of {value.dtype}. Use quint8, qint8 or qint32.")
+        if value.qscheme() == torch.per_tensor_affine:
+            scale = torch.tensor(value.q_scale(), dtype=torch.float64)
+            quantization = Quantization(scale, torch.tensor(value.q_zero_point()))
+        else:
+            scales, zero_points = value.q_per_channel_scales(), value.q_per_channel_zero_points()
+            quantization = Quantization(scales, zero_points, axis=value.q_per_channel_axis())
+        integers = torch.empty(0, dtype=_TORCH_ELEMENTS[value.dtype].torch_dtype, device=value.device)
+        integers.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+        return Descriptor.of_tensor(integers, name, quantization=quantization, value_type=self)
+
+    def restore_value(self, descriptor: Descriptor) -> torch.Tensor:
+        scales, zero_points, axis = _parameters(descriptor)
+        dtype = next(dtype for dtype, element in _TORCH_ELEMENTS.items() if element is descriptor.dtype)
+        data = descriptor.to_tensor()
+        # A tiny tensor gets the quantizer, and is then pointed at the real data.
+        if axis is None:
+            seed = torch.zeros(1, device=data.device)
+            value = torch.quantize_per_tensor(seed, float(scales), int(zero_points), dtype)
+        else:
+            seed = torch.zeros([n if i == axis else 1 for i, n in enumerate(data.shape)], device=data.device)
+            value = torch.quantize_per_channel(seed, scales, zero_points.expand(scales.shape), axis, dtype)
+        return value.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+def _parameters(descriptor: Descriptor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+    quantization = descriptor.quantization
+    if quantization is None or quantization.block is not None or quantization.tensor_scale is not None:
+        raise OptapError(f"The descriptor {descriptor.name!r} is not quantized per tensor or per axis.")
+    zero_points = torch.tensor(0) if quantization.zero_points is None else quantization.zero_points
+    return quantization.scales, zero_points, quantization.axis
