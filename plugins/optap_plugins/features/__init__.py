@@ -6,4 +6,6 @@ from optap.hookspecs import Register
 
 @optap.hookimpl
 def optap_register_features(register: Register) -> None:
-    pass
+    register("stats", "optap_plugins.features.stats:Stats")
+    register("dump", "optap_plugins.features.dump:Dump")
+    register("probe", "optap_plugins.features.probe:Probe")

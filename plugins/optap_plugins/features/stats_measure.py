@@ -1,0 +1,173 @@
+"""From a tensor to its `Summary`, in float64.
+
+In float32 a square overflows from 2e19 on, and the mean of a normalised tensor is all rounding
+error. Widening costs little when it is done piece by piece: on the host, each piece is read from
+memory once, and all further passes run in the cache.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from optap_plugins.features.stats_summary import Number, Stat, Summary, larger
+
+_HOST_PIECE = 1 << 16  # for each thread
+_DEVICE_PIECE = 1 << 23  # few kernel launches, and a bounded copy
+
+_NEEDS: dict[Stat, tuple[str, ...]] = {
+    "min": ("extremes",),
+    "max": ("extremes",),
+    "amax": ("extremes",),
+    "mean": ("total",),
+    "std": ("total", "deviations"),
+    "l1_norm": ("magnitudes",),
+    "l2_norm": ("squares",),
+    "dynamic_range": ("extremes", "smallest"),
+    "max_blockwise_dynamic_range": (),
+    "nan_count": ("extremes", "nonfinite"),
+    "inf_count": ("extremes", "nonfinite"),
+    "zero_fraction": ("zeros",),
+    "histogram": ("bins",),
+}
+
+
+@functools.cache
+def _needs(stats: tuple[Stat, ...]) -> frozenset[str]:
+    return frozenset(part for stat in stats for part in _NEEDS[stat])
+
+
+def summarize(
+    tensor: torch.Tensor,
+    stats: tuple[Stat, ...],
+    *,
+    block_size: int = 32,
+    dims: int = 1,
+    on_host: bool | None = None,
+) -> Summary:
+    """The partial result for `stats`. Unless `on_host`, no value is read back from the device."""
+    if tensor.is_mps:  # which has no float64
+        tensor = tensor.cpu()
+    if on_host is None:
+        on_host = tensor.is_cpu
+    size = _HOST_PIECE * torch.get_num_threads() if on_host else _DEVICE_PIECE
+    summary = Summary(stats, 0)
+    if not tensor.numel():
+        return summary
+    needs = _needs(stats)
+    for piece in _pieces(tensor, size):
+        summary = summary.merge(_measure(piece, stats, needs, on_host))
+    if "max_blockwise_dynamic_range" in stats:
+        widest = _block_range(tensor, block_size, dims, size)
+        summary.block_range = widest.item() if on_host else widest
+    return summary
+
+
+def _pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
+    """Views that hold each element once between them, none of much more than `size` elements."""
+    if not tensor.is_contiguous():
+        # The order of elements does not matter, so take the one that they have in memory.
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    count = tensor.numel() // size
+    if count < 2:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).chunk(count)
+    elif count <= len(tensor):
+        yield from tensor.chunk(count)
+    else:
+        for row in tensor:
+            yield from _pieces(row, size)
+
+
+def _measure(piece: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str], on_host: bool) -> Summary:
+    def read(scalar: torch.Tensor) -> Number:
+        return scalar.item() if on_host else scalar
+
+    count = piece.numel()
+    summary = Summary(stats, count)
+    if not needs:
+        return summary
+    is_float32 = piece.dtype is torch.float32
+    if "extremes" in needs and is_float32:
+        summary.low, summary.high = map(read, torch.aminmax(piece))
+        if len(needs) == 1 and on_host:
+            return summary
+    wide = piece.to(torch.float64, memory_format=torch.contiguous_format, copy=True).view(-1)
+    if "extremes" in needs and not (is_float32 and on_host):
+        summary.low, summary.high = map(read, torch.aminmax(wide))
+    if "total" in needs:
+        summary.total = read(wide.sum())
+    if "squares" in needs or (on_host and "deviations" in needs):
+        summary.squares = read(wide.dot(wide))
+    if "deviations" in needs:
+        mean = summary.total / count
+        # The difference of the two sums is accurate unless it cancels them; only the host can branch on that.
+        if on_host and (rest := summary.squares - summary.total * mean) > 1e-5 * summary.squares:
+            summary.deviations = rest
+        else:
+            centred = wide - mean
+            summary.deviations = read(centred.dot(centred))
+    if "nonfinite" in needs:
+        if on_host and math.isfinite(summary.low) and math.isfinite(summary.high):
+            summary.nans = summary.infs = 0
+        else:
+            summary.nans, summary.infs = read(wide.isnan().sum()), read(wide.isinf().sum())
+    if "zeros" in needs:
+        summary.zeros = count - read(wide.count_nonzero())
+    if not needs.isdisjoint(("magnitudes", "smallest", "bins")):
+        wide.abs_()
+    if "magnitudes" in needs:
+        summary.magnitudes = read(wide.sum())
+    if "smallest" in needs:
+        summary.smallest = read(_without_zeros(wide).amin())
+    if "bins" in needs:
+        summary.first_bin, summary.bins = _bins(wide, piece.dtype, on_host)
+    return summary
+
+
+def _without_zeros(magnitudes: torch.Tensor) -> torch.Tensor:
+    return torch.threshold(magnitudes, 0, math.inf)
+
+
+def _bins(magnitudes: torch.Tensor, dtype: torch.dtype, on_host: bool) -> tuple[int, torch.Tensor]:
+    """The first exponent and the counts from there on. This overwrites `magnitudes`."""
+    if dtype is torch.float64:
+        first, last = -1074, 1023
+        counted = (magnitudes > 0) & (magnitudes < math.inf)
+        exponents = torch.where(counted, torch.frexp(magnitudes).exponent.long() - 1, last + 1)
+    else:
+        # Every narrower value is a normal float64, whose exponent is a field of its bits.
+        first, last = -149, 127
+        exponents = magnitudes.view(torch.int64).bitwise_right_shift_(52).sub_(1023)
+    # Zeros land in a bin before the first, NaN and inf in one after the last.
+    index = exponents.clamp_(first - 1, last + 1).sub_(first - 1)
+    size = last - first + 3
+    if not on_host:  # bincount would wait for the device, to size its result
+        return first, index.new_zeros(size).scatter_add_(0, index, index.new_ones(1).expand_as(index))[1:-1]
+    bins = index.bincount(minlength=size)[1:-1]
+    used = bins.nonzero().view(-1).tolist() or [0]
+    return first + used[0], bins[used[0] : used[-1] + 1].clone()
+
+
+def _block_range(tensor: torch.Tensor, block_size: int, dims: int, size: int) -> torch.Tensor:
+    """The largest dynamic range of any block, with all axes but the last taken as rows."""
+    matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    height = min(block_size, matrix.shape[0]) if dims == 2 else 1
+    width = min(block_size, matrix.shape[1])
+    rows = max(1, size // (height * matrix.shape[1])) * height
+    columns = max(1, size // (height * width)) * width
+    exact = torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64
+    ranges = []
+    for piece in (piece for band in matrix.split(rows) for piece in band.split(columns, dim=1)):
+        magnitudes = piece.to(exact).abs()
+        # Zeros fill up the short blocks, and change the range of none.
+        if any(padding := (0, -piece.shape[1] % width, 0, -piece.shape[0] % height)):
+            magnitudes = torch.nn.functional.pad(magnitudes, padding)
+        blocks = magnitudes.reshape(-1, height, magnitudes.shape[1] // width, width)
+        top, bottom = blocks.amax((1, 3)).double(), _without_zeros(blocks).amin((1, 3)).double()
+        # A block of zeros gives -inf here.
+        ranges.append((top.log2() - bottom.log2()).amax().clamp(min=0))
+    widest: torch.Tensor = functools.reduce(larger, ranges)
+    return widest
