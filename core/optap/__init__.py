@@ -3,6 +3,7 @@
 from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
 from optap._version import __version__
+from optap.features._records import read_records
 from optap.hookspecs import hookimpl
 from optap.runtime import describe
 
@@ -15,5 +16,6 @@ __all__ = [
     "describe",
     "hookimpl",
     "plugins",
+    "read_records",
     "suggest",
 ]

@@ -12,12 +12,16 @@ from optap.plugins._catalog import (
     unblock,
     unregister,
 )
+from optap.plugins._options import Description, Option, describe
 
 __all__ = [
     "KINDS",
+    "Description",
+    "Option",
     "Status",
     "block",
     "create",
+    "describe",
     "get",
     "names",
     "register",

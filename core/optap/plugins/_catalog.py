@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import os
 import re
 import threading
@@ -15,8 +14,9 @@ from typing import Any
 
 import attrs
 
-from optap._errors import ConfigError, OptapError, PluginError, suggest
+from optap._errors import PluginError, suggest
 from optap.plugins._loading import HOOKS, Offer, Plugin, import_file
+from optap.plugins._options import build, check_options
 
 KINDS = tuple(HOOKS)
 
@@ -50,6 +50,11 @@ def _installed() -> list[Plugin]:
     return sorted(
         found, key=lambda plugin: (plugin.distribution != "optap", plugin.distribution, plugin.name)
     )
+
+
+def distributions() -> list[str]:
+    """The installed distributions that have a plugin."""
+    return list(dict.fromkeys(plugin.distribution for plugin in _installed() if plugin.distribution != "?"))
 
 
 def _plugins() -> list[Plugin]:
@@ -117,19 +122,9 @@ def get(kind: str, name: str) -> Callable[..., Any]:
 
 
 def create(kind: str, name: str, /, **options: Any) -> Any:
-    """Call the factory `name` with `options`. A wrong option is a `ConfigError` that names it."""
+    """Call the factory `name` with `options`, converted to its types. A wrong one is a `ConfigError`."""
     factory = get(kind, name)
-    parameters = inspect.signature(factory).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            if option not in parameters:
-                raise ConfigError(f"{name} has no option {option!r}.{suggest(option, parameters)}")
-    try:
-        return factory(**options)
-    except OptapError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"{name}: {error.args[0] if error.args else error}") from error
+    return build(factory, name, check_options(factory, name, options))
 
 
 def names(kind: str) -> list[str]:

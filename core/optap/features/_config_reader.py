@@ -1,0 +1,183 @@
+"""Check a config, key by key, and say where it is wrong."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from optap._errors import ConfigError, OptapError, suggest
+from optap._version import __version__
+from optap.features import _config_dialects, _config_file
+from optap.features._config import VERSION, Config, Entry, Use
+from optap.features._config_places import Keys, Places, copy_data, located
+from optap.features._schedule import Schedule
+from optap.features._site import GEMMS, TENSORS
+from optap.plugins._catalog import find, scoped
+from optap.plugins._converting import Key, Misfit, brief, convert
+from optap.plugins._options import check_options
+from optap.tracing import Selector
+
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config | None
+
+_literal: Any = Literal
+TOP_KEYS = ("version", "features", "sinks", "rules", "plugins", "block", "per_rank")
+SCHEDULE_KEYS = tuple(attrs.fields_dict(Schedule))
+ENTRY_KEYS = ("use", "select", "exclude", "tensors", "gemms", *SCHEDULE_KEYS)
+WORD_LISTS = {"tensors": _literal[TENSORS], "gemms": _literal[GEMMS]}
+
+
+def load_config(source: ConfigSource) -> Config:
+    """Read and check a config: the path of a YAML or TOML file, a mapping, or None for an empty one.
+
+    Names and the types of options are checked here. A plugin's own validators run in `Entry.create`.
+    """
+    if source is None or isinstance(source, Config):
+        return source or Config()
+    if isinstance(source, Mapping):
+        places, folder = Places(), Path.cwd()
+        data = copy_data(source, places)
+    elif isinstance(source, str | os.PathLike):
+        if "\n" in os.fspath(source):
+            raise ConfigError("A config is a path or a mapping. Save this text in a file, or parse it first.")
+        path = Path(source).expanduser()
+        data, places = _config_file.read(path)
+        folder = path.absolute().parent
+    else:
+        raise ConfigError(f"A config is a path, a mapping or None, not {brief(source)}.")
+    if not isinstance(data, dict):
+        raise ConfigError(f"{places.where()}: a config is a mapping with 'features:', not {brief(data)}.")
+    dialect = None
+    if data.keys() - TOP_KEYS and (translation := _config_dialects.translate(data, places)):
+        dialect, data, places = translation
+    return _Reader(places).config(data, folder, dialect)
+
+
+@attrs.frozen
+class _Reader:
+    places: Places
+
+    @contextlib.contextmanager
+    def at(self, *keys: Key) -> Iterator[None]:
+        """Give an error raised inside the place of `keys`. Do not nest it."""
+        try:
+            yield
+        except OptapError as error:
+            where = self.places.where(*keys, *getattr(error, "path", ()))
+            raise located(error, where) from error.__cause__
+
+    def value(self, value: Any, hint: Any, keys: Keys) -> Any:
+        name = next(key for key in reversed(keys) if isinstance(key, str))
+        with self.at(*keys):
+            try:
+                return convert(value, hint)
+            except Misfit as error:
+                raise Misfit(f"{name!r} {error}", error.path) from None
+
+    def items(self, data: Mapping[str, Any], name: str, keys: Keys = ()) -> list[tuple[Any, Keys]]:
+        """The items of a list, or a bare one, each with its keys."""
+        value = data.get(name)
+        if isinstance(value, list | tuple | set | frozenset):
+            return [(item, (*keys, name, index)) for index, item in enumerate(value)]
+        return [] if value is None else [(value, (*keys, name))]
+
+    def strings(self, data: Mapping[str, Any], name: str, hint: Any = str) -> list[tuple[Any, Keys]]:
+        return [(self.value(item, hint, keys), keys) for item, keys in self.items(data, name)]
+
+    def config(self, data: dict[str, Any], folder: Path, dialect: str | None) -> Config:
+        self.check_top(data)
+        block = tuple(name for name, _ in self.strings(data, "block"))
+        files = []
+        for path, keys in self.strings(data, "plugins", Path):
+            files.append((folder / path.expanduser()).resolve())
+            with self.at(*keys), scoped(files[-1:]):
+                pass
+        with scoped(files, block):
+            rules = []
+            for name, keys in self.strings(data, "rules"):
+                with self.at(*keys):
+                    find("operator_rules", name).load()
+                rules.append(name)
+            return Config(
+                entries=tuple(self.entry(item, keys) for item, keys in self.items(data, "features")),
+                sinks=tuple(Use(**self.use("sink", *item, ("use",))) for item in self.items(data, "sinks")),
+                rules=tuple(dict.fromkeys(rules)),
+                plugins=tuple(dict.fromkeys(files)),
+                block=block,
+                per_rank=self.value(data.get("per_rank", False), bool, ("per_rank",)),
+                dialect=dialect,
+            )
+
+    def check_top(self, data: dict[str, Any]) -> None:
+        # The version comes first: a newer config may well have keys that are unknown here.
+        version = self.value(data.get("version", VERSION), int, ("version",))
+        with self.at():
+            if version != VERSION:
+                advice = "Upgrade optap." if version > VERSION else f"Write 'version: {VERSION}'."
+                message = (
+                    f"this config has version {version}, and optap {__version__} reads version {VERSION}."
+                )
+                raise Misfit(f"{message} {advice}", ("version",))
+            for key in data:
+                if key in ENTRY_KEYS:
+                    raise Misfit(f"{key!r} belongs in an entry of the list 'features:'.", (key,))
+                if key not in TOP_KEYS:
+                    raise Misfit(f"a config has no key {brief(key)}.{suggest(str(key), TOP_KEYS)}", (key,))
+
+    def use(self, kind: str, item: Any, keys: Keys, own_keys: tuple[str, ...]) -> dict[str, Any]:
+        """The arguments of a `Use`."""
+        item = {"use": item} if isinstance(item, str) else item
+        with self.at(*keys):
+            if not isinstance(item, dict):
+                raise Misfit(f"a {kind} is a name or a mapping with 'use:', not {brief(item)}.")
+            if "use" not in item:
+                found = f" It has {', '.join(map(brief, list(item)[:5]))}." if item else ""
+                raise Misfit(f"this entry needs 'use:', with the name of a {kind}.{found}")
+        name = self.value(item["use"], str, (*keys, "use"))
+        with self.at(*keys, "use"):
+            offer = find(kind, name)
+            factory = offer.load()
+        written = {key: value for key, value in item.items() if key not in own_keys}
+        with self.at(*keys):
+            options = check_options(factory, offer.name, written, beside=own_keys)
+        return {
+            "use": offer.name,
+            "options": options,
+            "name": offer.qualified if ":" in name else offer.name,
+            "factory": factory,
+            "written": written,
+            "places": self.places,
+            "keys": keys,
+        }
+
+    def entry(self, item: Any, keys: Keys) -> Entry:
+        use = self.use("feature", item, keys, ENTRY_KEYS)
+        item = item if isinstance(item, dict) else {}
+        with self.at(*keys):
+            timing = {key: item[key] for key in SCHEDULE_KEYS if key in item}
+            schedule = Schedule(**check_options(Schedule, use["use"], timing))
+        select = self.patterns(item, "select", keys) if "select" in item else ["*"]
+        exclude = self.patterns(item, "exclude", keys)
+        with self.at(*keys, "select"):
+            selector = Selector(select, exclude)
+        tensors, gemms = (self.words(item, name, keys) for name in WORD_LISTS)
+        return Entry(**use, selector=selector, tensors=tensors, gemms=gemms, schedule=schedule)
+
+    def patterns(self, item: dict[str, Any], name: str, keys: Keys) -> list[str]:
+        patterns = []
+        for value, own in self.items(item, name, keys):
+            # The children of a Sequential are named 0, 1, 1.10...
+            text = self.places.spellings.get(own, str(value) if type(value) is int else value)
+            patterns.append(self.value(text, str, own))
+            with self.at(*own):
+                Selector(text)
+        return patterns
+
+    def words(self, item: dict[str, Any], name: str, keys: Keys) -> tuple[str, ...] | None:
+        words = [self.value(word, WORD_LISTS[name], own) for word, own in self.items(item, name, keys)]
+        if not words and item.get(name) is not None:
+            where = self.places.where(*keys, name)
+            raise ConfigError(f"{where}: an empty {name!r} selects nothing. For the default, leave it out.")
+        return tuple(dict.fromkeys(words)) or None

@@ -1,0 +1,142 @@
+"""Hand each step's records to the run folder and the sinks, and let none of them stop the run."""
+
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+
+from optap._errors import OptapError, OptapWarning, PluginError
+from optap._log import get_logger, warn
+from optap.features._config import Config, Use
+from optap.features._config_places import located
+from optap.features._journal import survey
+from optap.features._run_folder import RunFolder, holds_run
+
+log = get_logger("optap.records")
+
+RECENT = 10_000
+
+
+class Sink(Protocol):
+    """A destination of records. Only `write` is required. Among many ranks, only rank 0 has sinks."""
+
+    def open(self, *, folder: Path | None, resume: bool) -> None:
+        """Check the options before the run starts. An `OptapError` refuses to start it.
+
+        `folder` is the run folder, which may not exist before the first `write`. With `resume`, the
+        run continues an earlier one: add to what that wrote.
+        """
+
+    def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        """Write and flush the records of a step that has some. Other sinks share them: change nothing."""
+
+    def close(self) -> None:
+        """Release what the sink holds."""
+
+
+def _report(message: str) -> None:
+    try:
+        warn(message)
+    except OptapWarning:  # the host turns warnings into errors
+        log.error(message)
+
+
+@attrs.define
+class _Outlet:
+    """A sink or the run folder. After a failure it is tried again, since disks and networks recover."""
+
+    label: str
+    target: Any
+    failed: bool = False
+    lost: int = 0
+
+    def write(self, step: int, records: list[dict[str, Any]]) -> None:
+        try:
+            self.target.write(step, records)
+        except Exception as error:
+            self.lost += len(records)
+            self.fail(f"at step {step}", error)
+
+    def fail(self, when: str, error: Exception) -> None:
+        if not self.failed:
+            self.failed = True
+            _report(f"{self.label} failed {when}: {type(error).__name__}: {error}. The run goes on.")
+
+    def close(self) -> None:
+        try:
+            if hasattr(self.target, "close"):
+                self.target.close()
+        except Exception as error:
+            self.fail("to close", error)
+        if self.lost:
+            _report(f"{self.label} lacks {self.lost:,} of this run's records.")
+
+
+class Recorder:
+    """Where a tap's records go. Create it last, so that a refused config leaves no run folder behind.
+
+    Without `writer`, as on ranks other than 0, it creates nothing, writes nothing and has no sinks.
+    """
+
+    def __init__(
+        self, config: Config, out: str | os.PathLike[str] | None, resume: bool, *, writer: bool = True
+    ) -> None:
+        if resume and out is None:
+            raise OptapError("There is no run to resume without a run folder: give out= (-o).")
+        # Absolute, since a script may change its directory.
+        self.folder = None if out is None else Path(out).expanduser().absolute()
+        self.first_step = 0
+        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
+        self._run: _Outlet | None = None
+        self._sinks: list[_Outlet] = []
+        if writer:
+            try:
+                self._start(config, resume)
+            except BaseException:
+                self.close()
+                raise
+        elif resume and self.folder is not None:
+            self.first_step = survey(self.folder)[0]
+
+    def _start(self, config: Config, resume: bool) -> None:
+        resume = self.folder is not None and holds_run(self.folder, resume=resume)
+        with config.plugin_scope():
+            for use in config.sinks:
+                self._open(use, resume)
+        if self.folder is not None:
+            run = RunFolder.create(self.folder, config=config, resume=resume)
+            self._run = _Outlet(f"The run folder {self.folder}", run)
+            self.first_step = run.steps
+
+    def _open(self, use: Use, resume: bool) -> None:
+        sink = use.create()
+        if not callable(getattr(sink, "write", None)):
+            raise PluginError(f"{use.where()}: the sink {use.use!r} has no method write(step, records).")
+        outlet = _Outlet(f"The sink {use.use!r} ({use.where()})", sink)
+        try:
+            if hasattr(sink, "open"):
+                sink.open(folder=self.folder, resume=resume)
+        except OptapError as error:
+            raise located(error, use.where()) from error
+        except Exception as error:
+            outlet.fail("to open, and gets no records", error)
+        else:
+            self._sinks.append(outlet)
+
+    def write(self, step: int, records: list[dict[str, Any]]) -> None:
+        """End `step`. It is on disk when this returns."""
+        if self._run is not None:
+            self._run.write(step, records)
+        if records:
+            self.recent.extend(records)
+            for sink in self._sinks:
+                sink.write(step, records)
+
+    def close(self) -> None:
+        outlets = [*self._sinks, *([self._run] if self._run else [])]
+        self._sinks, self._run = [], None
+        for outlet in outlets:
+            outlet.close()

@@ -1,0 +1,113 @@
+"""A run folder, to read or to write."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from optap._errors import OptapError
+from optap.features._config_reader import ConfigSource, load_config
+from optap.features._journal import Journal, survey
+from optap.features._json import to_json
+from optap.features._manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    RECORDS,
+    describe_start,
+    read_manifest,
+    write_manifest,
+)
+
+
+def holds_run(folder: Path, *, resume: bool) -> bool:
+    """Whether there is a run to continue. Without `resume` that is an error."""
+    records = folder / RECORDS
+    if not ((folder / MANIFEST).exists() or (records.is_file() and records.stat().st_size)):
+        return False
+    if not resume:
+        raise OptapError(
+            f"{folder} holds a run already. Choose another folder, or continue it with resume=True (--resume)."
+        )
+    return True
+
+
+class RunFolder:
+    """An existing run folder. `create` makes one to write to; `optap.read_records` reads the records."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.manifest: Mapping[str, Any] = read_manifest(self.path)
+        self._journal: Journal | None = None
+        self._steps = 0
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        config: ConfigSource = None,
+        details: Mapping[str, Any] | None = None,
+        resume: bool = False,
+    ) -> Self:
+        """Start a run, or with `resume` continue the one that is there. Close it, or use ``with``.
+
+        `details` is the caller's own data, and stands under that key in the manifest.
+        """
+        folder = Path(path).expanduser().absolute()
+        start = describe_start(load_config(config), details or {})
+        journal = None
+        try:
+            earlier = read_manifest(folder) if holds_run(folder, resume=resume) else None
+            folder.mkdir(parents=True, exist_ok=True)
+            journal = Journal(folder)
+            manifest = earlier or {"format_version": FORMAT_VERSION, **start}
+            if earlier:
+                manifest["resumed"] = [*earlier.get("resumed", ()), {"step": journal.first_step, **start}]
+            write_manifest(folder, manifest)
+        except OSError as error:
+            if journal is not None:
+                journal.close()
+            raise OptapError(f"The run folder {folder} cannot be written: {error}") from error
+        run = cls(folder)
+        run._journal, run._steps = journal, journal.first_step
+        return run
+
+    @property
+    def steps(self) -> int:
+        """How many steps have finished, which is also the number of the next."""
+        # Opening the files a second time would release the writer's lock.
+        return survey(self.path)[0] if self._journal is None else self._steps
+
+    def write(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+        """Append records, flush them, and count `step` as finished. A record without a step gets this one.
+
+        A full disk raises `OSError`, and leaves none of these records behind.
+        """
+        if self._journal is None:
+            raise OptapError(f"{self.path} is not open for writing. Use RunFolder.create.")
+        try:
+            if records:
+                lines = (to_json(r if "step" in r else {"step": step, **r}) + "\n" for r in records)
+                self._journal.append("".join(lines).encode("ascii"))
+        except (OSError, ValueError):
+            self._finish(self._journal, step)
+            raise
+        self._finish(self._journal, step)
+
+    def _finish(self, journal: Journal, step: int) -> None:
+        self._steps = step + 1
+        journal.count(self._steps)
+
+    def close(self) -> None:
+        journal, self._journal = self._journal, None
+        if journal is not None:
+            journal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.path)!r})"
