@@ -5,7 +5,7 @@ from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, su
 from optap._version import __version__
 from optap.features._records import read_records
 from optap.hookspecs import hookimpl
-from optap.runtime import describe
+from optap.runtime import describe, fake_quantize
 
 __all__ = [
     "ConfigError",
@@ -14,6 +14,7 @@ __all__ = [
     "PluginError",
     "__version__",
     "describe",
+    "fake_quantize",
     "hookimpl",
     "plugins",
     "read_records",

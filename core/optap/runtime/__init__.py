@@ -3,11 +3,16 @@
 from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor, Quantization, ValueType
 from optap.runtime._elements import ElementType
+from optap.runtime._formats import ElementRange, Encoded, NumberFormat, fake_quantize
 
 __all__ = [
     "Descriptor",
+    "ElementRange",
     "ElementType",
+    "Encoded",
+    "NumberFormat",
     "Quantization",
     "ValueType",
     "describe",
+    "fake_quantize",
 ]

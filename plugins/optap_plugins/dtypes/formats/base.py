@@ -1,0 +1,149 @@
+"""What all built-in formats do once they know their scales: round, and then scale back or encode."""
+
+import abc
+import copy
+from collections.abc import Iterator
+from typing import Self
+
+import attrs
+import torch
+
+from optap.runtime import ElementRange, Encoded
+from optap_plugins.dtypes.formats.blocks import Block, pieces
+from optap_plugins.dtypes.formats.elements import Element, IntElement
+from optap_plugins.dtypes.formats.options import one_of, whole_number, word
+
+
+@attrs.define
+class Scales:
+    """The float32 grids that take one tensor to its elements and back."""
+
+    block: Block
+    scales: torch.Tensor
+    inverses: torch.Tensor | None = None
+    """To multiply by, where that is exact. Otherwise the tensor is divided by `scales`."""
+    zero_points: torch.Tensor | None = None
+    stored: torch.Tensor | None = None
+    """With `tensor_scale`, the factors of `scales`."""
+    tensor_scale: torch.Tensor | None = None
+    stored_as: torch.dtype = torch.float32
+    in_range: bool = False
+    """Whether the scales rule out a result beyond the range of the tensor's dtype."""
+
+
+@attrs.define(kw_only=True)
+class Format(abc.ABC):
+    rounding: str = attrs.field(default="nearest", converter=word, validator=one_of("nearest", "stochastic"))
+    seed: int | None = attrs.field(
+        default=None, validator=attrs.validators.optional(whole_number(0, 2**63 - 1))
+    )
+
+    @property
+    @abc.abstractmethod
+    def element(self) -> Element: ...
+
+    @abc.abstractmethod
+    def scales_of(self, tensor: torch.Tensor) -> Scales | None:
+        """The scales of a tensor that has elements and at least one axis."""
+
+    @property
+    def bits(self) -> float:
+        return float(self.element.bits)
+
+    @property
+    def element_range(self) -> ElementRange:
+        return self.element.range
+
+    def seeded(self, seed: int) -> Self:
+        if self.rounding == "nearest":
+            return self
+        twin = copy.copy(self)
+        # An odd multiplier keeps the runs of different `seed` options apart.
+        twin.seed = (seed + (self.seed or 0) * 0x9E3779B97F4A7C15) % 2**63
+        return twin
+
+    def round_trip(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.numel():
+            return tensor.detach().clone()
+        if not tensor.dim():
+            return self.round_trip(tensor.reshape(1)).reshape(())
+        tensor = tensor.detach()
+        scales = self.scales_of(tensor)
+        result = torch.empty_like(tensor)
+        for values, target, grids in self._rounded(tensor, scales, result):
+            if scales is not None:
+                if scales.zero_points is not None:
+                    values -= grids[-1]
+                values *= grids[0]
+                if not scales.in_range:
+                    limit = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max)
+                    values.clamp_(-limit, limit)
+            if values is not target:
+                target.copy_(values)
+        return result
+
+    def encode(self, tensor: torch.Tensor) -> Encoded:
+        element, shape = self.element, tensor.shape
+        tensor = torch.atleast_1d(tensor.detach())
+        scales = self.scales_of(tensor) if tensor.numel() else None
+        codes = tensor.new_empty(tensor.shape, dtype=element.storage)
+        for values, target, _ in self._rounded(tensor, scales, codes):
+            target.copy_(element.codes(values))
+        nans = None if element.storage.is_floating_point else tensor.isnan().reshape(shape)
+        if nans is not None and nans.is_cpu and not nans.any():
+            nans = None  # Elsewhere, asking would wait for the device.
+        codebook = element.codebook
+        encoded = Encoded(
+            codes.reshape(shape),
+            codebook=None if codebook is None else tensor.new_tensor(codebook, dtype=torch.float32),
+            nans=nans,
+            packed_as=element.packed_as,
+            dtype=tensor.dtype,
+        )
+        if scales is None:
+            return encoded
+        block = scales.block if shape else None
+
+        def store(grid: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+            return (grid.contiguous() if block else grid.reshape(())).to(dtype)
+
+        return attrs.evolve(
+            encoded,
+            scales=store(scales.scales if scales.stored is None else scales.stored, scales.stored_as),
+            block=block,
+            zero_points=None if scales.zero_points is None else store(scales.zero_points, torch.int8),
+            tensor_scale=scales.tensor_scale,
+        )
+
+    def _rounded(
+        self, tensor: torch.Tensor, scales: Scales | None, result: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]:
+        """Piece by piece: the elements in float32, their place in `result`, and their grids."""
+        element = self.element
+        tensors = [tensor, result] if self.rounding == "nearest" else [tensor, result, self._noise(tensor)]
+        candidates = (scales.scales, scales.inverses, scales.zero_points) if scales else ()
+        all_grids = [grid for grid in candidates if grid is not None]
+        for source, target, *grids in pieces(scales and scales.block, tensors, all_grids):
+            noise = None if self.rounding == "nearest" else grids.pop(0)
+            if source.dtype is target.dtype is torch.float32:
+                values = target
+            else:
+                source = values = source.to(torch.float32, copy=True)
+            if scales is None:
+                values.copy_(source)
+            elif scales.inverses is None:
+                torch.div(source, grids[0], out=values)
+            else:
+                torch.mul(source, grids[1], out=values)
+            if scales is not None and scales.zero_points is not None and isinstance(element, IntElement):
+                yield element.round_(values, noise, grids[-1]), target, grids
+            else:
+                yield element.round_(values, noise), target, grids
+
+    def _noise(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Drawn at once, so that a seed gives the same result for any strides and number of threads.
+        generator = None
+        if self.seed is not None and not tensor.is_meta:
+            # The CPU's generator reads only the low half of a seed.
+            generator = torch.Generator(tensor.device).manual_seed(self.seed ^ self.seed >> 32)
+        return torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)

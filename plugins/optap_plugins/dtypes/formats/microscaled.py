@@ -1,0 +1,107 @@
+"""MX and NVFP4: formats with an 8-bit scale for each short block."""
+
+import math
+
+import attrs
+import torch
+
+from optap_plugins.dtypes.formats import elements
+from optap_plugins.dtypes.formats.base import Format, Scales
+from optap_plugins.dtypes.formats.blocks import block_max, divide
+from optap_plugins.dtypes.formats.options import block_sizes, one_of, word
+
+_MX = """, with a power of two as the scale of each block.
+
+    Options:
+        scaling: floor (OCP MX v1.0), or rceil, which never clips.
+        block_size: elements in a block, or rows and columns of a tile.
+        rounding: nearest or stochastic.
+        seed: fixes the stochastic draws.
+    """
+
+
+@attrs.define(kw_only=True)
+class _Mx(Format):
+    scaling: str = attrs.field(default="floor", converter=word, validator=one_of("floor", "rceil"))
+    block_size: tuple[int, ...] = attrs.field(default=(32,), converter=block_sizes)
+
+    @property
+    def bits(self) -> float:
+        return self.element.bits + 8 / math.prod(self.block_size)
+
+    def scales_of(self, tensor: torch.Tensor) -> Scales:
+        element, block = self.element, self.block_size[-tensor.dim() :]
+        amax = block_max(tensor, block, torch.abs)
+        scales = elements.binade(amax).nan_to_num_(posinf=math.nan)
+        scales.mul_(2.0**-element.emax).clamp_min_(2.0**-127)
+        if self.scaling == "rceil":
+            # Exact, where a logarithm would be rounded.
+            scales = torch.where(amax > scales * element.largest, scales * 2, scales).clamp_max_(2.0**127)
+        # The smallest scale is subnormal. Where those are flushed to zero, dividing by it would give NaN.
+        inverses = scales.reciprocal().clamp_max_(2.0**127)
+        # Only rceil, and mxint8's -2, can round a value up into the binade above the block's amax.
+        in_range = self.scaling == "floor" and isinstance(element, elements.FloatElement)
+        return Scales(block, scales, inverses, stored_as=torch.float8_e8m0fnu, in_range=in_range)
+
+
+class MxFp8E4M3(_Mx):
+    __doc__ = "8-bit floats up to 448" + _MX
+    element = elements.E4M3
+
+
+class MxFp8E5M2(_Mx):
+    __doc__ = "8-bit floats up to 57344" + _MX
+    element = elements.E5M2
+
+
+class MxFp6E2M3(_Mx):
+    __doc__ = "6-bit floats up to 7.5" + _MX
+    element = elements.E2M3
+
+
+class MxFp6E3M2(_Mx):
+    __doc__ = "6-bit floats up to 28" + _MX
+    element = elements.E3M2
+
+
+class MxFp4(_Mx):
+    __doc__ = "4-bit floats up to 6" + _MX
+    element = elements.E2M1
+
+
+class MxInt8(_Mx):
+    __doc__ = "Multiples of 1/64 from -2 to 127/64" + _MX
+    element = elements.IntElement(8, -128, 127, unit=1 / 64)
+
+
+@attrs.define(kw_only=True)
+class NvFp4(Format):
+    """4-bit floats up to 6, with an fp8 scale for each block and a float32 scale for the tensor.
+
+    Options:
+        block_size: elements in a block, or rows and columns of a tile.
+        rounding: nearest or stochastic.
+        seed: fixes the stochastic draws.
+    """
+
+    element = elements.E2M1
+
+    block_size: tuple[int, ...] = attrs.field(default=(16,), converter=block_sizes)
+
+    @property
+    def bits(self) -> float:
+        return self.element.bits + 8 / math.prod(self.block_size)
+
+    def scales_of(self, tensor: torch.Tensor) -> Scales:
+        block, fp8 = self.block_size[-tensor.dim() :], elements.E4M3
+        amax = block_max(tensor, block, torch.abs).nan_to_num_(math.nan, math.nan)
+        tensor_scale = divide(amax.nan_to_num(0.0).amax(), fp8.largest * self.element.largest)
+        tensor_scale.masked_fill_(tensor_scale == 0, 1.0)
+        stored = divide(amax, self.element.largest).div_(tensor_scale)
+        fp8.round_(stored.clamp_min_(fp8.smallest_normal))
+        scales = torch.mul(stored, tensor_scale, out=amax)
+        # A product that underflows belongs to a block that rounds to zeros under any larger scale too.
+        scales.masked_fill_(scales == 0, 1.0)
+        return Scales(
+            block, scales, stored=stored, tensor_scale=tensor_scale, stored_as=fp8.storage, in_range=True
+        )
