@@ -13,8 +13,8 @@ import torch
 
 from optap_plugins.features.stats_summary import Number, Stat, Summary, larger
 
-_HOST_PIECE = 1 << 16  # for each thread
-_DEVICE_PIECE = 1 << 23  # few kernel launches, and a bounded copy
+_HOST_PIECE = 1 << 18  # for each thread
+_LARGEST_PIECE = 1 << 23  # few kernel launches on a device, and a bounded copy
 
 _NEEDS: dict[Stat, tuple[str, ...]] = {
     "min": ("extremes",),
@@ -51,13 +51,16 @@ def summarize(
         tensor = tensor.cpu()
     if on_host is None:
         on_host = tensor.is_cpu
-    size = _HOST_PIECE * torch.get_num_threads() if on_host else _DEVICE_PIECE
+    size = min(_HOST_PIECE * torch.get_num_threads(), _LARGEST_PIECE) if on_host else _LARGEST_PIECE
     summary = Summary(stats, 0)
     if not tensor.numel():
         return summary
     needs = _needs(stats)
-    for piece in _pieces(tensor, size):
-        summary = summary.merge(_measure(piece, stats, needs, on_host))
+    pieces = list(_pieces(tensor, size))
+    # One buffer serves all pieces: a new one for each would be cold, and may cost page faults.
+    buffer = torch.empty(pieces[0].numel(), dtype=torch.float64, device=tensor.device)
+    for piece in pieces:
+        summary = summary.merge(_measure(piece, buffer, stats, needs, on_host))
     if "max_blockwise_dynamic_range" in stats:
         widest = _block_range(tensor, block_size, dims, size)
         summary.block_range = widest.item() if on_host else widest
@@ -65,7 +68,7 @@ def summarize(
 
 
 def _pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
-    """Views that hold each element once between them, none of much more than `size` elements."""
+    """Views that hold each element once between them, of about `size` elements. None outgrows the first."""
     if not tensor.is_contiguous():
         # The order of elements does not matter, so take the one that they have in memory.
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
@@ -81,21 +84,21 @@ def _pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
             yield from _pieces(row, size)
 
 
-def _measure(piece: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str], on_host: bool) -> Summary:
+def _measure(
+    piece: torch.Tensor, buffer: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str], on_host: bool
+) -> Summary:
     def read(scalar: torch.Tensor) -> Number:
         return scalar.item() if on_host else scalar
 
     count = piece.numel()
     summary = Summary(stats, count)
+    if on_host and piece.dtype is torch.float32:
+        needs = _measure_narrow(piece, buffer, needs, summary)
     if not needs:
         return summary
-    is_float32 = piece.dtype is torch.float32
-    if "extremes" in needs and is_float32:
-        summary.low, summary.high = map(read, torch.aminmax(piece))
-        if len(needs) == 1 and on_host:
-            return summary
-    wide = piece.to(torch.float64, memory_format=torch.contiguous_format, copy=True).view(-1)
-    if "extremes" in needs and not (is_float32 and on_host):
+    wide = buffer if count == buffer.numel() else buffer[:count]
+    (wide if piece.dim() == 1 else wide.view(piece.shape)).copy_(piece)
+    if "extremes" in needs:
         summary.low, summary.high = map(read, torch.aminmax(wide))
     if "total" in needs:
         summary.total = read(wide.sum())
@@ -125,6 +128,24 @@ def _measure(piece: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str]
     if "bins" in needs:
         summary.first_bin, summary.bins = _bins(wide, piece.dtype, on_host)
     return summary
+
+
+def _measure_narrow(
+    piece: torch.Tensor, buffer: torch.Tensor, needs: frozenset[str], summary: Summary
+) -> frozenset[str]:
+    """Fill in what float32 gets right at half the cost, and return what is still needed."""
+    done = []
+    if "extremes" in needs:
+        # Two passes in the cache are quicker than aminmax's one.
+        summary.low, summary.high = piece.amin().item(), piece.amax().item()
+        done.append("extremes")
+    if "magnitudes" in needs:
+        # Nothing cancels here and torch sums in a cascade, so only an overflow can spoil it.
+        scratch = buffer.view(torch.float32)[: summary.count].view(piece.shape)
+        summary.magnitudes = torch.abs(piece, out=scratch).sum().item()
+        if summary.magnitudes < math.inf:
+            done.append("magnitudes")
+    return needs.difference(done)
 
 
 def _without_zeros(magnitudes: torch.Tensor) -> torch.Tensor:
