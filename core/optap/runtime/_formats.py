@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from optap._errors import ConfigError, OptapError, PluginError
 from optap._torch import is_transformed
 from optap.plugins import _catalog
+from optap.plugins._options import build, check_options
 from optap.runtime._elements import ElementType
 
 
@@ -103,13 +104,11 @@ def _factory(name: str, catalog_state: object) -> Callable[..., Any]:
 
 def _create(name: str, options: dict[str, Any]) -> Any:
     # A look-up costs as much as rounding a small tensor, so its result stands until the plugins change.
-    if not any(_catalog._scope.get()):
-        state = (tuple(_catalog._registered), frozenset(_catalog._blocked), os.environ.get("OPTAP_BLOCK"))
-        try:
-            return _factory(name, state)(**options)
-        except (TypeError, ValueError):
-            pass  # The catalog words the error.
-    return _catalog.create("dtype", name, **options)
+    if any(_catalog._scope.get()):
+        return _catalog.create("dtype", name, **options)
+    state = (tuple(_catalog._registered), frozenset(_catalog._blocked), os.environ.get("OPTAP_BLOCK"))
+    factory = _factory(name, state)
+    return build(factory, name, check_options(factory, name, options))
 
 
 def _round_trip(tensor: torch.Tensor, format: NumberFormat) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""fp8, integers and the generic float: formats with a float32 scale for the tensor, each row or each block."""
+"""fp8, integers and the generic float: one float32 scale for the tensor, each row or each block."""
 
 import functools
 import math

@@ -1,0 +1,91 @@
+"""The ``fake_quant`` and ``keep_precision`` features."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+import torch
+
+from optap_plugins.features.format_states import FormatStates
+from optap_plugins.features.site_format import (
+    EXEMPT,
+    IN_USE,
+    INPUTS,
+    UNROUNDED,
+    FormatSpec,
+    SiteFormat,
+    is_quantized_by_default,
+)
+from optap_plugins.features.weight_cache import WeightCache
+
+if TYPE_CHECKING:
+    from optap.features import Site
+
+
+@attrs.define(kw_only=True)
+class FakeQuant:
+    """Rounds tensors through a number format, with a straight-through gradient. Parameters stay as they are.
+
+    It takes the GEMMs that have a weight, and any operator that the selector names.
+
+    Options:
+        format: a name, as in ``mxfp4``, or a name with options, as in ``{name: int8, scaling: row}``.
+        all_ops: take every selected operator, named or not.
+        cache_mb: the memory for reusing quantized weights, in millions of bytes.
+    """
+
+    default_tensors: ClassVar[tuple[str, ...]] = INPUTS
+
+    format: FormatSpec
+    all_ops: bool = False
+    cache_mb: float = attrs.field(default=1000.0, validator=attrs.validators.ge(0))
+    _states: FormatStates = attrs.field(init=False, repr=False)
+    _cache: WeightCache = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._states = FormatStates(SiteFormat.create(self.format))
+        # A random format draws anew for each micro-batch, and alike when checkpointing recomputes one.
+        self._cache = WeightCache(0 if self._states.template.is_random else self.cache_mb * 1e6)
+
+    def annotate(self, site: "Site") -> None:
+        if self._takes(site) and not site.notes.get(EXEMPT):
+            site.notes[IN_USE] = self._states.at(site)
+
+    def modify_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
+        # An exemption has a schedule of its own, so the answer holds for one step.
+        return not site.notes.get(EXEMPT) if self._takes(site) else (False, None)
+
+    def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
+        format = self._states.at(site)
+        if not site.recomputing and site.notes.get(IN_USE) is format:
+            for slot in site.notes.get(UNROUNDED, ()):
+                vars(slot)[f"{site.address} {site.tensor} {site.index}"] = tensor.detach()
+        if site.tensor == "weight" and site.is_gemm and not tensor.requires_grad:
+            return self._cache.get(site, tensor, lambda: format.round_trip(site, tensor))
+        return format.round_trip(site, tensor)
+
+    def end_step(self, step: int) -> None:
+        self._cache.clear()
+        self._states.end_step()
+
+    def detach(self) -> None:
+        self._cache.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._states.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cache.clear()
+        self._states.load_state_dict(state)
+
+    def _takes(self, site: "Site") -> bool:
+        return self.all_ops or is_quantized_by_default(site)
+
+
+@attrs.define
+class KeepPrecision:
+    """Exempts operators, or some of their GEMMs or tensors, from every ``fake_quant`` entry, in any order."""
+
+    def annotate(self, site: "Site") -> None:
+        site.notes[EXEMPT] = True
+        site.notes.pop(IN_USE, None)

@@ -1,0 +1,115 @@
+"""The ``quant_stats`` feature."""
+
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, get_args
+
+import attrs
+import torch
+
+import optap
+from optap_plugins.features.format_states import FormatStates
+from optap_plugins.features.quant_error import QuantError, QuantStat, measure
+from optap_plugins.features.site_format import (
+    IN_USE,
+    INPUTS,
+    UNROUNDED,
+    FormatSpec,
+    SiteFormat,
+    format_in_use,
+    is_quantized_by_default,
+)
+
+if TYPE_CHECKING:
+    from optap.features import Site
+
+_RESULTS = ("output", "dgrad", "wgrad", "other_grad")
+_NEED_ENCODING = ("overflows%", "scale_inv_min", "scale_inv_max")
+
+
+@attrs.define(kw_only=True)
+class QuantStats:
+    """What a number format does to a tensor: the one that ``fake_quant`` applies there, or several to try.
+
+    Options:
+        stats: the statistics to record. Default: all that the format has.
+        formats: formats to try side by side, without applying them. Values are named as in ``mxfp4.mse``.
+        default_format: without formats, the format to try where none is in use.
+        all_ops: try formats on every selected operator, as in fake_quant.
+    """
+
+    stats: tuple[QuantStat, ...] | None = None
+    formats: tuple[FormatSpec, ...] = ()
+    default_format: FormatSpec | None = None
+    all_ops: bool = False
+    _tried: dict[str, FormatStates] = attrs.field(init=False, repr=False)
+    _before: threading.local = attrs.field(init=False, factory=threading.local, repr=False)
+    _warned: set[str] = attrs.field(init=False, factory=set, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.formats and self.default_format:
+            raise optap.ConfigError("'default_format' stands in for the format in use. Leave out formats.")
+        if self.stats is not None and not self.stats:
+            raise optap.ConfigError(f"'stats' is empty. Choose from: {', '.join(get_args(QuantStat))}.")
+        specs = [self.default_format] if self.default_format else self.formats
+        self._tried = {format.label: FormatStates(format) for format in map(SiteFormat.create, specs)}
+
+    @property
+    def default_tensors(self) -> tuple[str, ...]:
+        return INPUTS if self._tried else (*INPUTS, "gradient", *_RESULTS)
+
+    def annotate(self, site: "Site") -> None:
+        # Inspectors get a result after it is rounded, when it no longer shows the error.
+        if not self.formats and site.tensor in _RESULTS:
+            site.notes.setdefault(UNROUNDED, []).append(self._before)
+
+    def inspect_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
+        tries = bool(self._tried) and (self.all_ops or is_quantized_by_default(site))
+        return (tries, None) if tries or self.formats else IN_USE in site.notes
+
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
+        return dense and tensor.is_floating_point() and tensor.numel() > 0
+
+    def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
+        unrounded = vars(self._before).pop(f"{site.address} {site.tensor} {site.index}", None)
+        if site.repeated:
+            return
+        if self.formats:
+            formats = {f"{label}.": states.at(site) for label, states in self._tried.items()}
+        elif in_use := format_in_use(site):
+            formats = {"": in_use}
+            tensor = tensor if unrounded is None else unrounded
+        else:
+            formats = {"": states.at(site) for states in self._tried.values()}
+        stats = tuple(dict.fromkeys(self.stats or get_args(QuantStat)))
+        for format in formats.values():
+            self._warn_of_missing(format)
+        totals = {prefix: measure(format, site, tensor, stats) for prefix, format in formats.items()}
+        label = formats[""].label if "" in formats else None
+        site.accumulate(QuantError(stats, tensor.numel(), totals, label))
+
+    def end_step(self, step: int) -> None:
+        vars(self._before).clear()
+        for states in self._tried.values():
+            states.end_step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {label: state for label, states in self._tried.items() if (state := states.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for label, states in self._tried.items():
+            states.load_state_dict(state.get(label, {}))
+
+    def _warn_of_missing(self, format: SiteFormat) -> None:
+        if format.label in self._warned:
+            return
+        self._warned.add(format.label)
+        needs = {"encode": _NEED_ENCODING, "element_range": ("overflows%",)}
+        for member, stats in needs.items():
+            missing = [stat for stat in self.stats or () if stat in stats]
+            if missing and not hasattr(format.format, member):
+                message = f"quant_stats leaves out {', '.join(missing)}: {format.label} defines no {member}."
+                warnings.warn(message, optap.OptapWarning, stacklevel=2)
+                return

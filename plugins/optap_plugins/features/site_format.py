@@ -1,0 +1,120 @@
+"""A number format at a site: what ``fake_quant``, ``quant_stats``, ``dump`` and ``tune`` share."""
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+import torch
+
+import optap
+from optap.runtime import Encoded, NumberFormat
+
+if TYPE_CHECKING:
+    from optap.features import Site
+
+FormatSpec: TypeAlias = str | dict[str, Any]
+"""``"int8"``, or ``{"name": "int8", "scaling": "row"}``."""
+
+IN_USE = "format"
+"""The note that holds the `SiteFormat` of ``fake_quant``. It is absent where the site is exempt."""
+EXEMPT = "keep_precision"
+"""The note that ``keep_precision`` sets."""
+
+UNROUNDED = "unrounded"
+"""A note of thread-locals in which ``fake_quant`` leaves its input, for inspectors that run after it."""
+
+INPUTS = ("activation", "weight", "other")
+
+
+def is_quantized_by_default(site: "Site") -> bool:
+    """A GEMM with a weight, or an operator that the selector names."""
+    return site.op_named or (site.is_gemm and "weight" in site.inputs)
+
+
+@attrs.frozen(eq=False)
+class SiteFormat:
+    """A format whose blocks and rows run along the axes that a site's GEMM sums over, else the last."""
+
+    label: str
+    """``int8``, or ``int8(scaling=row)``."""
+    format: NumberFormat
+
+    @classmethod
+    def create(cls, spec: FormatSpec) -> "SiteFormat":
+        """Call this in a feature's constructor, where the config's own plugins are visible."""
+        options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+        name = options.pop("name", None)
+        if not isinstance(name, str):
+            raise optap.ConfigError(
+                f"a format is a name, or a mapping such as {{name: int8, scaling: row}}, not {spec!r}."
+            )
+        format = optap.plugins.create("dtype", name, **options)
+        if not hasattr(format, "round_trip"):
+            raise optap.ConfigError(f"{name!r} describes values, and is no number format.")
+        written = ",".join(f"{key}={_brief(value)}" for key, value in options.items())
+        return cls(name.strip().lower() + (f"({written})" if written else ""), format)
+
+    @property
+    def learns(self) -> bool:
+        """Whether the format keeps state, so that each site needs its own `fork`."""
+        return hasattr(self.format, "end_step")
+
+    def fork(self) -> "SiteFormat":
+        """The format as it is now. What the fork sees, this one does not learn."""
+        return SiteFormat(self.label, copy.deepcopy(self.format)) if self.learns else self
+
+    @property
+    def is_random(self) -> bool:
+        return hasattr(self.format, "seeded") and self.format.seeded(0) is not self.format
+
+    def round_trip(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` rounded, with the same strides and a straight-through gradient."""
+        format, order = self._seeded(site), axis_order(site, tensor)
+        if order is None:
+            return optap.fake_quantize(tensor, format)
+        result = optap.fake_quantize(arrange(site, tensor), format)
+        result = result.reshape([tensor.shape[axis] for axis in order])
+        result = result.permute([order.index(axis) for axis in range(tensor.dim())])
+        # Other strides would make a convolution choose another layout, which a later view() may not allow.
+        return result if result.stride() == tensor.stride() else torch.empty_like(tensor).copy_(result)
+
+    def encode(self, site: "Site", tensor: torch.Tensor) -> Encoded | None:
+        """The codes and scales of ``arrange(site, tensor)``, or None if the format has no encoding."""
+        format = self._seeded(site)
+        return format.encode(arrange(site, tensor.detach())) if hasattr(format, "encode") else None
+
+    def _seeded(self, site: "Site") -> Any:
+        return self.format.seeded(site.seed) if self.is_random else self.format  # type: ignore[attr-defined]
+
+
+def format_in_use(site: "Site") -> SiteFormat | None:
+    """The format that ``fake_quant`` applies here on this step. Using it changes no history."""
+    found: SiteFormat | None = site.notes.get(IN_USE)
+    return found and found.fork()
+
+
+def axis_order(site: "Site", tensor: torch.Tensor) -> list[int] | None:
+    """The tensor's axes with the summed ones last, or None if the last axis is the one already."""
+    if not site.summed_axes or not tensor.dim():
+        return None
+    summed = sorted(axis % tensor.dim() for axis in site.summed_axes)
+    if summed == [tensor.dim() - 1]:
+        return None
+    return [axis for axis in range(tensor.dim()) if axis not in summed] + summed
+
+
+def arrange(site: "Site", tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as the format sees it: in `axis_order`, with the summed axes merged into one."""
+    order = axis_order(site, tensor)
+    return tensor if order is None else tensor.permute(order).flatten(-len(site.summed_axes or ()))
+
+
+def encoded_tensors(encoded: Encoded) -> dict[str, torch.Tensor]:
+    """The tensors of `encoded` to store, under the names of its fields."""
+    fields = attrs.asdict(encoded, recurse=False)
+    return {name: value.contiguous() for name, value in fields.items() if isinstance(value, torch.Tensor)}
+
+
+def _brief(value: object) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).lower()
