@@ -7,13 +7,13 @@ memory once, and all further passes run in the cache.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
-from optap_plugins.features.stats_summary import Number, Stat, Summary, larger
+from optap_plugins.features.stats_summary import Number, Stat, Summary, largest
 
-_HOST_PIECE = 1 << 18  # for each thread
+_HOST_PIECE = 1 << 16  # for each thread
 _LARGEST_PIECE = 1 << 23  # few kernel launches on a device, and a bounded copy
 
 _NEEDS: dict[Stat, tuple[str, ...]] = {
@@ -52,15 +52,13 @@ def summarize(
     if on_host is None:
         on_host = tensor.is_cpu
     size = min(_HOST_PIECE * torch.get_num_threads(), _LARGEST_PIECE) if on_host else _LARGEST_PIECE
-    summary = Summary(stats, 0)
     if not tensor.numel():
-        return summary
-    needs = _needs(stats)
+        return Summary(stats, 0)
     pieces = list(_pieces(tensor, size))
     # One buffer serves all pieces: a new one for each would be cold, and may cost page faults.
     buffer = torch.empty(pieces[0].numel(), dtype=torch.float64, device=tensor.device)
-    for piece in pieces:
-        summary = summary.merge(_measure(piece, buffer, stats, needs, on_host))
+    needs = _needs(stats)
+    summary = Summary.of([_measure(piece, buffer, stats, needs, on_host) for piece in pieces])
     if "max_blockwise_dynamic_range" in stats:
         widest = _block_range(tensor, block_size, dims, size)
         summary.block_range = widest.item() if on_host else widest
@@ -87,18 +85,19 @@ def _pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
 def _measure(
     piece: torch.Tensor, buffer: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str], on_host: bool
 ) -> Summary:
-    def read(scalar: torch.Tensor) -> Number:
-        return scalar.item() if on_host else scalar
-
+    read: Callable[[torch.Tensor], Number] = torch.Tensor.item if on_host else torch.Tensor.detach
     count = piece.numel()
     summary = Summary(stats, count)
-    if on_host and piece.dtype is torch.float32:
-        needs = _measure_narrow(piece, buffer, needs, summary)
+    if "extremes" in needs and on_host and piece.dtype is torch.float32:
+        # Exact without widening, and two passes in the cache are quicker than aminmax's one.
+        summary.low, summary.high = piece.amin().item(), piece.amax().item()
+        if len(needs) == 1:
+            return summary
     if not needs:
         return summary
     wide = buffer if count == buffer.numel() else buffer[:count]
     (wide if piece.dim() == 1 else wide.view(piece.shape)).copy_(piece)
-    if "extremes" in needs:
+    if "extremes" in needs and summary.low is None:
         summary.low, summary.high = map(read, torch.aminmax(wide))
     if "total" in needs:
         summary.total = read(wide.sum())
@@ -128,24 +127,6 @@ def _measure(
     if "bins" in needs:
         summary.first_bin, summary.bins = _bins(wide, piece.dtype, on_host)
     return summary
-
-
-def _measure_narrow(
-    piece: torch.Tensor, buffer: torch.Tensor, needs: frozenset[str], summary: Summary
-) -> frozenset[str]:
-    """Fill in what float32 gets right at half the cost, and return what is still needed."""
-    done = []
-    if "extremes" in needs:
-        # Two passes in the cache are quicker than aminmax's one.
-        summary.low, summary.high = piece.amin().item(), piece.amax().item()
-        done.append("extremes")
-    if "magnitudes" in needs:
-        # Nothing cancels here and torch sums in a cascade, so only an overflow can spoil it.
-        scratch = buffer.view(torch.float32)[: summary.count].view(piece.shape)
-        summary.magnitudes = torch.abs(piece, out=scratch).sum().item()
-        if summary.magnitudes < math.inf:
-            done.append("magnitudes")
-    return needs.difference(done)
 
 
 def _without_zeros(magnitudes: torch.Tensor) -> torch.Tensor:
@@ -190,5 +171,5 @@ def _block_range(tensor: torch.Tensor, block_size: int, dims: int, size: int) ->
         top, bottom = blocks.amax((1, 3)).double(), _without_zeros(blocks).amin((1, 3)).double()
         # A block of zeros gives -inf here.
         ranges.append((top.log2() - bottom.log2()).amax().clamp(min=0))
-    widest: torch.Tensor = functools.reduce(larger, ranges)
+    widest: torch.Tensor = largest(ranges)
     return widest

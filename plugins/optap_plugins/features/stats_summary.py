@@ -1,8 +1,7 @@
 """The partial result of ``stats``: a few sums and extremes, from which every statistic follows."""
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import attrs
@@ -28,25 +27,32 @@ Stat: TypeAlias = Literal[
 Number: TypeAlias = Any
 
 
-def larger(a: Number, b: Number) -> Number:
-    """As `max`, but a NaN on either side wins."""
-    if isinstance(a, torch.Tensor):
-        return a.clamp(min=b)
-    if isinstance(b, torch.Tensor):
-        return b.clamp(min=a)
-    return a if a >= b or a != a else b
+def largest(numbers: Sequence[Number]) -> Number:
+    """As `max`, but a NaN anywhere wins."""
+    best, *rest = numbers
+    for number in rest:
+        if type(best) is float and type(number) is float:
+            if number > best or number != number:
+                best = number
+        else:
+            best = best.clamp(min=number) if isinstance(best, torch.Tensor) else number.clamp(min=best)
+    return best
 
 
-def _smaller(a: Number, b: Number) -> Number:
-    return -larger(-a, -b)
+def _least(numbers: Sequence[Number]) -> Number:
+    return -largest([-number for number in numbers])
 
 
-_MERGE: dict[str, Callable[[Number, Number], Number]] = {
-    "low": _smaller,
-    "high": larger,
-    "smallest": _smaller,
-    "block_range": larger,
-    **dict.fromkeys(["total", "squares", "magnitudes", "nans", "infs", "zeros"], operator.add),
+def _sum(numbers: Sequence[Number]) -> Number:
+    return sum(numbers[1:], numbers[0])
+
+
+_MERGE: dict[str, Callable[[Sequence[Number]], Number]] = {
+    "low": _least,
+    "high": largest,
+    "smallest": _least,
+    "block_range": largest,
+    **dict.fromkeys(["total", "squares", "deviations", "magnitudes", "nans", "infs", "zeros"], _sum),
 }
 
 
@@ -73,32 +79,39 @@ class Summary:
     """``bins[i]`` counts the magnitudes whose binary exponent is ``first_bin + i``."""
     first_bin: int = 0
 
-    def merge(self, other: Self) -> Self:
-        if not (self.count and other.count):
-            return self if self.count else other
-        merged = type(self)(self.stats, self.count + other.count)
+    @classmethod
+    def of(cls, summaries: Sequence[Self]) -> Self:
+        """The summary of all the elements of `summaries`."""
+        summaries = [summary for summary in summaries if summary.count] or summaries[:1]
+        first = summaries[0]
+        if len(summaries) == 1:
+            return first
+        merged = cls(first.stats, sum(summary.count for summary in summaries))
         for part, combine in _MERGE.items():
-            if (own := getattr(self, part)) is not None:
-                setattr(merged, part, combine(own, getattr(other, part)))
-        if self.deviations is not None:
-            # Chan, Golub and LeVeque's update.
-            gap = self.total / self.count - other.total / other.count
-            weight = self.count * other.count / merged.count
-            merged.deviations = self.deviations + other.deviations + gap * gap * weight
-        if self.bins is not None and other.bins is not None:
-            spans = [(self.first_bin, self.bins), (other.first_bin, other.bins)]
-            merged.first_bin = first = min(start for start, _ in spans)
-            merged.bins = self.bins.new_zeros(max(start + len(bins) for start, bins in spans) - first)
+            if getattr(first, part) is not None:
+                setattr(merged, part, combine([getattr(summary, part) for summary in summaries]))
+        if merged.deviations is not None:
+            # The spread within the groups, and that between them.
+            mean = merged.total / merged.count
+            for summary in summaries:
+                gap = summary.total / summary.count - mean
+                merged.deviations = merged.deviations + gap * gap * summary.count
+        if spans := [(summary.first_bin, summary.bins) for summary in summaries if summary.bins is not None]:
+            merged.first_bin = lowest = min(start for start, _ in spans)
+            merged.bins = spans[0][1].new_zeros(max(start + len(bins) for start, bins in spans) - lowest)
             for start, bins in spans:
-                merged.bins[start - first : start - first + len(bins)] += bins.to(self.bins.device)
+                merged.bins.narrow(0, start - lowest, len(bins)).add_(bins.to(merged.bins.device))
         return merged
+
+    def merge(self, other: Self) -> Self:
+        return self.of([self, other])
 
     def result(self) -> dict[str, Any]:
         return {stat: _RESULTS[stat](self) for stat in self.stats} if self.count else {}
 
 
 def _amax(summary: Summary) -> float:
-    return float(larger(abs(float(summary.low)), abs(float(summary.high))))
+    return float(largest([abs(float(summary.low)), abs(float(summary.high))]))
 
 
 def _dynamic_range(summary: Summary) -> float:
