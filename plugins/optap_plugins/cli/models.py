@@ -198,7 +198,7 @@ def model_options(
         options["meta"] = {"is_flag": True, "help": "Load no weights: for a model too large to load."}
     if text:
         file = click.Path(exists=True, dir_okay=False, path_type=Path)
-        options["text"] = {"type": file, "help": "Make the inputs from this file, one sample a line."}
+        options["text"] = {"type": file, "help": "Make the inputs from this text file."}
         options["batch_size"] = {"type": count, "default": 4, "help": "Rows in a batch of --text."}
         options["max_length"] = {"type": count, "default": 128, "help": "Most tokens in a row of --text."}
 
