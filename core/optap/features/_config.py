@@ -19,11 +19,11 @@ from optap.tracing import Selector
 VERSION = 1
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str) else value.name.lower()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -80,7 +80,7 @@ class Use:
         return self._places.where(*min(quoted, key=lambda found: found[0])[1]) if quoted else self.where()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"use": self._name, **_plain(self._written)}
+        return {"use": self._name, **plain(self._written)}
 
 
 @attrs.frozen(kw_only=True)
@@ -108,7 +108,7 @@ class Entry(Use):
         }
         given = {key: value for key, value in core.items() if value is not None}
         schedule = attrs.asdict(self.schedule, filter=lambda field, value: value != field.default)
-        return {"use": self._name, **_plain(given), **super().to_dict(), **_plain(schedule)}
+        return {"use": self._name, **plain(given), **super().to_dict(), **plain(schedule)}
 
 
 @attrs.frozen(kw_only=True)
@@ -133,7 +133,7 @@ class Config:
         optional = {
             "sinks": [sink.to_dict() for sink in self.sinks],
             "rules": list(self.rules),
-            "plugins": _plain(self.plugins),
+            "plugins": plain(self.plugins),
             "block": list(self.block),
             "per_rank": self.per_rank,
         }

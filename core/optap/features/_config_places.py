@@ -12,7 +12,7 @@ Keys: TypeAlias = tuple[Key, ...]
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000
+MAX_VALUES = 100_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
 TOO_MANY = f"more than {MAX_VALUES:,} values, counting each use of an alias."
 

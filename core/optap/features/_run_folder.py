@@ -26,7 +26,7 @@ def holds_run(folder: Path, *, resume: bool) -> bool:
         return False
     if not resume:
         raise OptapError(
-            f"{folder} holds a run already. Choose another folder, or continue it with resume=True (--resume)."
+            f"{folder} holds a run already. Choose another folder, or continue with resume=True (--resume)."
         )
     return True
 

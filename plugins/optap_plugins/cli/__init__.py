@@ -6,4 +6,4 @@ from optap.hookspecs import Register
 
 @optap.hookimpl
 def optap_register_commands(register: Register) -> None:
-    pass
+    register("plugins", "optap_plugins.cli.plugins:plugins")

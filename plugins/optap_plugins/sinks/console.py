@@ -1,0 +1,60 @@
+"""The ``console`` sink."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+
+from optap_plugins.terminal import print_table, printable
+
+_LABELS = ("model", "address", "tensor", "gemm", "index", "visit", "rank")
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, Mapping):
+        text = "{" + ", ".join(f"{key}: {_show(item)}" for key, item in value.items()) + "}"
+    elif isinstance(value, list):
+        text = "[" + ", ".join(map(_show, value)) + "]"
+    else:
+        return "" if value is None else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@attrs.define(kw_only=True)
+class Console:
+    """Prints a table for each entry on each step that has records.
+
+    Options:
+        max_rows: the most rows in a table; null for all.
+        stream: where to print. The default leaves stdout to the script.
+    """
+
+    max_rows: int | None = attrs.field(
+        default=40, validator=attrs.validators.optional(attrs.validators.ge(1))
+    )
+    stream: Literal["stderr", "stdout"] = "stderr"
+
+    def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        groups: dict[tuple[Any, Any], list[Mapping[str, Any]]] = {}
+        for record in records:
+            groups.setdefault((record.get("feature"), record.get("entry")), []).append(record)
+        stream = getattr(sys, self.stream)
+        for (feature, _), group in groups.items():
+            shown = group[: self.max_rows]
+            labels = [key for key in _LABELS if any(record.get(key) is not None for record in shown)]
+            names = list(dict.fromkeys(name for record in shown for name in record.get("values", {})))
+            rows = (
+                [
+                    _show(cell)
+                    for cell in (*map(record.get, labels), *map(record.get("values", {}).get, names))
+                ]
+                for record in shown
+            )
+            print(printable(f"step {step}: {feature}"), file=stream)
+            print_table([*labels, *map(str, names)], rows, left=len(labels), stderr=self.stream == "stderr")
+            if len(group) > len(shown):
+                print(f"... and {len(group) - len(shown):,} more (max_rows: {self.max_rows})", file=stream)
+            print(file=stream, flush=True)
