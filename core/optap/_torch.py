@@ -1,8 +1,335 @@
-"""Every private torch name that optap uses, and what it assumes of torch's internals."""
+"""Every private torch name that optap uses, and what it assumes of torch's internals.
+
+Attribute look-ups here happen on import, so a torch that lacks one fails at once and not in the
+middle of a run.
+"""
+
+import contextlib
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FrameType
+from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from optap._errors import OptapError
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+try:
+    mode_count: Callable[[], int] = _C._len_torch_function_stack
+    mode_at: Callable[[int], object] = _C._get_function_stack_at
+    push_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+    pop_mode: Callable[[], object] = _C._pop_torch_function_stack
+    sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+    is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
+    transforms_off: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableFuncTorch
+    any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+    after_backward: Callable[[Callable[[], None]], None] = (
+        torch.autograd.Variable._execution_engine.queue_callback
+    )
+    backward_id: Callable[[], int] = _C._current_graph_task_id
+    _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+    _forward_ad_enabled = _C._is_fwd_grad_enabled
+    _eval_frame = _C._dynamo.eval_frame
+    _SKIP = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.SKIP)
+    _dispatch: Any = torch.utils._python_dispatch
+    DispatchMode: Any = _dispatch.TorchDispatchMode
+    OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+    _CALL_CODE = nn.Module._call_impl.__code__
+    _NO_FORWARD = nn.modules.module._forward_unimplemented
+    _GLOBAL_BACKWARD_PRE = nn.modules.module._global_backward_pre_hooks
+    _GLOBAL_BACKWARD = nn.modules.module._global_backward_hooks
+    _GLOBAL_FORWARD_PRE = nn.modules.module._global_forward_pre_hooks
+    _GLOBAL_FORWARD = nn.modules.module._global_forward_hooks
+    _CHECKPOINT_CODE = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
+    _SELECTIVE_MODES = (
+        torch.utils.checkpoint._CachingTorchDispatchMode,
+        torch.utils.checkpoint._CachedTorchDispatchMode,
+    )
+except AttributeError as error:
+    raise OptapError(
+        f"optap does not work with torch {torch.__version__}: {error}. Upgrade optap."
+    ) from error
+
+# Modules
+
+CALL = "_call_impl"  # what Module.__call__ looks up on the instance; it runs the hooks and forward
+REPLICATE = "_replicate_for_data_parallel"
 
 
-def is_transformed() -> bool:
-    """Whether a transform of torch.func, such as vmap or grad, is running."""
-    return torch._C._are_functorch_transforms_active()
+def has_hooks(attributes: dict[str, Any]) -> Any:
+    """Whether calling the module with this ``__dict__`` does more than run its forward."""
+    return (
+        attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or _GLOBAL_FORWARD
+        or _GLOBAL_FORWARD_PRE
+        or _GLOBAL_BACKWARD
+        or _GLOBAL_BACKWARD_PRE
+    )
+
+
+def has_plain_call(module: nn.Module) -> bool:
+    return getattr(getattr(type(module), CALL), "__code__", None) is _CALL_CODE
+
+
+def class_forward(cls: type) -> Any:
+    """The class's ``forward``, without running it if it is a descriptor."""
+    for base in cls.__mro__:
+        if "forward" in base.__dict__:
+            return base.__dict__["forward"]
+
+
+def has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or class_forward(type(module)) is not _NO_FORWARD
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """As ``named_children``, but a child with two names comes twice."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """The tensors in the places of parameters, which under ``functional_call`` are no Parameters."""
+    return module._parameters
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this is the wrapper that ``torch.compile`` returns."""
+    return module._modules.get("_orig_mod") if "dynamo_ctx" in vars(module) else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return uncompiled(module) is not None or module._compiled_call_impl is not None
+
+
+def refresh_pending_calls() -> None:
+    """Make module calls that are still in their pre-hooks look up ``forward`` again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _CALL_CODE and (inner := frame.f_locals.get("inner")) is not None:
+            cell = _cell(inner, "forward_call")
+            if cell is not None and not _C._get_tracing_state():
+                cell.cell_contents = frame.f_locals["self"].forward
+        frame = frame.f_back
+
+
+def _cell(function: Any, name: str) -> CellType | None:
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    return function.__closure__[names.index(name)] if name in names else None
+
+
+# Compilers
+
+
+def keep_eager(function: _F) -> _F:
+    """Hide `function` and all it calls from torch.compile, at no cost per call and without importing it."""
+    _eval_frame.set_code_exec_strategy(function.__code__, _SKIP)
+    vars(function).update(
+        _torchdynamo_disable=True, _torchdynamo_disable_msg="optap runs tapped modules eagerly"
+    )
+    return function
+
+
+def is_capturing() -> bool:
+    """Whether torch.export, torch.jit.trace or torch.fx is recording a program."""
+    return bool(
+        torch.compiler.is_exporting()
+        or _C._get_tracing_state()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+def operator_name(op: Any) -> str:
+    """``namespace::name`` of a ``torch.ops`` operator."""
+    return str(getattr(op, "overloadpacket", op)._qualified_op_name)
+
+
+def custom_operator(value: Any) -> Any:
+    """The ``torch.ops`` operator behind the result of ``torch.library.custom_op``; anything else as it is."""
+    return getattr(value, "_opoverload", value)
+
+
+# Tensors and autograd
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The counter that in-place operators raise; 0 for a tensor made in inference mode, which has none.
+
+    Fused optimizers and writes through ``.data`` do not raise it.
+    """
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(a, b))
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor under the wrappers of vmap and grad, with the mapped axes first."""
+    functorch = _C._functorch
+    mapped = []
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        mapped.append(functorch.maybe_get_bdim(tensor))
+        tensor = functorch.get_unwrapped(tensor)
+    for done, axis in enumerate(axis for axis in reversed(mapped) if axis >= 0):
+        tensor = tensor.movedim(done + axis, done)
+    return tensor
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+def node_number(node: Any) -> int:
+    """The value that `sequence_number` had when this autograd node was made."""
+    return int(node._sequence_nr())
+
+
+def is_cast_node(node: Any) -> bool:
+    return type(node).__name__ == "ToCopyBackward0"
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The leaf whose gradient this autograd node accumulates, if it is such a node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+class PlainDispatchMode(DispatchMode):  # type: ignore[misc]
+    """A dispatch mode that does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+# Activation checkpointing
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test that is true inside every checkpoint, and in few other places."""
+    # The non-reentrant kind hooks saved tensors. The other kind is the forward of an
+    # autograd.Function, where forward-mode AD is off.
+    return _saved_tensor_hooks(True) is not None or not (
+        _forward_ad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def open_checkpoints(stop: Callable[[CodeType], bool]) -> Iterator[tuple[Any, str]]:
+    """For each checkpoint on the stack, the object and attribute that hold the function it will run again."""
+    hooks = _saved_tensor_hooks(True)
+    if hooks is not None and (cell := _cell(hooks[0], "frame")) is not None:
+        # The composable checkpoint() of torch.distributed has no frame on the stack.
+        yield from _recomputed_by(cell.cell_contents)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not stop(code := frame.f_code):
+        if code is _CHECKPOINT_CODE:
+            generator = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+            yield from _recomputed_by(generator.f_locals.get("new_frame") if generator else None)
+        elif code.co_name == "forward" and (context := _reentrant_context(frame)) is not None:
+            yield context, "run_function"
+        frame = frame.f_back
+
+
+def finds_checkpoints() -> bool:
+    """Whether torch's checkpoints still have the variables that `open_checkpoints` reads."""
+    module = torch.utils.checkpoint
+    generator = module._checkpoint_without_reentrant_generator.__code__
+    inner = {code.co_name: code for code in generator.co_consts if isinstance(code, CodeType)}
+    return (
+        "gen" in _CHECKPOINT_CODE.co_varnames
+        and "new_frame" in (*generator.co_varnames, *generator.co_cellvars)
+        and "recompute_fn" in inner
+        and "fn" in inner["recompute_fn"].co_freevars
+        and "recompute_fn" in module._CheckpointFrame.__init__.__code__.co_names
+        and "run_function" in module.CheckpointFunction.backward.__code__.co_names
+    )
+
+
+def _recomputed_by(checkpoint: Any) -> Iterator[tuple[Any, str]]:
+    if (cell := _cell(getattr(checkpoint, "recompute_fn", None), "fn")) is not None:
+        yield cell, "cell_contents"
+
+
+def _reentrant_context(frame: FrameType) -> Any:
+    # DeepSpeed, Megatron-LM and FairScale name these as torch does.
+    context = frame.f_locals.get("ctx") if frame.f_code.co_varnames[:1] == ("ctx",) else None
+    return context if callable(getattr(context, "run_function", None)) else None
+
+
+def in_known_recomputation() -> bool:
+    """Whether a checkpoint of a kind that `open_checkpoints` finds is running its function again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name == "recompute_fn" and frame.f_globals is vars(torch.utils.checkpoint):
+            return True
+        if name == "backward" and _reentrant_context(frame) is not None:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def saving_is_hooked() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def lift_selective_checkpoint() -> object | None:
+    """Pop and return the mode of selective checkpointing, which expects the same operators both times."""
+    if isinstance(_dispatch._get_current_dispatch_mode(), _SELECTIVE_MODES):
+        return _dispatch._pop_mode()  # type: ignore[no-any-return]
+    return None
+
+
+def restore_selective_checkpoint(mode: object | None) -> None:
+    if mode is not None:
+        _dispatch._push_mode(mode)
+
+
+def module_tables(module: torch.nn.Module) -> "list[dict[Any, Any]]":
+    """The dicts in which a module keeps its parameters, buffers, children and forward hooks."""
+    return [module._parameters, module._buffers, module._modules, *forward_hook_tables(module)]
+
+
+def forward_hook_tables(module: torch.nn.Module) -> "list[dict[Any, Any]]":
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def share_state(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Make `target` show the parameters, buffers and children of `source`, under the same names."""
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(target)[table] = vars(source)[table]
+
+
+# How often a tensor has been written in place. A C callable, as it runs for every weight on every call.
+write_count: "Callable[[torch.Tensor], int]" = operator.attrgetter("_version")
+
+
+def fake_tensor_mode() -> Any:
+    """A context in which operators compute shapes and no data; ``from_tensor`` makes an input for it."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def size_formula(size: "int | torch.SymInt") -> Any:
+    """A size of an exported program, as an int or a sympy expression."""
+    return size if isinstance(size, int) else size.node.expr
+
+
+def size_conditions(size: torch.SymInt) -> list[Any]:
+    """What an export assumed of the sizes that `size` was traced with, as sympy expressions."""
+    environment = size.node.shape_env
+    return [environment.replace(guard.expr) for guard in environment.guards]

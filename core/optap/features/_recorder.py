@@ -126,6 +126,14 @@ class Recorder:
         else:
             self._sinks.append(outlet)
 
+    def describe(self, operators: list[dict[str, Any]]) -> None:
+        """Add to the run folder's list of operators and their source lines."""
+        if self._run is not None:
+            try:
+                self._run.target.add_operators(operators)
+            except OSError as error:
+                self._run.fail("to list its operators", error)
+
     def write(self, step: int, records: list[dict[str, Any]]) -> None:
         """End `step`. It is on disk when this returns."""
         if self._run is not None:

@@ -1,5 +1,7 @@
 """A run folder, to read or to write."""
 
+import contextlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,6 +19,8 @@ from optap.features._manifest import (
     read_manifest,
     write_manifest,
 )
+
+OPERATORS = "operators.jsonl"
 
 
 def holds_run(folder: Path, *, resume: bool) -> bool:
@@ -93,6 +97,23 @@ class RunFolder:
             self._finish(self._journal, step)
             raise
         self._finish(self._journal, step)
+
+    def add_operators(self, operators: Iterable[Mapping[str, Any]]) -> None:
+        """Append to ``operators.jsonl``: each has an ``address``, a ``source`` and perhaps a ``model``."""
+        rows = ({key: value for key, value in row.items() if value is not None} for row in operators)
+        with (self.path / OPERATORS).open("a", encoding="ascii") as file:
+            # The newline in front ends a line that a killed run may have left torn.
+            file.write("".join(f"\n{to_json(row)}" for row in rows).removeprefix("" if file.tell() else "\n"))
+
+    def operators(self) -> list[dict[str, Any]]:
+        """The operators that features have worked on, in the order of their first calls."""
+        found: dict[tuple[str | None, str], dict[str, Any]] = {}
+        if (self.path / OPERATORS).is_file():
+            for line in (self.path / OPERATORS).read_bytes().splitlines():
+                with contextlib.suppress(ValueError):  # torn
+                    row = json.loads(line)
+                    found[row.get("model"), row["address"]] = row
+        return list(found.values())
 
     def _finish(self, journal: Journal, step: int) -> None:
         self._steps = step + 1

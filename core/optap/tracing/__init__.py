@@ -1,5 +1,25 @@
 """Operator calls: their addresses, the hooks around them, and their graph."""
 
+from optap.tracing._call import Call
+from optap.tracing._gradients import GradientWatch
+from optap.tracing._hooks import Run
+from optap.tracing._rules import GemmAxes, ModuleRule, OperatorRule
 from optap.tracing._selectors import Selector
+from optap.tracing._state import is_tracing, untraced
+from optap.tracing._tracer import Handle
+from optap.tracing._values import map_tensors, tensors_in
 
-__all__ = ["Selector"]
+__all__ = [
+    "Call",
+    "GemmAxes",
+    "GradientWatch",
+    "Handle",
+    "ModuleRule",
+    "OperatorRule",
+    "Run",
+    "Selector",
+    "is_tracing",
+    "map_tensors",
+    "tensors_in",
+    "untraced",
+]

@@ -111,6 +111,9 @@ class Selector:
     def exclude(self) -> tuple[str, ...]:
         return tuple(pattern.text for pattern in self._exclude)
 
+    def patterns(self) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
+        return self._select, self._exclude
+
     def matches(self, address: str, visit: int | None = None) -> bool:
         """Whether the call at `address` is selected: at `visit`, or else at any visit."""
         path, _, rest = address.partition("/")

@@ -1,4 +1,4 @@
-"""The built-in operator rules."""
+"""The built-in operator rules. Unlike a third party's, they apply without being named."""
 
 import optap
 from optap.hookspecs import Register
@@ -6,4 +6,7 @@ from optap.hookspecs import Register
 
 @optap.hookimpl
 def optap_register_operator_rules(register: Register) -> None:
-    pass
+    register("roles", "optap_plugins.rules.roles:rules")
+    register("gemms", "optap_plugins.rules.gemms:rules")
+    register("attention", "optap_plugins.rules.attention:rules")
+    register("modules", "optap_plugins.rules.modules:rules")

@@ -1,0 +1,110 @@
+"""The tap as a feature's ``attach`` method sees it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+from torch import nn
+
+from optap.features._entry import Running
+from optap.tracing import Call, Handle, Run
+from optap.tracing._index import Match, ModuleIndex
+from optap.tracing._plan import Hook
+from optap.tracing._selectors import SelectorLike, as_selector
+from optap.tracing._tracer import Tracer
+
+
+@attrs.frozen
+class _Both:
+    first: Match
+    second: Match
+
+    @property
+    def by_visit(self) -> bool:
+        return self.first.by_visit or self.second.by_visit
+
+    def takes(self, op: str, index: int, visit: int) -> bool:
+        return self.first.takes(op, index, visit) and self.second.takes(op, index, visit)
+
+    def opens(self, composite: str) -> bool:
+        return self.first.opens(composite) or self.second.opens(composite)
+
+
+class FeatureTap:
+    """Hooks as on a `Tap`, which hold only for the calls that the entry selects, on its due steps."""
+
+    def __init__(self, tracer: Tracer, entry: Running) -> None:
+        self._tracer = tracer
+        self._entry = entry
+        self._hooks: dict[Hook, Hook | None] = {}  # each with the copy that the tracer has now
+        self._due = False
+
+    @property
+    def model(self) -> nn.Module:
+        return self._tracer.model
+
+    @property
+    def name(self) -> str | None:
+        """The model's name, where a tap has named models."""
+        return self._entry.model
+
+    @property
+    def folder(self) -> Path | None:
+        """The run folder, if there is one."""
+        return self._entry.folder
+
+    @property
+    def current_step(self) -> int:
+        return self._tracer.step
+
+    def before(self, selector: SelectorLike, hook: Callable[[Call], object]) -> Handle:
+        return self._add("before", selector, hook)
+
+    def after(self, selector: SelectorLike, hook: Callable[[Call, Any], Any]) -> Handle:
+        return self._add("after", selector, hook)
+
+    def around(self, selector: SelectorLike, hook: Callable[[Call, Run], Any]) -> Handle:
+        return self._add("around", selector, hook)
+
+    def record(
+        self, address: str, values: Mapping[str, Any], *, tensor: str | None = None, visit: int = 0
+    ) -> None:
+        """Write one record. Tensors among the values are read back when the step ends."""
+        entry = self._entry
+        entry.fired = True
+        entry.ledger.record(entry.key(self.current_step, address, tensor, None, visit or None), values)
+
+    def _add(
+        self, kind: Literal["before", "after", "around"], selector: SelectorLike, function: Any
+    ) -> Handle:
+        narrower = as_selector(selector)
+
+        def select(index: ModuleIndex) -> dict[int, _Both]:
+            chosen, ours = index.match(self._entry.entry.selector), index.match(narrower)
+            return {key: _Both(match, ours[key]) for key, match in chosen.items() if key in ours}
+
+        hook = Hook(kind, function, select)
+        self._hooks[hook] = None
+        self._switch(hook, self._due)
+
+        def remove() -> None:
+            self._switch(hook, False)
+            del self._hooks[hook]
+
+        return Handle(remove)
+
+    def _switch(self, hook: Hook, on: bool) -> None:
+        live = self._hooks[hook]
+        if on and live is None:
+            self._hooks[hook] = live = attrs.evolve(hook)
+            self._tracer.add(live)
+        elif not on and live is not None:
+            self._entry.fired |= live.fired
+            self._hooks[hook] = None
+            self._tracer.remove(live)
+
+    def _set_due(self, due: bool) -> None:
+        self._due = due
+        for hook in self._hooks:
+            self._switch(hook, due)

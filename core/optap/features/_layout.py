@@ -1,0 +1,72 @@
+"""The sites that a call has, and those of them that an entry takes."""
+
+import functools
+from typing import TypeAlias
+
+import attrs
+
+from optap.tracing._rules import Axes, GemmAxes
+
+Place: TypeAlias = tuple[str, str | None]  # tensor, gemm
+
+GRADIENT_OF = {"activation": "dgrad", "weight": "wgrad", "other": "other_grad"}
+_GEMM_INPUTS = ("activation", "weight", "other", "gradient")
+_HOME_GEMMS = {
+    **dict.fromkeys(("activation", "weight", "other", "output"), ("fprop",)),
+    "gradient": ("dgrad", "wgrad"),
+    "dgrad": ("dgrad",),
+    "wgrad": ("wgrad",),
+    "other_grad": ("wgrad",),
+}
+
+
+@attrs.frozen(cache_hash=True)
+class Layout:
+    inputs: tuple[str, ...]  # for a GEMM, left and right
+    axes: GemmAxes | None  # None unless it is a GEMM
+
+    @functools.cached_property
+    def places(self) -> dict[Place, Axes | None]:
+        """Every site of the call, with the axes that its GEMM sums over."""
+        if self.axes is None:
+            names = (*self.inputs, "output", "gradient", *(GRADIENT_OF[name] for name in self.inputs))
+            return {(name, None): None for name in names}
+        left, right = self.inputs
+        of_left, of_right = (_HOME_GEMMS[GRADIENT_OF[name]][0] for name in self.inputs)
+        return {
+            (left, "fprop"): self.axes.forward[0],
+            (right, "fprop"): self.axes.forward[1],
+            ("output", "fprop"): None,
+            ("gradient", of_left): self.axes.left_grad[0],
+            (right, of_left): self.axes.left_grad[1],
+            (GRADIENT_OF[left], of_left): None,
+            (left, of_right): self.axes.right_grad[0],
+            ("gradient", of_right): self.axes.right_grad[1],
+            (GRADIENT_OF[right], of_right): None,
+        }
+
+    def home(self, place: Place) -> Place:
+        """The site whose notes and axes serve an inspector that names no GEMM."""
+        name, gemm = place
+        return place if gemm or self.axes is None else (name, _HOME_GEMMS[name][0])
+
+
+@functools.lru_cache(maxsize=4096)
+def taken(
+    layout: Layout,
+    kind: str,
+    tensors: tuple[str, ...] | None,
+    gemms: tuple[str, ...] | None,
+    default_tensors: tuple[str, ...],
+) -> tuple[Place, ...]:
+    """The sites at which an entry inspects, modifies or (any other `kind`) only leaves notes."""
+    places = [(name, gemm) for name, gemm in layout.places if gemms is None or gemm in gemms]
+    if kind not in ("inspect_tensor", "modify_tensor"):
+        return tuple(place for place in places if tensors is None or place[0] in tensors)
+    wanted = tensors or (_GEMM_INPUTS if gemms else default_tensors)
+    places = [place for place in places if place[0] in wanted]
+    if gemms is not None:
+        return tuple(places)
+    if kind == "inspect_tensor":
+        return tuple(dict.fromkeys((name, None) for name, _ in places))
+    return tuple((name, gemm) for name, gemm in places if gemm is None or gemm in _HOME_GEMMS[name])

@@ -1,0 +1,63 @@
+"""A config that selects nothing is never silent: what came to nothing, across all of a tap's models."""
+
+from collections.abc import Iterator
+
+from optap.features._config import Config
+from optap.features._tapped import Tapped
+
+
+class Silence:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._unmatched: dict[tuple[int, str | None], list[str]] | None = None
+        self._due: set[int] = set()
+        self._declined: set[int] = set()
+        self._fired: set[int] = set()
+        self._has_run = False
+
+    def note_selectors(self, tapped: Tapped) -> None:
+        found = dict(tapped.complaints())
+        earlier = {key: [] for key in found} if self._unmatched is None else self._unmatched
+        self._unmatched = {
+            key: list(dict.fromkeys([*messages, found[key]]))
+            for key, messages in earlier.items()
+            if key in found
+        }
+
+    def note_outcome(self, tapped: Tapped) -> None:
+        self._has_run |= tapped.tracer.has_run
+        self._due |= {entry.index for entry in tapped.entries if entry.was_due}
+        self._declined |= {entry.index for entry in tapped.entries if entry.declined}
+        self._fired |= {entry.index for entry in tapped.entries if entry.fired}
+
+    def errors(self) -> str:
+        """The selectors that matched a module in no model."""
+        unmatched = self._unmatched or {}
+        with_patterns = {entry for entry, pattern in unmatched if pattern is not None}
+        return "\n".join(
+            message
+            for (entry, pattern), messages in unmatched.items()
+            if pattern is not None or entry not in with_patterns
+            for message in messages
+        )
+
+    def warnings(self) -> Iterator[str]:
+        failed = {entry for entry, _ in self._unmatched or {}}
+        for index, entry in enumerate(self._config.entries):
+            if index in self._fired or index in failed:
+                continue
+            if self._unmatched is None:
+                reason = "no model was tapped"
+            elif index not in self._due:
+                reason = "its schedule named none of the steps that ran"
+            elif not self._has_run:
+                reason = "the model did not run on a step on which it was due"
+            elif index in self._declined:
+                reason = "it took none of the selected tensors"
+            else:
+                tensors = f" with the tensors {', '.join(entry.tensors)}" if entry.tensors else ""
+                reason = (
+                    f"no operator that ran matched {', '.join(map(repr, entry.selector.select))}{tensors}. "
+                    "`optap ops` lists the addresses"
+                )
+            yield f"{entry.where()}: {entry.use} never fired: {reason}."

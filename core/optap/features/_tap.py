@@ -1,0 +1,281 @@
+"""`attach`, and the `Tap` that it returns."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from torch import nn
+
+from optap._errors import ConfigError, OptapError
+from optap._log import warn
+from optap.features._config_reader import ConfigSource, load_config
+from optap.features._ledger import Ledger
+from optap.features._recorder import Recorder
+from optap.features._silence import Silence
+from optap.features._tapped import Tapped
+from optap.tracing import Call, Handle, Run, Selector, untraced
+from optap.tracing._plan import Hook
+from optap.tracing._rules import Rules
+from optap.tracing._selectors import SelectorLike, as_selector
+from optap.tracing._tracer import Tracer
+
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+
+def attach(
+    model: nn.Module, config: ConfigSource = None, *, out: Folder = None, resume: bool = False
+) -> "Tap":
+    """Tap `model` until the returned `Tap` is detached, or its ``with`` block ends.
+
+    Args:
+        model: Any module. Its code, parameters and class stay as they are.
+        config: The path of a YAML or TOML file, or the same as a mapping.
+        out: The run folder to write.
+        resume: Continue the run that is in `out`, and its step count.
+    """
+    return Tap(config, out=out, resume=resume, _model=model)
+
+
+def _run_all(actions: Iterable[Callable[[], object]]) -> None:
+    """Run every action in order, even if some raise."""
+    with contextlib.ExitStack() as stack:
+        for action in reversed(list(actions)):
+            stack.callback(action)
+
+
+class Tap:
+    """Features and hooks on one or more models, with one step count and one run folder.
+
+    `attach` makes a tap for one model. Make one directly to `add` several; a selector of the
+    config is then an error only when the tap is detached, if it matched in none.
+    """
+
+    def __init__(
+        self, config: ConfigSource = None, *, out: Folder = None, resume: bool = False, _model: Any = ...
+    ) -> None:
+        self._config = load_config(config)
+        with self._config.plugin_scope():
+            self._rules = Rules(self._config.rules)
+        self._ledger = Ledger()
+        self._silence = Silence(self._config)
+        self._models: dict[str | None, Tapped] = {}
+        self._hooks: dict[Handle, tuple[Selector, list[tuple[Tracer, Hook]]]] = {}
+        self._sources: list[dict[str, Any]] = []
+        self._states: dict[str, Any] = {}  # loaded, for models that are not there yet
+        self._attached = True
+        first = None
+        if _model is not ...:  # checked first, so that a mistake leaves no run folder behind
+            first = self._prepare(_model, None)
+            if errors := self._silence.errors():
+                raise ConfigError(errors)
+        self._recorder = Recorder(self._config, out, resume)
+        self._step = self._recorder.first_step
+        if first is not None:
+            try:
+                self._open(first, None)
+            except BaseException:
+                self._recorder.close()
+                raise
+
+    # Models
+
+    @property
+    def models(self) -> dict[str | None, nn.Module]:
+        """The tapped models by name. The model of `attach` has none."""
+        return {name: tapped.tracer.model for name, tapped in self._models.items()}
+
+    def add(self, model: nn.Module, name: str) -> None:
+        """Tap one more model. Its records carry `name` as ``model``."""
+        self._check_attached()
+        if name in self._models:
+            raise OptapError(f"This tap has a model named {name!r} already.")
+        if any(model is other for other in self.models.values()):
+            raise OptapError(f"This tap has this {type(model).__name__} already.")
+        self._open(self._prepare(model, name), name)
+
+    def remove(self, model: nn.Module) -> None:
+        """Stop tapping one model. What it has recorded stays."""
+        for name, tapped in self._models.items():
+            if tapped.tracer.model is model:
+                del self._models[name]
+                _run_all([*tapped.end_step(self._step), partial(self._close, tapped)])
+                return
+        raise OptapError(f"This tap does not have this {type(model).__name__}.")
+
+    def _prepare(self, model: nn.Module, name: str | None) -> Tapped:
+        sources = self._sources
+
+        def on_first_call(call: Call) -> None:
+            sources.append({"model": name, "address": call.address, "source": call.source})
+
+        tapped = Tapped(model, name, self._config, self._rules, self._ledger, on_first_call)
+        self._silence.note_selectors(tapped)
+        return tapped
+
+    def _open(self, tapped: Tapped, name: str | None) -> None:
+        try:
+            self._load_states(tapped)
+            tapped.open(self.folder, self._step)
+        except BaseException:
+            tapped.close()
+            raise
+        self._models[name] = tapped
+
+    def _close(self, tapped: Tapped) -> None:
+        detachers = tapped.close()
+        self._silence.note_outcome(tapped)
+        _run_all(detachers)
+
+    # Hooks
+
+    def before(self, selector: SelectorLike, hook: Callable[[Call], object]) -> Handle:
+        """Call ``hook(call)`` before each selected operator. It may assign ``call.args`` and ``.kwargs``."""
+        return self._hook("before", selector, hook)
+
+    def after(self, selector: SelectorLike, hook: Callable[[Call, Any], Any]) -> Handle:
+        """Call ``hook(call, output)`` after each selected operator. It returns a replacement, or None."""
+        return self._hook("after", selector, hook)
+
+    def around(self, selector: SelectorLike, hook: Callable[[Call, Run], Any]) -> Handle:
+        """Call ``hook(call, run)`` in place of each selected operator; ``run()`` runs that.
+
+        Unlike the other hooks, it is always called again when checkpointing recomputes the
+        operator, with ``call.recomputing`` set.
+        """
+        return self._hook("around", selector, hook)
+
+    def _hook(self, kind: Literal["before", "after", "around"], like: SelectorLike, function: Any) -> Handle:
+        self._check_attached()
+        selector = as_selector(like)
+        tracers = [tapped.tracer for tapped in self._models.values()]
+        if not tracers:
+            raise OptapError("This tap has no model to hook. Add one first.")
+        complaints = [tracer.index.complaints(selector) for tracer in tracers]
+        for pattern, message in complaints[0].items():
+            if all(pattern in others for others in complaints):
+                raise ConfigError(message)
+        hooks = [(tracer, tracer.hook(kind, selector, function)) for tracer in tracers]
+
+        def remove() -> None:
+            self._hooks.pop(handle, None)
+            for tracer, hook in hooks:
+                tracer.remove(hook)
+                tracer.index.forget(selector)
+
+        handle = Handle(remove)
+        self._hooks[handle] = selector, hooks
+        return handle
+
+    # Steps and records
+
+    @property
+    def current_step(self) -> int:
+        return self._step
+
+    @property
+    def folder(self) -> Path | None:
+        """The run folder, if there is one."""
+        return self._recorder.folder
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """The latest records of finished steps. `read_records` gives all of a run folder's."""
+        return list(self._recorder.recent)
+
+    def step(self) -> None:
+        """End the current step: merge and write its records, and plan the next."""
+        self._check_attached()
+        try:
+            self._end_step()
+        finally:
+            self._start_step(self._step + 1)
+
+    def _start_step(self, step: int) -> None:
+        self._step = step
+        for tapped in self._models.values():
+            tapped.start_step(step)
+
+    def _end_step(self) -> None:
+        actions = [action for tapped in self._models.values() for action in tapped.end_step(self._step)]
+        if actions or self._ledger:
+            with untraced():
+                _run_all([*actions, self._write])
+        else:
+            self._write()
+
+    def _write(self) -> None:
+        if self._sources:
+            self._recorder.describe(self._sources)
+            self._sources.clear()
+        self._recorder.write(self._step, self._ledger.settle())
+
+    def detach(self) -> None:
+        """End an unfinished step, and leave the models exactly as they were. A second call does nothing."""
+        self._detach(quiet=False)
+
+    def _detach(self, quiet: bool) -> None:
+        if not self._attached:
+            return
+        self._attached = False
+        models, hooks = list(self._models.values()), list(self._hooks.values())
+        unfinished = self._ledger or any(tapped.tracer.forwards for tapped in models)
+        try:
+            closing = [*(partial(self._close, tapped) for tapped in models), self._recorder.close]
+            _run_all([self._end_step, *closing] if unfinished else closing)
+        finally:
+            self._hooks.clear()
+        if quiet:
+            return
+        for message in self._silence.warnings():
+            warn(message)
+        for selector, pairs in hooks:
+            if any(tracer.has_run for tracer, _ in pairs) and not any(hook.fired for _, hook in pairs):
+                texts = ", ".join(map(repr, selector.select))
+                warn(
+                    f"The hook on {texts} never fired: no operator that ran matched. `optap ops` lists them."
+                )
+        if errors := self._silence.errors():
+            raise ConfigError(errors)
+
+    def _check_attached(self) -> None:
+        if not self._attached:
+            raise OptapError("This tap is detached. Attach a new one.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._detach(quiet=kind is not None)  # after an error, that things never fired is no news
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step and the features' state, to save beside the model's."""
+        features = dict(self._states)
+        for tapped in self._models.values():
+            features |= {key: dict(feature.state_dict()) for key, feature in tapped.stateful().items()}
+        return {"version": 1, "step": self._step, "features": features}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave for the same config."""
+        self._check_attached()
+        if not isinstance(state, Mapping) or state.get("version") != 1:
+            raise OptapError("This is no state of a tap, or it is that of a newer optap.")
+        entries = [f"{index}:{entry.use}" for index, entry in enumerate(self._config.entries)]
+        for key in state["features"]:
+            if key.partition("@")[0] not in entries:
+                raise ConfigError(f"The state holds the entry {key!r}, and this config has {entries}.")
+        self._states = dict(state["features"])
+        for tapped in self._models.values():
+            self._load_states(tapped)
+        self._start_step(state["step"])
+
+    def _load_states(self, tapped: Tapped) -> None:
+        for key, feature in tapped.stateful().items():
+            if key in self._states:
+                feature.load_state_dict(self._states.pop(key))
+        for entry in tapped.entries:
+            entry.forget_answers()

@@ -1,0 +1,135 @@
+"""What the features do at one call: built once a step for each address, run on every call."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from optap import _torch
+from optap._errors import OptapError, PluginError
+from optap.features._entry import Running
+from optap.features._layout import Layout, Place
+from optap.features._site import Site
+from optap.tracing import Call
+
+
+@attrs.frozen
+class Job:
+    """One entry at one site."""
+
+    entry: Running
+    tensor: str
+    gemm: str | None
+    axes: tuple[int, ...] | None
+    op_named: bool
+    notes: dict[str, Any]
+
+
+@attrs.frozen
+class Jobs:
+    layout: Layout
+    inspect: dict[str, list[Job]] = attrs.Factory(dict)
+    modify: dict[Place, list[Job]] = attrs.Factory(dict)
+
+
+class Work:
+    """The jobs of one call. Backward hooks keep it, so it keeps no tensor but the parameter."""
+
+    def __init__(self, call: Call, jobs: Jobs, parameter: torch.Tensor | None) -> None:
+        self.jobs = jobs
+        self.address = call.address
+        self._where = (call.address, call.module, call.op, call.visit, call.step)
+        self._forward = call.forward
+        self._parameter = parameter
+
+    def site(self, job: Job, index: int = 0, recomputing: bool = False, weight: object = None) -> Site:
+        layout, entry = self.jobs.layout, job.entry
+        repeated = weight is not None and entry.ledger.has_weight(
+            entry.key(self._where[4], self.address, job.tensor, job.gemm), weight
+        )
+        return Site(
+            *self._where,
+            job.tensor,
+            job.gemm,
+            index,
+            layout.inputs,
+            layout.axes is not None,
+            job.axes,
+            job.op_named,
+            job.notes,
+            self._parameter if job.tensor == "weight" else None,
+            repeated,
+            recomputing,
+            entry,
+            self._forward,
+            weight,
+        )
+
+    def _identity(self, name: str, tensor: torch.Tensor) -> object:
+        """Experts may be slices of one parameter. A weight that a hook computes is new on every call."""
+        if name != "weight":
+            return None
+        parameter = self._parameter
+        dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        offset = tensor.storage_offset() if dense else 0
+        return id(parameter) if isinstance(parameter, torch.nn.Parameter) else None, offset
+
+    def inspect(self, name: str, tensor: torch.Tensor, index: int = 0) -> None:
+        jobs = self.jobs.inspect.get(name)
+        if not jobs:
+            return
+        with contextlib.ExitStack() as stack:
+            if _torch.is_transformed():
+                stack.enter_context(_torch.transforms_off())
+                tensor = _torch.untransformed(tensor)
+            if _torch.any_autocast() and torch.amp.is_autocast_available(tensor.device.type):
+                stack.enter_context(torch.autocast(tensor.device.type, enabled=False))
+            tensor = tensor.detach()
+            weight = self._identity(name, tensor)
+            for job in jobs:
+                entry = job.entry
+                if not entry.closed and entry.accepts("inspect_tensor", tensor):
+                    self._call(entry.feature.inspect_tensor, self.site(job, index, False, weight), tensor)
+
+    def modify(
+        self,
+        place: Place,
+        tensor: torch.Tensor,
+        index: int = 0,
+        *,
+        recomputing: bool = False,
+        detach: bool = False,
+    ) -> torch.Tensor:
+        """What the modifiers make of `tensor`; the tensor itself if they all leave it."""
+        jobs = self.jobs.modify.get(place)
+        if not jobs:
+            return tensor
+        given = value = tensor.detach() if detach else tensor
+        weight = self._identity(place[0], tensor)
+        for job in jobs:
+            if job.entry.accepts("modify_tensor", value):
+                site = self.site(job, index, recomputing, weight)
+                result = self._call(job.entry.feature.modify_tensor, site, value)
+                if not isinstance(result, torch.Tensor) or _kind(result) != _kind(value):
+                    raise PluginError(
+                        f"{job.entry.entry.use}.modify_tensor was given {_kind(value)} as the {job.tensor} "
+                        f"of {self.address}, and must return the same, not {_kind(result)}."
+                    )
+                value = result
+        return tensor if value is given else value
+
+    def _call(self, method: Callable[[Site, torch.Tensor], Any], site: Site, tensor: torch.Tensor) -> Any:
+        entry = site._entry
+        entry.fired = True
+        try:
+            return method(site, tensor)
+        except Exception as error:
+            if not isinstance(error, OptapError):
+                error.add_note(f"optap: in {entry.entry.use}, at the {site.tensor} of {self.address}")
+            raise
+
+
+def _kind(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__

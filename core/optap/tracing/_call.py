@@ -1,0 +1,141 @@
+"""What a hook is given."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from optap.tracing import _roles
+from optap.tracing._plan import Slot
+from optap.tracing._rules import Op
+from optap.tracing._state import Scope
+from optap.tracing._values import tensors_in
+
+_NOT_THE_MODEL = ("torch", "optap", "optap_plugins", "contextlib", "functools")
+
+
+def seed_of(*parts: object) -> int:
+    """A 63-bit seed that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+class Call:
+    """One call of an operator. A ``before`` hook may assign `args` and `kwargs`."""
+
+    __slots__ = ("_memory", "_op", "_scope", "_slot", "address", "args", "func", "kwargs")
+
+    def __init__(
+        self,
+        slot: Slot,
+        scope: Scope,
+        op: Op,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.address = slot.address
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+        self._slot = slot
+        self._scope = scope
+        self._op = op
+        self._memory: dict[Any, Any] | None = None
+
+    @property
+    def module(self) -> str:
+        """The path of the innermost module."""
+        return self._slot.module
+
+    @property
+    def owner(self) -> nn.Module:
+        """The innermost module itself."""
+        return self._slot.owner
+
+    @property
+    def op(self) -> str:
+        return self._slot.op
+
+    @property
+    def visit(self) -> int:
+        """How often the module ran before, within this outermost call."""
+        return self._scope.visit
+
+    @property
+    def step(self) -> int:
+        return self._scope.forward.step
+
+    @property
+    def forward(self) -> int:
+        """How many outermost calls of the model came before this one, within the step."""
+        return self._scope.forward.number
+
+    @property
+    def seed(self) -> int:
+        """A seed that differs by step, forward, address and visit, and survives recomputation."""
+        return seed_of(self.step, self.forward, self.address, self.visit)
+
+    @property
+    def recomputing(self) -> bool:
+        """Whether activation checkpointing is running this call again."""
+        return self._scope.forward.recomputing
+
+    @property
+    def memory(self) -> dict[Any, Any]:
+        """A dict for hooks to write to. When the call is recomputed, it has the same dict."""
+        if self._memory is None:
+            self._memory = {}
+        return self._memory
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the operator writes its result into its first argument."""
+        return self._op.in_place or (not self._op.is_module and self.kwargs.get("inplace") is True)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """All tensors among the arguments, positional before keyword, nested ones too."""
+        return tensors_in((self.args, self.kwargs)) if self.kwargs else tensors_in(self.args)
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """Those of ``activation``, ``weight`` and ``other`` that this call has."""
+        tensors = self.tensors
+        return {role: tensors[place] for role, place in roles_of(self, tensors)[0].items()}
+
+    def parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The parameter that `tensor` is, or is a cast or a view of."""
+        return _roles.parameter_of(tensor, self._scope.forward, self._slot.owner)
+
+    @property
+    def source(self) -> str | None:
+        """``file:line`` in the model's own code. It comes from the stack, so read it inside the hook."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not (
+            frame.f_code.co_name == "run_hooks" and frame.f_globals["__package__"] == __package__
+        ):
+            frame = frame.f_back
+        while frame is not None:
+            name = frame.f_globals.get("__name__", "")
+            # A model that ships with a plugin, such as the demo's, is still a model.
+            if name.partition(".")[0] not in _NOT_THE_MODEL or (
+                name.startswith("optap_") and isinstance(frame.f_locals.get("self"), nn.Module)
+            ):
+                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return None
+
+    def __repr__(self) -> str:
+        return f"<Call {self.address}@{self.visit} in step {self.step}>"
+
+
+def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], torch.Tensor | None]:
+    """The place among `tensors` of each input that has a role, and the weight's parameter."""
+    found = _roles.candidates(call._op, call.args, call.kwargs)
+    parameters = {place: call.parameter_of(tensors[place]) for _, place in found}
+    roles = _roles.assign(call._op, found, {place: p is not None for place, p in parameters.items()})
+    return roles, parameters[roles["weight"]] if "weight" in roles else None

@@ -1,0 +1,95 @@
+"""Run one operator call with its hooks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from optap import _torch
+from optap.tracing import _in_place
+from optap.tracing._call import Call
+from optap.tracing._journal import Page
+from optap.tracing._state import PAUSED, Scope, state
+
+
+class Run(Protocol):
+    """What an ``around`` hook calls to run the operator on ``call.args`` and ``call.kwargs``."""
+
+    def __call__(self, *, in_place: bool = False) -> Any:
+        """An in-place operator runs on a copy, unless the hook promises not to replace its result."""
+
+
+def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page | None) -> Any:
+    """Hooks run paused, so their own operators are never traced; `proceed` runs in `head`."""
+    slot = call._slot
+    writes = call._op.in_place or (call.kwargs and ("out" in call.kwargs or "inplace" in call.kwargs))
+    selective = None
+    try:
+        state.scope = PAUSED
+        if not (writes or page or slot.around):
+            for hook in slot.before:
+                if hook.active:
+                    hook.function(call)
+            state.scope = head
+            result = proceed(*call.args, **call.kwargs)
+            state.scope = PAUSED
+            for hook in slot.after:
+                if hook.active and (replacement := hook.function(call, result)) is not None:
+                    result = replacement
+            return result
+
+        if page is not None:
+            selective = _torch.lift_selective_checkpoint()
+        target = _in_place.destination(call) if writes else None
+        for hook in slot.before:
+            if page is not None:
+                page.run(hook, call)
+            elif hook.active:
+                hook.function(call)
+        run: Callable[..., Any] = partial(_run, call, head, proceed, target, selective)
+        around = page.around(slot.around) if page else [hook for hook in slot.around if hook.active]
+        for hook in reversed(around):
+            run = partial(_run_around, hook.function, call, run)
+        result = run(in_place=not slot.after)
+        for hook in slot.after:
+            if page is not None:
+                replacement = page.run(hook, call, result)
+            else:
+                replacement = hook.function(call, result) if hook.active else None
+            if replacement is not None:
+                result = replacement
+        return result if target is None else _in_place.write_back(call, target, result)
+    finally:
+        state.scope = head
+        if selective is not None:
+            _torch.restore_selective_checkpoint(selective)
+
+
+def _run_around(function: Callable[..., Any], call: Call, inner: Run, *, in_place: bool = False) -> Any:
+    # It runs in place only if every hook around it agrees.
+    return function(call, inner if in_place else lambda *, in_place=False: inner())
+
+
+def _run(
+    call: Call,
+    head: Scope,
+    proceed: Callable[..., Any],
+    target: Any,
+    selective: object | None,
+    *,
+    in_place: bool = False,
+) -> Any:
+    args, kwargs, written = call.args, call.kwargs, None
+    if target is not None and call.in_place:
+        written = _in_place.first_argument(call)
+        # A tensor that a hook put in the target's place is the hook's, and stays as it is.
+        if written is not target or not in_place:
+            args, kwargs, written = _in_place.on_copy(call)
+    try:
+        state.scope = head
+        _torch.restore_selective_checkpoint(selective)
+        result = proceed(*args, **kwargs)
+    finally:
+        state.scope = PAUSED
+        if selective is not None:
+            _torch.lift_selective_checkpoint()
+    return written if result is None else result

@@ -1,0 +1,189 @@
+"""The TorchFunctionMode that sees operators, gives them their addresses and finds their hooks."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any, TypeAlias
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from optap import _torch
+from optap._torch import may_be_checkpointed, mode_at, mode_count, pop_mode, push_mode
+from optap.tracing import _checkpoints, _names, _roles
+from optap.tracing._call import Call
+from optap.tracing._hooks import run_hooks
+from optap.tracing._plan import Table
+from optap.tracing._rules import Op
+from optap.tracing._state import Scope, link, state
+
+_Opened: TypeAlias = tuple[tuple[Scope, Op], ...]
+_DEBUGGERS = ("bdb", "pdb", "_pydevd", "pydevd", "debugpy")
+_monitoring: Any = getattr(sys, "monitoring", None)
+
+
+class _Mode(TorchFunctionMode):
+    """It holds no state, so one instance serves all tracers and threads."""
+
+    @_torch.keep_eager
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        head = state.scope
+        if kwargs is None:
+            kwargs = {}
+        if not head.watching:
+            return func(*args, **kwargs)
+        if head.next is None:
+            tracer = head.forward.tracer
+            op = tracer.rules[func]
+            if not (op.counted or op.special or tracer.bystander):
+                return func(*args, **kwargs)
+        if (sys.gettrace() or (_monitoring and _monitoring.get_tool(0))) and _in_debugger():
+            return func(*args, **kwargs)
+        checkpointed = may_be_checkpointed() and _checkpoints.notice(head)
+        return _dispatch(head, head, func, (), checkpointed, args, kwargs)
+
+
+MODE = _Mode()
+
+
+def _dispatch(
+    head: Scope,
+    scope: Scope | None,
+    func: Callable[..., Any],
+    opened: _Opened,
+    checkpointed: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Pass the call through the tracers from `scope` on, and then run it."""
+    if scope is None:
+        return _run_open(head, opened, args, kwargs) if opened else func(*args, **kwargs)
+    forward, table = scope.forward, scope.table
+    op = forward.tracer.rules[func]
+    counted = op.counted and table is not None
+    parameter = None
+    if op.special and table is not None:
+        if op.name in _names.BOOKKEEPING and _called_by_torch():
+            counted = False
+        elif op.body is not None:
+            if not op.counted or table.wants_open(scope.prefix + op.name):
+                opened = (*opened, (scope, op))
+        elif op.keeps_weight and args and isinstance(args[0], torch.Tensor):
+            if op.name == "type" and len(args) + len(kwargs) == 1:  # x.type() reads metadata
+                counted = False
+            parameter = _roles.known_parameter(args[0], forward, table.node.module)
+    proceed = func
+    if opened or scope.next is not None:
+        proceed = partial(_proceed, head, scope.next, func, opened, checkpointed)
+    if counted:
+        assert table is not None
+        name = scope.prefix + op.name
+        counts = scope.counts
+        index = counts[name] = counts.get(name, -1) + 1
+        slot = table[name, index, scope.visit if table.by_visit else 0]
+        if slot is None:
+            result = proceed(*args, **kwargs)
+        else:
+            call = Call(slot, scope, op, func, args, kwargs)
+            journal = forward.journal if checkpointed or forward.recomputing else None
+            page = journal.page(call) if journal else None
+            result = run_hooks(call, head, proceed, page)
+    else:
+        result = proceed(*args, **kwargs)
+        if forward.tracer.bystander is not None and (op.body is None or table is None):
+            forward.tracer.bystander(args, kwargs, result)
+    if parameter is not None:
+        _roles.remember_weight(forward, result, parameter)
+    return result
+
+
+def _proceed(
+    head: Scope,
+    scope: Scope | None,
+    func: Callable[..., Any],
+    opened: _Opened,
+    checkpointed: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    return _dispatch(head, scope, func, opened, checkpointed, args, kwargs)
+
+
+def _run_open(head: Scope, opened: _Opened, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite's body with the mode on, for those tracers that open it."""
+    ops = dict(opened)
+    scopes = []
+    for scope in head:
+        scopes.append(scope.copy() if scope in ops else Scope(scope.forward))
+        if scope in ops and ops[scope].counted:
+            scopes[-1].prefix += f"{ops[scope].name}."
+    body = opened[0][1].body
+    assert body is not None
+    return run_in(link(scopes), body, args, kwargs)
+
+
+def run_as_operator(
+    scope: Scope, table: Table, head: Scope, func: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run an opaque module's forward as the one operator of `scope`."""
+    assert table.opaque is not None
+    slot = table[table.opaque.name, 0, scope.visit if table.by_visit else 0]
+    if slot is None:
+        return func(*args, **kwargs)
+    call = Call(slot, scope, table.opaque, func, args, kwargs)
+    journal = scope.forward.journal
+    return run_hooks(call, head, func, journal.page(call) if journal else None)
+
+
+def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `function` in `scope`, with the mode on or off as that needs."""
+    outer = state.scope
+    count = mode_count()
+    on_top = count > 0 and mode_at(count - 1) is MODE
+    if scope.watching:
+        push = not (on_top or (count > 1 and any(mode_at(i) is MODE for i in range(count))))
+        lift = False
+    else:
+        # Under someone else's mode it has to stay, and lets every call through.
+        push, lift = False, on_top
+    try:
+        state.scope = scope
+        if push:
+            push_mode(MODE)
+        elif lift:
+            pop_mode()
+        return function(*args, **kwargs)
+    finally:
+        state.scope = outer
+        if push:
+            _remove_mode()
+        elif lift and mode_count() < count:
+            push_mode(MODE)
+
+
+def _remove_mode() -> None:
+    above = []
+    while mode_count() and (mode := pop_mode()) is not MODE:
+        above.append(mode)
+    while above:
+        push_mode(above.pop())
+
+
+def _callers() -> Iterator[str]:
+    """The Python modules of the frames between the operator and its scope, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not run_in.__code__:
+        name = frame.f_globals.get("__name__", "")
+        if not name.startswith(("optap.tracing", "torch.overrides", "torch.utils._device")):
+            yield name
+        frame = frame.f_back
+
+
+def _called_by_torch() -> bool:
+    return next(_callers(), "").startswith(_names.BOOKKEEPERS)
+
+
+def _in_debugger() -> bool:
+    return any(name.startswith(_DEBUGGERS) for name in _callers())

@@ -1,0 +1,154 @@
+"""Hooks, and the tables that tell each operator call its hooks without any globbing."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import attrs
+import torch
+from torch import nn
+
+from optap import _torch
+from optap.tracing._index import Matcher, ModuleIndex, Node
+from optap.tracing._rules import Op
+from optap.tracing._selectors import escape
+
+_THREAD_WORDS = frozenset(
+    {"Thread", "ThreadPool", "ThreadPoolExecutor", "apply_async", "submit", "to_thread"}
+)
+
+
+@attrs.define(eq=False)
+class Hook:
+    kind: Literal["before", "after", "around"]
+    function: Callable[..., Any]
+    select: Callable[[ModuleIndex], Mapping[int, Matcher]]
+    innermost: bool = False  # an around hook that all others go around
+    active: bool = True
+    fired: bool = False
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """One address that has hooks."""
+
+    address: str
+    module: str
+    owner: nn.Module
+    op: str
+    index: int
+    before: tuple[Hook, ...]
+    around: tuple[Hook, ...]
+    after: tuple[Hook, ...]
+
+
+class Table(dict[tuple[str, int, int], Slot | None]):
+    """The slots of one module by (op, n, visit), filled in as operators first run."""
+
+    __slots__ = ("_hooks", "by_visit", "node", "notice", "opaque", "opens")
+
+    def __init__(self, node: Node, hooks: list[tuple[Hook, Matcher]]) -> None:
+        self.node = node
+        self._hooks = hooks
+        self.by_visit = any(matcher.by_visit for _, matcher in hooks)
+        self.notice: Callable[[Node], str | None] | None = None
+        self.opaque: Op | None = None
+        self.opens: dict[str, bool] = {}
+        if name := node.rule.opaque:
+            self.opaque = Op("forward" if name is True else escape(name), is_module=True)
+        elif node.rule.fused:
+            self.notice = _fused_notice
+        elif hooks and _mentions_threads(_torch.class_forward(type(node.module))):
+            self.notice = _thread_notice
+
+    def __missing__(self, key: tuple[str, int, int]) -> Slot | None:
+        op, index, _ = key
+        hooks = [hook for hook, matcher in self._hooks if matcher.takes(*key)]
+        slot = None
+        if hooks:
+            hooks.sort(key=lambda hook: hook.innermost)
+            for hook in hooks:
+                hook.fired = True
+            path = self.node.paths[0]
+            kinds = (tuple(h for h in hooks if h.kind == kind) for kind in ("before", "around", "after"))
+            slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index, *kinds)
+        self[key] = slot
+        return slot
+
+    def wants_open(self, composite: str) -> bool:
+        if composite not in self.opens:
+            self.opens[composite] = any(matcher.opens(composite) for _, matcher in self._hooks)
+        return self.opens[composite]
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions_threads(forward: Any) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is not None and not _THREAD_WORDS.isdisjoint(code.co_names)
+
+
+def _label(node: Node) -> str:
+    return f"{type(node.module).__name__} {node.paths[0]!r}" if node.paths[0] else type(node.module).__name__
+
+
+def _thread_notice(node: Node) -> str:
+    return (
+        f"{_label(node)} seems to start work in other threads. Modules that run there are tapped; "
+        "operators that run there outside any module are not."
+    )
+
+
+def _fused_notice(node: Node) -> str | None:
+    module = node.module
+    if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
+        return None
+    return (
+        f"{_label(node)} runs without torch's fused fast path while it is tapped, so that its operators "
+        "can be seen. Results are those of the unfused path; padded positions and last bits can differ."
+    )
+
+
+class Plan:
+    """The hooks of one tracer at one moment. A forward keeps its plan, also for recomputation."""
+
+    def __init__(self, index: ModuleIndex, hooks: Iterable[Hook]) -> None:
+        chosen: dict[Node, list[tuple[Hook, Matcher]]] = {}
+        for hook in hooks:
+            for key, matcher in hook.select(index).items():
+                chosen.setdefault(index.nodes[key], []).append((hook, matcher))
+        needed = _with_ancestors(chosen)
+        for node in needed:
+            if node.rule.fused:  # only a running mode keeps it, and all below it, off the fused path
+                for watched in (node, *index.below(node)):
+                    if watched.has_operators:
+                        chosen.setdefault(watched, [])
+        self.tables = {id(node.module): Table(node, pairs) for node, pairs in chosen.items()}
+        self.needed = frozenset(id(node.module) for node in needed)
+
+        # A tapped module can call any other, whose operators are then not its own. So all get a
+        # scope, except those inside a compiled part without hooks, which stays compiled.
+        nodes = index.nodes if chosen else {}
+        spared = {
+            inner
+            for node in nodes.values()
+            if node not in needed and _torch.is_compiled(node.module)
+            for inner in index.below(node)
+        }
+        self.modules = {
+            key: node.module
+            for key, node in nodes.items()
+            if node not in spared and _torch.has_forward(node.module)
+        }
+        self.complete = not spared
+
+
+def _with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    waiting = list(nodes)
+    found = set(waiting)
+    while waiting:
+        for parent in waiting.pop().parents:
+            if parent not in found:
+                found.add(parent)
+                waiting.append(parent)
+    return found

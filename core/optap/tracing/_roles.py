@@ -1,0 +1,86 @@
+"""Which argument of a call is its activation, which its weight."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from optap import _torch
+from optap.tracing._rules import Op
+from optap.tracing._state import Forward
+from optap.tracing._values import tensors_in
+
+
+def remember_weight(forward: Forward, result: Any, parameter: torch.Tensor) -> None:
+    if isinstance(result, torch.Tensor) and result is not parameter:
+        forward.weights[id(result)] = weakref.ref(result), weakref.ref(parameter)
+
+
+def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
+    """The parameter that `tensor` is, is a view of, or was made from where the mode could see."""
+    for candidate in (tensor, _torch.base_of(tensor)):
+        if candidate is None:
+            break
+        if type(candidate) is not torch.Tensor and isinstance(candidate, nn.Parameter):
+            return candidate
+        made = forward.weights.get(id(candidate))
+        if made is not None and made[0]() is candidate:
+            return made[1]()
+        for parameter in _torch.own_parameters(owner).values():
+            if parameter is candidate:
+                return candidate
+    return None
+
+
+def parameter_of(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
+    found = known_parameter(tensor, forward, owner)
+    if found is not None:
+        return found
+    if vars(owner).get("weight") is tensor:  # computed by the hook of pruning or of weight_norm
+        return tensor
+    # A cast made in a module without hooks shows only in the autograd graph.
+    base = _torch.base_of(tensor)
+    node = (tensor if base is None else base).grad_fn
+    while _torch.is_cast_node(node):
+        node = node.next_functions[0][0]  # type: ignore[union-attr]
+    leaf = _torch.leaf_of(node)
+    return leaf if isinstance(leaf, nn.Parameter) else None
+
+
+def candidates(op: Op, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, int]]:
+    """The keyword and the place in ``tensors_in((args, kwargs))`` of each argument that can have a role."""
+    if op.inputs is None:
+        count = len(tensors_in(args))
+        found = [("", place) for place in range(count)]
+        for keyword, value in kwargs.items():
+            size = len(tensors_in(value))
+            found += [(keyword, count + offset) for offset in range(size) if keyword != "out"]
+            count += size
+        return found
+    places: dict[int | str, range] = {}
+    count = 0
+    for key, value in (*enumerate(args), *kwargs.items()):
+        size = 1 if isinstance(value, torch.Tensor) else len(tensors_in(value))
+        places[key] = range(count, count + size)
+        count += size
+    return [
+        (keyword, place)
+        for keyword, position in op.inputs.items()
+        for place in places.get(position, places.get(keyword, ()))
+    ]
+
+
+def assign(op: Op, found: list[tuple[str, int]], is_weight: dict[int, bool]) -> dict[str, int]:
+    weights = [place for _, place in found if is_weight[place]]
+    others = [place for _, place in found if not is_weight[place]]
+    roles = {}
+    if weights:
+        named = [place for keyword, place in found if keyword == "weight" and is_weight[place]]
+        roles["weight"] = named[0] if named else weights[-1 if op.gemm else 0]
+        if op.gemm and len(weights) == 2:  # learned queries, or the factors of a low-rank weight
+            others = [place for place in weights if place != roles["weight"]]
+    names = {
+        place: name for name, place in (*roles.items(), *zip(("activation", "other"), others, strict=False))
+    }
+    return {names[place]: place for _, place in found if place in names}  # in the order of the arguments

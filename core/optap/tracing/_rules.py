@@ -1,0 +1,164 @@
+"""Operator rules: what plugins declare about operators and module classes, and the look-up of both."""
+
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+from torch import nn
+
+from optap import _torch, plugins
+from optap._errors import PluginError
+from optap.plugins._catalog import offers
+from optap.tracing import _names
+from optap.tracing._selectors import escape
+
+Axes: TypeAlias = tuple[int, ...]
+
+
+@attrs.frozen
+class GemmAxes:
+    """The summed axes of both inputs in each of the three products of ``out = left x right``."""
+
+    forward: tuple[Axes, Axes]  # of left, of right
+    left_grad: tuple[Axes, Axes]  # of the gradient, of right
+    right_grad: tuple[Axes, Axes]  # of left, of the gradient
+
+
+@attrs.frozen
+class OperatorRule:
+    """Facts about one operator. A later rule overrides the fields that it sets.
+
+    Attributes:
+        op: The operator's name in addresses, or the function itself.
+        name: Another name for it.
+        ignore: It is no operator: it has no address, and no hook sees it.
+        open: Give the operators inside it addresses: ``"always"``, in place of its own, or
+            ``"on_request"``, as ``name.inner``, where a selector asks for those.
+        trace: A function with the same arguments and result, run in its place when it is open.
+            Without one, only a function written in Python can be opened.
+        inputs: Keyword and position of the arguments that can be its activation, weight and other
+            input, in that order of preference. Without this, all its tensor arguments can.
+        gemm: It is linear in each of its two `inputs`. Given their numbers of axes, returns `GemmAxes`.
+        keeps_weight: It is a cast or a view: if its first argument is a weight, so is its result.
+    """
+
+    op: str | Callable[..., Any]
+    name: str | None = attrs.field(default=None, kw_only=True)
+    ignore: bool | None = attrs.field(default=None, kw_only=True)
+    open: Literal["always", "on_request"] | None = attrs.field(
+        default=None, kw_only=True, validator=attrs.validators.in_((None, "always", "on_request"))
+    )
+    trace: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
+    inputs: Mapping[str, int] | None = attrs.field(default=None, kw_only=True)
+    gemm: Callable[[int, int], GemmAxes] | None = attrs.field(default=None, kw_only=True)
+    keeps_weight: bool | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class ModuleRule:
+    """Facts about a module class and its subclasses.
+
+    Attributes:
+        module: The class, or its ``package.module.Class`` name, which needs no import.
+        transparent: It only wraps: its child takes its path, and its own operators have no address.
+            True for a wrapper with one child, or the name of the wrapped child.
+        opaque: A call of it is one operator, and nothing inside has an address. True, or that
+            operator's name in place of ``forward``.
+        fused: In evaluation it may skip its children for one kernel, unless it is being traced.
+    """
+
+    module: type[nn.Module] | str
+    transparent: bool | str = attrs.field(default=False, kw_only=True)
+    opaque: bool | str = attrs.field(default=False, kw_only=True)
+    fused: bool = attrs.field(default=False, kw_only=True)
+
+
+_NO_RULE = ModuleRule(nn.Module)
+
+
+@attrs.frozen(eq=False)
+class Op:
+    """All that is known of one function that reaches the mode."""
+
+    name: str
+    counted: bool = True  # it has an address
+    body: Callable[..., Any] | None = None  # what runs when it is open
+    in_place: bool = False
+    special: bool = False  # it needs more than counting and calling
+    inputs: Mapping[str, int] | None = None
+    gemm: Callable[[int, int], GemmAxes] | None = None
+    keeps_weight: bool = False
+    is_module: bool = False
+
+
+def _unguarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A copy of a Python function that runs its body where the original would call the mode."""
+    if not isinstance(function, types.FunctionType):
+        raise PluginError(f"A rule opens {name!r}, which is not written in Python. Give the rule a trace=.")
+    guards = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    if not set(guards) & set(function.__code__.co_names):
+        raise PluginError(f"A rule opens {name!r}, whose body optap cannot reach. Give the rule a trace=.")
+    namespace = {**function.__globals__, **dict.fromkeys(guards, lambda *_: False)}
+    copy = types.FunctionType(function.__code__, namespace, name, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class Rules(dict[Any, Op]):
+    """optap's own rule sets and the named ones, as a table from function to `Op` that fills itself."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        own = [offer.qualified for offer in offers("operator_rules") if offer.plugin.distribution == "optap"]
+        self._operators: dict[object, dict[str, Any]] = {}
+        self._modules: dict[object, ModuleRule] = {}
+        self._by_class: dict[type, ModuleRule] = {}
+        for name in (*own, *([names] if isinstance(names, str) else names)):
+            for rule in plugins.create("operator_rules", name):
+                self._add(name, rule)
+
+    def _add(self, source: str, rule: object) -> None:
+        if isinstance(rule, ModuleRule):
+            self._modules[rule.module] = rule
+        elif isinstance(rule, OperatorRule):
+            given = attrs.asdict(rule, recurse=False, filter=lambda _, value: value is not None)
+            op = _torch.custom_operator(given.pop("op"))
+            self._operators.setdefault(op if isinstance(op, str) else _names.name_of(op)[0], {}).update(given)
+        else:
+            raise PluginError(f"The rules {source!r} hold {rule!r}, which is no OperatorRule or ModuleRule.")
+
+    def __missing__(self, func: Callable[..., Any]) -> Op:
+        name, is_operator = _names.name_of(func)
+        in_place = _names.is_in_place(name)
+        given = self._operators.get(name, {})
+        if "name" in given:
+            name = escape(given["name"])
+            given = {**self._operators.get(name, {}), **given}
+        opening = given.get("open", "always" if "trace" in given else None)
+        if given.get("ignore", not is_operator):
+            op = Op(name, counted=False)
+        else:
+            if "gemm" in given and len(given.get("inputs", ())) != 2:
+                raise PluginError(f"A rule makes {name!r} a GEMM, so it must name its two inputs.")
+            keeps_weight = given.get("keeps_weight", False)
+            op = Op(
+                name,
+                counted=opening != "always",
+                body=(given.get("trace") or _unguarded(func, name)) if opening else None,
+                in_place=in_place,
+                special=bool(opening) or keeps_weight or name in _names.BOOKKEEPING,
+                inputs=given.get("inputs"),
+                gemm=given.get("gemm"),
+                keeps_weight=keeps_weight,
+            )
+        if len(self) > 10_000:  # a model that makes new functions on every call
+            self.clear()
+        self[func] = op
+        return op
+
+    def of_module(self, module: nn.Module) -> ModuleRule:
+        cls = type(module)
+        if cls not in self._by_class:
+            keys = (key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}"))
+            self._by_class[cls] = next((self._modules[key] for key in keys if key in self._modules), _NO_RULE)
+        return self._by_class[cls]

@@ -1,0 +1,100 @@
+"""Enter a module: open its scope for every tracer, and begin a forward for those that have none."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from optap import _torch
+from optap._torch import may_be_checkpointed
+from optap.tracing import _mode
+from optap.tracing._checkpoints import enrol, notice
+from optap.tracing._mode import run_in
+from optap.tracing._state import PAUSED, Forward, Scope, link, state
+
+if TYPE_CHECKING:
+    from optap.tracing._tracer import Tracer
+
+
+def enter(
+    tracers: "tuple[Tracer, ...]",
+    key: int,
+    addressed: bool,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run `function` as the module `key`. Its hooks run not `addressed`: their operators are no model's."""
+    head = state.scope
+    if head is PAUSED:
+        return function(*args, **kwargs)
+    forward = head.forward
+    if forward is not None and may_be_checkpointed():
+        notice(head)
+    if forward is not None and head.next is None and len(tracers) == 1 and tracers[0] is forward.tracer:
+        scope = _open(forward, key, addressed)
+        if scope.table is None:
+            return run_in(link((scope,)), function, args, kwargs)
+        if scope.table.opaque is None:
+            return run_in(scope, function, args, kwargs)
+        return _run_scopes([scope], function, args, kwargs)
+
+    with contextlib.ExitStack() as stack:
+        running = {scope.forward.tracer: scope for scope in head}
+        scopes = [_open(s.forward, key, addressed) if t in tracers else s.copy() for t, s in running.items()]
+        for tracer in tracers:
+            if tracer not in running and (begun := _begin(tracer, head, stack)) is not None:
+                scopes.append(_open(begun, key, addressed))
+        scopes.sort(key=lambda scope: scope.forward.tracer.order)
+        return _run_scopes(scopes, function, args, kwargs)
+
+
+def _open(forward: Forward, key: int, addressed: bool) -> Scope:
+    if not addressed:
+        return Scope(forward)
+    table = forward.plan.tables.get(key)
+    if table is None:
+        return Scope(forward, key)
+    visit = forward.visits[key] = forward.visits.get(key, -1) + 1
+    table.node.last_step = forward.step
+    if table.notice is not None and (message := table.notice(table.node)):
+        forward.tracer.notify(table.notice, message)
+        table.notice = None
+    return Scope(forward, key, table, visit)
+
+
+def _run_scopes(
+    scopes: list[Scope], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    opaque = [(s, s.table) for s in scopes if s.table is not None and s.table.opaque is not None]
+    head = link(Scope(s.forward, s.key) if any(s is o for o, _ in opaque) else s for s in scopes)
+    for scope, table in reversed(opaque):
+        function = partial(_mode.run_as_operator, scope, table, head, function)
+    return run_in(head, function, args, kwargs)
+
+
+def _begin(tracer: "Tracer", head: Scope, stack: contextlib.ExitStack) -> Forward | None:
+    """The forward that this outermost call is, or None if it is to run untapped."""
+    if _torch.is_capturing():
+        return None
+    if state.replay is not None:
+        first = next(state.replay.get(tracer, iter(())), None)
+        if first is None:
+            return None
+        forward = first.again()
+    else:
+        in_backward = _torch.backward_id() != -1
+        if in_backward and _torch.in_known_recomputation():
+            return None  # its first run was not tapped, or it would have a Replay
+        forward = tracer.begin()
+        stack.callback(tracer.release, forward.plan)
+        if in_backward:
+            tracer.notify(
+                "backward",
+                f"A module of {tracer.index.name} runs during backward. If this is a kind of activation "
+                "checkpointing that optap does not know, its operators count twice, and hooks on operators "
+                "outside that module are lost to the gradients. Use torch.utils.checkpoint.",
+            )
+    if may_be_checkpointed():
+        enrol(head, forward)
+    return forward

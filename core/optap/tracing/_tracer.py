@@ -1,0 +1,172 @@
+"""The hooks on one model."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import nn
+
+from optap import _torch
+from optap._errors import OptapError
+from optap._log import warn
+from optap.tracing import _wrappers
+from optap.tracing._index import ModuleIndex
+from optap.tracing._plan import Hook, Plan
+from optap.tracing._rules import Rules
+from optap.tracing._selectors import Selector
+from optap.tracing._state import Bystander, Forward
+
+_serials = itertools.count()
+
+
+class Handle:
+    """Removes a hook, by `remove` or at the end of a ``with`` block."""
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove: Callable[[], None] | None = remove
+
+    def remove(self) -> None:
+        remove, self._remove = self._remove, None
+        if remove is not None:
+            remove()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+class Tracer:
+    """Keeps a model's modules wrapped for as long as it has hooks, and no longer."""
+
+    def __init__(self, model: nn.Module, rules: Rules, *, innermost: bool = False) -> None:
+        if not isinstance(model, nn.Module):
+            raise OptapError(f"optap taps a torch.nn.Module, and this is a {type(model).__name__}.")
+        self.model = model
+        self.rules = rules
+        # Newer tracers go around older ones, as nested modes do.
+        self.order = (innermost, -next(_serials))
+        self.bystander: Bystander | None = None  # sees the calls that have no address
+        self.step = 0
+        self.forwards = 0  # in this step
+        self.has_run = False
+        self._index = ModuleIndex(model, rules)
+        self._stale = False
+        self._hooks: dict[Hook, None] = {}
+        self._plan: Plan | None = None  # None: to be made when next needed
+        self._held: Counter[Plan] = Counter()  # the plans of forwards that are running
+        self._wrapped: dict[int, nn.Module] = {}
+        self._complete = False  # no compiled part was left unwrapped
+        self._notified: set[object] = set()
+        watch = nn.modules.module.register_module_module_registration_hook(_watcher(weakref.ref(self)))
+        self._unwatch = weakref.finalize(self, watch.remove)
+
+    @property
+    def index(self) -> ModuleIndex:
+        if self._stale:
+            self._stale = False
+            self._index = ModuleIndex(self.model, self.rules)
+            self._plan = None
+        return self._index
+
+    def add(self, hook: Hook) -> None:
+        with _wrappers.lock:
+            self._hooks[hook] = None
+            self.replan()
+
+    def remove(self, hook: Hook) -> None:
+        with _wrappers.lock:
+            hook.active = False
+            self._hooks.pop(hook, None)
+            self.replan()
+
+    def hook(self, kind: Literal["before", "after", "around"], selector: Selector, function: Any) -> Hook:
+        if not callable(function):
+            raise OptapError(f"A hook is a function, not {function!r}. The selector comes first.")
+        hook = Hook(kind, function, lambda index: index.match(selector))
+        self.add(hook)
+        return hook
+
+    def replan(self) -> None:
+        """Note that what the hooks select has changed."""
+        with _wrappers.lock:
+            self._plan = None
+            # While all is wrapped, the next forward can make the plan: adding n hooks stays linear.
+            if not (self._hooks and self._wrapped and self._complete):
+                if self._hooks and not self._wrapped and self._index.is_stale():
+                    self._stale = True
+                self._current_plan()
+
+    def _current_plan(self) -> Plan:
+        index = self.index
+        if self._plan is None:
+            self._plan = Plan(index, self._hooks)
+            self._complete = self._plan.complete
+            self._rewrap()
+        return self._plan
+
+    def _rewrap(self) -> None:
+        wanted: dict[int, nn.Module] = {}
+        for plan in (self._plan, *self._held):
+            wanted.update(self._wrapped if plan is None else plan.modules)
+        added = wanted.keys() - self._wrapped.keys()
+        for key in self._wrapped.keys() - wanted.keys():
+            _wrappers.unwrap(self._wrapped.pop(key), self)
+        for key in added:
+            _wrappers.wrap(wanted[key], self)
+            self._wrapped[key] = wanted[key]
+        if added:
+            _torch.refresh_pending_calls()
+
+    def begin(self) -> Forward:
+        """Start an outermost call. Its plan is held until it is released."""
+        with _wrappers.lock:
+            forward = Forward(self, self._current_plan(), self.step, self.forwards)
+            self.forwards += 1
+            self.has_run = True
+            self._held[forward.plan] += 1
+            return forward
+
+    def hold(self, plan: Plan) -> None:
+        with _wrappers.lock:
+            self._held[plan] += 1
+            if plan is not self._plan:
+                self._rewrap()
+
+    def release(self, plan: Plan) -> None:
+        with _wrappers.lock:
+            self._held[plan] -= 1
+            if self._held[plan] <= 0:
+                del self._held[plan]
+                if plan is not self._plan:
+                    self._rewrap()
+
+    def start_step(self, step: int) -> None:
+        self.step, self.forwards = step, 0
+        if self._stale:
+            self.replan()
+
+    def notify(self, topic: object, message: str) -> None:
+        """Warn, once for each topic."""
+        if topic not in self._notified:
+            self._notified.add(topic)
+            warn(message)
+
+    def close(self) -> None:
+        with _wrappers.lock:
+            for hook in self._hooks:
+                hook.active = False
+            self._hooks.clear()
+            self._unwatch()
+            self.replan()
+
+
+def _watcher(reference: "weakref.ref[Tracer]") -> Callable[[nn.Module, str, nn.Module | None], None]:
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if (tracer := reference()) is not None and id(parent) in tracer._index.nodes:
+            tracer._stale = True
+
+    return on_new_child

@@ -1,0 +1,206 @@
+"""The instance attributes through which a module's calls reach its scope. No class is touched.
+
+``forward`` is wrapped so that a direct ``module.forward(x)`` is seen, and torch's call method so that
+the module's hooks can be told from its parent's code. The other attributes keep all this out of copies.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from optap import _torch
+from optap._errors import OptapError
+from optap._torch import has_hooks
+from optap.tracing._scopes import enter
+from optap.tracing._state import state
+
+if TYPE_CHECKING:
+    from optap.tracing._tracer import Tracer
+
+_KEY = "_optap_wrapper"
+_ABSENT: Any = object()
+lock = threading.RLock()
+
+
+def wrap(module: nn.Module, tracer: "Tracer") -> None:
+    wrapper = _wrapper_of(module) or _Wrapper(module)
+    wrapper.serve((*wrapper.tracers, tracer))
+
+
+def unwrap(module: nn.Module, tracer: "Tracer") -> None:
+    if (wrapper := _wrapper_of(module)) is not None:
+        wrapper.serve(tuple(other for other in wrapper.tracers if other is not tracer))
+        if not wrapper.tracers:
+            wrapper.restore(vars(module))
+
+
+def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
+    wrapper: _Wrapper | None = vars(module).get(_KEY)
+    return wrapper if wrapper is not None and wrapper.module is module else None
+
+
+def _under(forward: Any) -> Any:
+    """What was there before optap's wrappers. Another library may have put an old one of them back."""
+    while isinstance(forward, MethodType) and hasattr(forward.__func__, "_optap_under"):
+        forward = forward.__func__._optap_under
+    return forward
+
+
+class _Wrapper:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.tracers: tuple[Tracer, ...] = ()
+        self.only: Any = _ABSENT  # the tracer, if there is just one
+        attributes = vars(module)
+        self._ours: dict[str, Any] = {
+            _KEY: self,
+            _torch.CALL: _make_call(self),
+            _torch.REPLICATE: self._replicate,
+            "__reduce_ex__": self._reduce,
+        }
+        if hasattr(type(module), "__deepcopy__"):
+            self._ours["__deepcopy__"] = self._deepcopy
+        self._theirs = {name: attributes[name] for name in self._ours if name in attributes}
+        self.plain_call = _torch.CALL not in attributes and _torch.has_plain_call(module)
+        self.call_with_hooks = getattr(module, _torch.CALL)
+        self.wrap_forward()
+        attributes.update(self._ours)
+
+    def serve(self, tracers: "tuple[Tracer, ...]") -> None:
+        self.tracers = tracers
+        self.only = tracers[0] if len(tracers) == 1 else _ABSENT
+
+    def wrap_forward(self) -> None:
+        """Go on top of the forward that is there now. Other libraries may wrap it at any time."""
+        module, attributes = self.module, vars(self.module)
+        under = _under(attributes.get("forward", _ABSENT))
+        if under is _ABSENT and not isinstance(_torch.class_forward(type(module)), FunctionType):
+            attributes.pop("forward", None)
+            self.inner = module.forward  # a descriptor, as TorchScript has; it may cache itself
+            under = attributes.get("forward", _ABSENT)
+        else:
+            self.inner = None if under is _ABSENT else under
+        if (original := _torch.uncompiled(module)) is not None:
+            self.inner = functools.partial(_skip_compiler, id(module), original, self.inner)
+        self.forward = attributes["forward"] = MethodType(_make_forward(module, under, self.inner), module)
+
+    def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Take optap's entries out of the module's ``__dict__``, or out of a copy of it."""
+        for name in self._ours:
+            attributes.pop(name, None)
+        attributes.update(self._theirs)
+        # If another library has wrapped ours since, ours stays inside theirs and lets calls through.
+        if (under := _under(attributes.get("forward", _ABSENT))) is _ABSENT:
+            attributes.pop("forward", None)
+        else:
+            attributes["forward"] = under
+        return attributes
+
+    def _reduce(self, protocol: int) -> Any:
+        def clean(part: Any) -> Any:
+            if isinstance(part, dict) and _KEY in part:
+                return self.restore(dict(part))
+            return tuple(map(clean, part)) if type(part) is tuple else part
+
+        return clean(type(self.module).__reduce_ex__(self.module, protocol))
+
+    def _deepcopy(self, memo: dict[int, Any]) -> Any:
+        attributes = vars(self.module)
+        with lock:
+            wrapped = {name: attributes[name] for name in (*self._ours, "forward")}
+            try:
+                self.restore(attributes)
+                return self.module.__deepcopy__(memo)  # type: ignore[operator]
+            finally:
+                attributes.update(wrapped)
+
+    def _replicate(self) -> nn.Module:
+        for tracer in self.tracers:
+            tracer.notify(
+                "replicas",
+                f"DataParallel runs copies of {tracer.index.name}, and copies are not tapped. "
+                "Use DistributedDataParallel, or one device.",
+            )
+        replica: nn.Module = getattr(type(self.module), _torch.REPLICATE)(self.module)
+        self.restore(vars(replica))
+        return replica
+
+
+def _skip_compiler(key: int, original: nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tapped = any(key in scope.forward.plan.needed for scope in state.scope)
+    return (original if tapped else compiled)(*args, **kwargs)
+
+
+def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
+    module, key = wrapper.module, id(wrapper.module)
+    attributes = vars(module)
+
+    @_torch.keep_eager
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if attributes.get("forward") is not wrapper.forward and wrapper.tracers:
+            wrapper.wrap_forward()
+        scope = state.scope
+        if has_hooks(attributes) or not wrapper.plain_call:
+            if scope.resting is wrapper.only:
+                return wrapper.call_with_hooks(*args, **kwargs)
+            return enter(wrapper.tracers, key, False, wrapper.call_with_hooks, args, kwargs)
+        inner = wrapper.inner
+        if scope.resting is wrapper.only and key not in scope.forward.plan.tables:
+            return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
+        return enter(
+            wrapper.tracers, key, True, inner or MethodType(type(module).forward, module), args, kwargs
+        )
+
+    return call
+
+
+def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
+    # It is installed as a bound method. In another library's keeping, that is deep-copied with its
+    # module and pickled by name, so a copy needs neither the original nor optap.
+    @_torch.keep_eager
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if inner is None:
+            function = MethodType(type(self).forward, self)
+        else:
+            function = inner if self is module else _rebind(inner, module, self)
+        wrapper = _wrapper_of(self)
+        if wrapper is None:
+            return function(*args, **kwargs)
+        key, scope = id(self), state.scope
+        if wrapper.forward.__func__ is not forward and any(s.key == key for s in scope):
+            return function(*args, **kwargs)  # an old wrapper, inside the present one
+        if scope.resting is wrapper.only and key not in scope.forward.plan.tables:
+            return function(*args, **kwargs)
+        return enter(wrapper.tracers, key, True, function, args, kwargs)
+
+    forward._optap_under = under  # type: ignore[attr-defined]
+    # Libraries read forward's signature to decide what to pass.
+    if inner is None:
+        forward.__wrapped__ = type(module).forward  # type: ignore[attr-defined]
+        forward.__doc__ = type(module).forward.__doc__
+    else:
+        with contextlib.suppress(TypeError, ValueError):
+            signature = inspect.signature(inner if under is _ABSENT else under)
+            first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+            forward.__signature__ = signature.replace(  # type: ignore[attr-defined]
+                parameters=[first, *signature.parameters.values()]
+            )
+    return forward
+
+
+def _rebind(function: Any, original: nn.Module, copy: nn.Module) -> Any:
+    if isinstance(function, MethodType) and function.__self__ is original:
+        return MethodType(function.__func__, copy)
+    if isinstance(function, functools.partial):
+        args = (copy if argument is original else argument for argument in function.args)
+        return functools.partial(function.func, *args, **function.keywords)
+    raise OptapError(
+        f"This copy of a {type(copy).__name__} was made while two other libraries and optap wrapped its "
+        "forward, and would run the original's weights. Copy it before you attach."
+    )
