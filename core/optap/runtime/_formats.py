@@ -16,6 +16,8 @@ from optap.plugins import _catalog
 from optap.plugins._options import build, check_options
 from optap.runtime._elements import ElementType
 
+_PLAIN = {str, int, float, bool, type(None)}
+
 
 class NumberFormat(Protocol):
     """What a ``dtype`` plugin defines to be a number format: `round_trip`, and optionally
@@ -97,24 +99,24 @@ class Encoded:
         return values.to(self.dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _factory(name: str, catalog_state: object) -> Callable[..., Any]:
-    return _catalog.get("dtype", name)
+@functools.lru_cache(maxsize=256, typed=True)
+def _maker(name: str, catalog_state: object, /, **options: Any) -> Callable[[], Any]:
+    factory = _catalog.get("dtype", name)
+    checked = check_options(factory, name, options)
+    made = build(factory, name, checked)
+    return functools.partial(factory, **checked) if hasattr(made, "end_step") else lambda: made
 
 
 def _create(name: str, options: dict[str, Any]) -> Any:
     # A look-up costs as much as rounding a small tensor, so its result stands until the plugins change.
-    if any(_catalog._scope.get()):
+    if any(_catalog._scope.get()) or (options and not set(map(type, options.values())) <= _PLAIN):
         return _catalog.create("dtype", name, **options)
-    state = (tuple(_catalog._registered), frozenset(_catalog._blocked), os.environ.get("OPTAP_BLOCK"))
-    factory = _factory(name, state)
-    return build(factory, name, check_options(factory, name, options))
+    state = (*_catalog._registered, *_catalog._blocked, os.environ.get("OPTAP_BLOCK"))
+    return _maker(name, state, **options)()
 
 
 def _round_trip(tensor: torch.Tensor, format: NumberFormat) -> torch.Tensor:
-    if not tensor.numel():
-        return tensor.clone()
-    result = format.round_trip(tensor)
+    result = format.round_trip(tensor) if tensor.numel() else tensor
     if not isinstance(result, torch.Tensor) or result.shape != tensor.shape:
         found = f"shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else repr(result)
         raise PluginError(

@@ -82,7 +82,7 @@ class QuantStats:
             formats = {"": in_use}
             tensor = tensor if unrounded is None else unrounded
         else:
-            formats = {"": states.at(site) for states in self._tried.values()}
+            formats = {"": next(iter(self._tried.values())).at(site)}
         stats = tuple(dict.fromkeys(self.stats or get_args(QuantStat)))
         for format in formats.values():
             self._warn_of_missing(format)

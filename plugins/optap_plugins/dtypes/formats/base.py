@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from optap.runtime import ElementRange, Encoded
-from optap_plugins.dtypes.formats.blocks import Block, pieces
-from optap_plugins.dtypes.formats.elements import Element, IntElement
+from optap_plugins.dtypes.formats.blocks import Block, is_readable, pieces
+from optap_plugins.dtypes.formats.elements import Element, FloatElement
 from optap_plugins.dtypes.formats.options import one_of, whole_number, word
 
 
@@ -27,6 +27,8 @@ class Scales:
     """With `tensor_scale`, the factors of `scales`."""
     tensor_scale: torch.Tensor | None = None
     stored_as: torch.dtype = torch.float32
+    fits: bool = False
+    """Whether the scales rule out an element whose nearest value is beyond the largest."""
     in_range: bool = False
     """Whether the scales rule out a result beyond the range of the tensor's dtype."""
 
@@ -63,18 +65,19 @@ class Format(abc.ABC):
         return twin
 
     def round_trip(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.requires_grad:
+            tensor = tensor.detach()
         if not tensor.numel():
-            return tensor.detach().clone()
+            return tensor.clone()
         if not tensor.dim():
             return self.round_trip(tensor.reshape(1)).reshape(())
-        tensor = tensor.detach()
         scales = self.scales_of(tensor)
         result = torch.empty_like(tensor)
         for values, target, grids in self._rounded(tensor, scales, result):
             if scales is not None:
                 if scales.zero_points is not None:
-                    values -= grids[-1]
-                values *= grids[0]
+                    values.sub_(grids[-1])
+                values.mul_(grids[0])
                 if not scales.in_range:
                     limit = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max)
                     values.clamp_(-limit, limit)
@@ -90,7 +93,7 @@ class Format(abc.ABC):
         for values, target, _ in self._rounded(tensor, scales, codes):
             target.copy_(element.codes(values))
         nans = None if element.storage.is_floating_point else tensor.isnan().reshape(shape)
-        if nans is not None and nans.is_cpu and not nans.any():
+        if nans is not None and is_readable(nans) and not nans.any():
             nans = None  # Elsewhere, asking would wait for the device.
         codebook = element.codebook
         encoded = Encoded(
@@ -135,10 +138,11 @@ class Format(abc.ABC):
                 torch.div(source, grids[0], out=values)
             else:
                 torch.mul(source, grids[1], out=values)
-            if scales is not None and scales.zero_points is not None and isinstance(element, IntElement):
-                yield element.round_(values, noise, grids[-1]), target, grids
+            if isinstance(element, FloatElement):
+                element.round_(values, noise, fits=scales is not None and scales.fits and noise is None)
             else:
-                yield element.round_(values, noise), target, grids
+                element.round_(values, noise, grids[-1] if scales and scales.zero_points is not None else 0.0)
+            yield values, target, grids
 
     def _noise(self, tensor: torch.Tensor) -> torch.Tensor:
         # Drawn at once, so that a seed gives the same result for any strides and number of threads.

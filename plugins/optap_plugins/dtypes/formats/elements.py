@@ -8,13 +8,15 @@ import attrs
 import torch
 
 from optap.runtime import ElementRange, ElementType
+from optap_plugins.dtypes.formats.blocks import constant
 
 _EXPONENT_BITS = 0x7F800000
 
 
 def binade(values: torch.Tensor) -> torch.Tensor:
     """The power of two at or below each float32 magnitude: 0 for subnormals, inf for inf and NaN."""
-    return values.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
+    bits = values.view(torch.int32)
+    return bits.bitwise_and(constant(_EXPONENT_BITS, bits)).view(torch.float32)
 
 
 def _to_integers(values: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
@@ -69,14 +71,24 @@ class FloatElement:
             values[-reserved] = math.inf
         return values + [-value for value in values]
 
-    def round_(self, values: torch.Tensor, noise: torch.Tensor | None = None) -> torch.Tensor:
-        """Round float32 `values` in place: to nearest even, or up with `noise` below the fraction."""
-        if self.saturate:
-            steps = binade(values.clamp_(-self.largest, self.largest)).clamp_min_(self.smallest_normal)
-        else:
+    def round_(
+        self, values: torch.Tensor, noise: torch.Tensor | None = None, *, fits: bool = False
+    ) -> torch.Tensor:
+        """Round float32 `values` in place: to nearest even, or up where `noise` is below the fraction.
+
+        `fits` promises that none rounds to more than `largest`.
+        """
+        if not self.saturate:
             steps = binade(values).clamp_(self.smallest_normal, 2.0**self.emax)
-        steps *= 2.0**-self.mantissa_bits
-        _to_integers(values.div_(steps), noise).mul_(steps)
+        else:
+            steps = binade(values if fits else values.clamp_(-self.largest, self.largest))
+            steps.clamp_min_(self.smallest_normal)
+        unit = 2.0**-self.mantissa_bits
+        if self.smallest_normal * unit >= 2.0**-126:
+            _to_integers(values.div_(steps.mul_(constant(unit, steps))), noise).mul_(steps)
+        else:
+            # The smallest step is subnormal in float32, and would be zero where those are flushed.
+            _to_integers(values.div_(steps).div_(unit), noise).mul_(unit).mul_(steps)
         if not self.saturate:
             torch.where(values.abs() > self.largest, values * math.inf, values, out=values)
         return values

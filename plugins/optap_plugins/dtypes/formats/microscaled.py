@@ -7,7 +7,7 @@ import torch
 
 from optap_plugins.dtypes.formats import elements
 from optap_plugins.dtypes.formats.base import Format, Scales
-from optap_plugins.dtypes.formats.blocks import block_max, divide
+from optap_plugins.dtypes.formats.blocks import block_max, constant, divide, is_readable
 from optap_plugins.dtypes.formats.options import block_sizes, one_of, word
 
 _MX = """, with a power of two as the scale of each block.
@@ -33,7 +33,7 @@ class _Mx(Format):
         element, block = self.element, self.block_size[-tensor.dim() :]
         amax = block_max(tensor, block, torch.abs)
         scales = elements.binade(amax).nan_to_num_(posinf=math.nan)
-        scales.mul_(2.0**-element.emax).clamp_min_(2.0**-127)
+        scales.mul_(constant(2.0**-element.emax, scales)).clamp_min_(2.0**-127)
         if self.scaling == "rceil":
             # Exact, where a logarithm would be rounded.
             scales = torch.where(amax > scales * element.largest, scales * 2, scales).clamp_max_(2.0**127)
@@ -94,14 +94,30 @@ class NvFp4(Format):
 
     def scales_of(self, tensor: torch.Tensor) -> Scales:
         block, fp8 = self.block_size[-tensor.dim() :], elements.E4M3
-        amax = block_max(tensor, block, torch.abs).nan_to_num_(math.nan, math.nan)
-        tensor_scale = divide(amax.nan_to_num(0.0).amax(), fp8.largest * self.element.largest)
-        tensor_scale.masked_fill_(tensor_scale == 0, 1.0)
-        stored = divide(amax, self.element.largest).div_(tensor_scale)
-        fp8.round_(stored.clamp_min_(fp8.smallest_normal))
-        scales = torch.mul(stored, tensor_scale, out=amax)
-        # A product that underflows belongs to a block that rounds to zeros under any larger scale too.
-        scales.masked_fill_(scales == 0, 1.0)
+        amax = block_max(tensor, block, torch.abs)
+        largest = amax.amax()
+        # The guards below cost a tenth of a small tensor's time, and an ordinary tensor needs none.
+        guarded = not (is_readable(largest) and 2.0**-100 < largest.item() < math.inf)
+        if guarded:
+            largest = amax.nan_to_num_(math.nan, math.nan).nan_to_num(0.0).amax()
+        tensor_scale = divide(largest, fp8.largest * self.element.largest)
+        if guarded:
+            tensor_scale.masked_fill_(tensor_scale == 0, 1.0)
+        exact = divide(amax, self.element.largest).div_(tensor_scale).clamp_(fp8.smallest_normal, fp8.largest)
+        # Veltkamp's splitting: in the normal range, the subtraction rounds to fp8's mantissa.
+        shift = 2.0 ** (23 - fp8.mantissa_bits)
+        stored = torch.sub(exact, exact, alpha=shift, out=amax).add_(exact, alpha=shift)
+        scales = torch.mul(stored, tensor_scale, out=exact)
+        if guarded:
+            # A product that underflows belongs to a block that rounds to zeros under any larger scale too.
+            scales.masked_fill_(scales == 0, 1.0)
+        # A scale is at most 1/16 too small, which leaves the elements below 7.
         return Scales(
-            block, scales, stored=stored, tensor_scale=tensor_scale, stored_as=fp8.storage, in_range=True
+            block,
+            scales,
+            stored=stored,
+            tensor_scale=tensor_scale,
+            stored_as=fp8.storage,
+            fits=not guarded,
+            in_range=True,
         )

@@ -147,8 +147,8 @@ class _Integer(_Scaled):
         if not self.affine:
             return super().scales_of(tensor)
         block, element = self._block(tensor), self.element
-        above = block_max(tensor, block, lambda values: values.nan_to_num(0.0, 0.0, 0.0))
-        below = block_max(tensor, block, lambda values: values.nan_to_num(0.0, 0.0, 0.0).neg_())
+        above = block_max(tensor, block, lambda values: values.nan_to_num(0.0, 0.0, 0.0).relu_())
+        below = block_max(tensor, block, lambda values: values.nan_to_num(0.0, 0.0, 0.0).neg_().relu_())
         # In halves, because the whole span may be beyond float32.
         scales = self._usable(divide(above / 2 + below / 2, (element.highest - element.lowest) / 2))
         zero_points = (below * 2.0**self.margin / scales).round_().add_(element.lowest)
