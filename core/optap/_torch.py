@@ -139,6 +139,15 @@ def keep_eager(function: _F) -> _F:
     return function
 
 
+def eager_unless_inlined(function: _F) -> _F:
+    """For a global hook: run `function`, and all it calls, eagerly wherever its caller runs eagerly.
+
+    torch.compile then never makes a graph of the hook alone, and can still trace through it.
+    """
+    _eval_frame.set_code_exec_strategy(function.__code__, _SKIP)
+    return function
+
+
 def is_capturing() -> bool:
     """Whether torch.export, torch.jit.trace or torch.fx is recording a program."""
     return bool(

@@ -1,5 +1,6 @@
 """Operator calls: their addresses, the hooks around them, and their graph."""
 
+from optap._torch import eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
 from optap.tracing._hooks import Run
@@ -18,6 +19,7 @@ __all__ = [
     "OperatorRule",
     "Run",
     "Selector",
+    "eager_unless_inlined",
     "is_tracing",
     "map_tensors",
     "tensors_in",

@@ -7,3 +7,6 @@ from optap.hookspecs import Register
 @optap.hookimpl
 def optap_register_commands(register: Register) -> None:
     register("plugins", "optap_plugins.cli.plugins:plugins")
+    register("run", "optap_plugins.cli.run:run")
+    register("demo", "optap_plugins.cli.demo:demo")
+    register("check", "optap_plugins.cli.check:check")

@@ -1,11 +1,40 @@
 """The ``dump`` feature."""
 
-from typing import TYPE_CHECKING
+import contextlib
+import itertools
+import json
+import re
+import threading
+import warnings
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
+import safetensors.torch
+import torch
+
+import optap
+from optap_plugins.features.site_format import axis_order, encoded_tensors, format_in_use
 
 if TYPE_CHECKING:
-    pass
+    from optap.features import Site
+
+_FOLDER = "dumps"
+_HEADER = 1000  # bytes allowed for a file's header, so that many tiny tensors also use the budget up
+
+
+@attrs.define
+class _Spent:
+    """What one entry has written to one folder. Each model of a tap has a `Dump` of its own."""
+
+    bytes: int
+    _open: ClassVar["weakref.WeakValueDictionary[Path, _Spent]"] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, folder: Path, prefix: str) -> "_Spent":
+        earlier = folder.glob(f"*/{prefix}*.safetensors")  # of a run that is resumed
+        return cls._open.setdefault(folder / prefix, cls(sum(file.stat().st_size for file in earlier)))
 
 
 @attrs.define(kw_only=True)
@@ -15,9 +44,118 @@ class Dump:
     Options:
         max_mb: the most that this entry writes on each rank, in millions of bytes.
         high_precision: save the tensor as it is.
-        encoded: save its codes and scales in the number format in use there.
+        encoded: also save its codes and scales, where fake_quant applies a format.
     """
 
     max_mb: float = attrs.field(default=1000.0, validator=attrs.validators.gt(0))
     high_precision: bool = True
     encoded: bool = False
+    _spent: _Spent | None = attrs.field(init=False, default=None, repr=False)
+    _stopped: bool = attrs.field(init=False, default=False, repr=False)
+    _serials: "itertools.count[int]" = attrs.field(init=False, factory=itertools.count, repr=False)
+    _weights: set[object] = attrs.field(init=False, factory=set, repr=False)
+    _found_format: bool | None = attrs.field(init=False, default=None, repr=False)
+    _lock: Any = attrs.field(init=False, factory=threading.Lock, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not (self.high_precision or self.encoded):
+            raise optap.ConfigError("with high_precision and encoded both false, there is nothing to save.")
+
+    def attach(self, tap: Any) -> None:
+        if tap.folder is None:
+            raise optap.ConfigError("dump writes into the run folder, and there is none. Give out= (-o).")
+
+    def inspect_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
+        return (False, None) if self._stopped else True
+
+    def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
+        with self._lock:
+            if self._stopped or self._has_weight(site):
+                return
+            tensors, facts = self._contents(site, tensor)
+            if tensors:
+                self._save(
+                    site, tensors, {"shape": list(tensor.shape), "dtype": _name(tensor.dtype), **facts}
+                )
+
+    def end_step(self, step: int) -> None:
+        self._weights.clear()
+        self._serials = itertools.count()
+
+    def detach(self) -> None:
+        self._spent = None
+        if self._found_format is False:
+            _warn("dump saved no encoded form: fake_quant applies no format that has one to its tensors.")
+
+    def _has_weight(self, site: "Site") -> bool:
+        """A weight is the same for all visits and micro-batches of a step."""
+        if site.tensor != "weight":
+            return False
+        key = site.model, site.address, site.gemm, id(site.parameter)
+        seen = key in self._weights
+        self._weights.add(key)
+        return seen
+
+    def _contents(self, site: "Site", tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        tensors = {"tensor": tensor} if self.high_precision else {}
+        if not self.encoded:
+            return tensors, {}
+        format = format_in_use(site) if tensor.is_floating_point() else None
+        encoded = format.encode(site, tensor) if format else None
+        self._found_format = self._found_format or encoded is not None
+        if format is None or encoded is None:
+            return tensors, {}
+        layout = {"block": encoded.block and list(encoded.block), "axes": axis_order(site, tensor)}
+        facts = {"format": format.label, **{key: value for key, value in layout.items() if value}}
+        return tensors | encoded_tensors(encoded), facts
+
+    def _save(self, site: "Site", tensors: dict[str, torch.Tensor], facts: dict[str, Any]) -> None:
+        assert site.folder is not None
+        prefix = f"e{site.entry}-r{_rank()}-"
+        spent = self._spent = self._spent or _Spent.of(site.folder / _FOLDER, prefix)
+        size = _HEADER + sum(tensor.numel() * tensor.itemsize for tensor in tensors.values())
+        if spent.bytes + size > self.max_mb * 1e6:
+            return self._stop(site, f"it would pass max_mb ({self.max_mb:g}). Raise that, or select less")
+        path = self._free_path(site.folder / _FOLDER / f"step{site.step}", prefix, site)
+        unfinished = path.with_suffix(".part")
+        place = {"address": site.address, "tensor": site.tensor, "step": site.step, "visit": site.visit}
+        metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in (place | facts).items()}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Copies, since safetensors refuses views that share memory or have strides of their own.
+            dense = {
+                name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                for name, tensor in tensors.items()
+            }
+            safetensors.torch.save_file(dense, unfinished, metadata)
+            unfinished.replace(path)
+            spent.bytes += path.stat().st_size
+        except (OSError, safetensors.SafetensorError) as error:
+            with contextlib.suppress(OSError):
+                unfinished.unlink()
+            return self._stop(site, f"{path} cannot be written ({error}). The run goes on")
+        site.record(file=path.relative_to(site.folder).as_posix(), **facts)
+
+    def _free_path(self, folder: Path, prefix: str, site: "Site") -> Path:
+        # The serial number tells files apart and keeps them in call order. The rest is for people.
+        words = "-".join(filter(None, (site.address, site.gemm, site.tensor)))
+        label = re.sub(r"[^A-Za-z0-9_.]+", "-", words)[-120:].strip("-.")
+        paths = (folder / f"{prefix}{serial:05}-{label}.safetensors" for serial in self._serials)
+        return next(path for path in paths if not path.exists())
+
+    def _stop(self, site: "Site", reason: str) -> None:
+        self._stopped = True
+        _warn(f"dump saves nothing more from step {site.step}, {site.address} on: {reason}.")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _rank() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_distributed else 0
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, optap.OptapWarning, stacklevel=2)

@@ -1,0 +1,211 @@
+"""Watch a script through torch's global hooks. Nothing is patched."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as module_hooks
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.module_tracker import ModuleTracker
+
+import optap
+from optap.tracing import eager_unless_inlined
+from optap_plugins.cli.autotap import heap
+from optap_plugins.cli.autotap.clock import Clock, StepOn
+from optap_plugins.cli.autotap.roster import Model, Roster
+
+_WATCHED = 8  # weights of a model, whose gradients show that a backward has run
+
+
+def _silence_compile_warning() -> None:
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+
+
+def _in_data_parallel(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_filename != nn.parallel.parallel_apply.__code__.co_filename:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Follower:
+    """Inside a ``with`` block, adds each model that is called to `tap`, and steps it."""
+
+    def __init__(self, tap: optap.Tap, *, step_on: StepOn = "auto", skip_eval: bool = False) -> None:
+        self.roster = Roster(tap)
+        self.clock = Clock(self._end_step, step_on)
+        self.eval_calls = 0
+        """The evaluation passes of trained models that were counted toward a training step."""
+        self._tap = tap
+        self._skip_eval = skip_eval
+        self._evaluating = False
+        self._may_release = False
+        self._call_code: CodeType | None = None
+        self._tracker = ModuleTracker()  # never entered: only for torch's public `is_bw`
+        self._lock = threading.RLock()
+        self._thread = threading.local()
+        self._hooks = contextlib.ExitStack()
+        self._watches: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
+
+    def __enter__(self) -> Self:
+        _silence_compile_warning()
+        for handle in (
+            module_hooks.register_module_forward_pre_hook(self._make_call_hook()),
+            module_hooks.register_module_parameter_registration_hook(self._on_new_parameter),
+            module_hooks.register_module_module_registration_hook(self._on_new_child),
+            register_optimizer_step_post_hook(self._on_optimizer_step),
+        ):
+            self._hooks.enter_context(handle)
+        if hasattr(os, "register_at_fork"):
+            # A data loader's workers call transforms, and must not write to the parent's run.
+            os.register_at_fork(after_in_child=self._hooks.close)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+        for handles in self._watches.values():
+            for handle in handles:
+                handle.remove()
+        self._watches.clear()
+
+    def _make_call_hook(self) -> Callable[[nn.Module, Any], None]:
+        @eager_unless_inlined
+        def on_call(module: nn.Module, args: Any) -> None:
+            if is_compiling():
+                return
+            # Every module's call passes through the torch function that calls this hook, so a second
+            # frame of it means a nested call. Unlike a count of depth, the stack is right after Ctrl-C.
+            frame: FrameType | None = (caller := sys._getframe(1)).f_back
+            code = caller.f_code
+            while frame is not None:
+                if frame.f_code is code:
+                    return
+                frame = frame.f_back
+            self._call_code = code
+            self._guarded(self._on_outermost, module, caller)
+
+        return on_call
+
+    @eager_unless_inlined
+    def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
+        """One thread at a time, and deaf to the modules that a feature or a sink calls meanwhile."""
+        if getattr(self._thread, "is_busy", False):
+            return
+        with self._lock:
+            self._thread.is_busy = True
+            try:
+                with optap.untraced():
+                    handler(*args)
+            finally:
+                self._thread.is_busy = False
+
+    def _on_outermost(self, module: nn.Module, caller: FrameType) -> None:
+        # Checkpointing runs modules again during backward. DataParallel runs copies in threads.
+        if self._tracker.is_bw or _in_data_parallel(caller):
+            return
+        module = self.roster.stand_in(module)
+        if (model := self.roster.known(module)) is None:
+            model = self.roster.enrol(module)
+            if model.has_weights or not self.roster.names:
+                self.clock.look_around()
+            module = self.roster.stand_in(module)
+        root = model.reference()
+        assert root is not None
+        method = None if type(module) is model.kind or module is root else self._method_of(model, caller)
+        self.clock.on_call(module, model, model.has_weights, method)
+        self._may_release = True
+        if model.has_weights:
+            self._evaluating = self._is_evaluation(module, root)
+        if self._evaluating and not torch.is_grad_enabled():
+            if self._skip_eval:
+                return self.roster.release(model)
+            self.eval_calls += model.has_weights
+        self.roster.tap(model)
+        if torch.is_grad_enabled():
+            model.awaits_backward = True
+            if model not in self._watches:
+                self._watch_for_backward(model, root)
+
+    def _is_evaluation(self, module: nn.Module, root: nn.Module) -> bool:
+        is_idle = not (module.training or torch.is_grad_enabled())
+        return is_idle and self.clock.step_on == "optimizer" and self.clock.trains(root)
+
+    def _method_of(self, model: Model, frame: FrameType | None) -> FrameType | None:
+        """The innermost running method of the model, such as ``encode`` or a direct ``forward``."""
+        while frame is not None:
+            code = frame.f_code
+            is_method = code.co_argcount and code.co_varnames[0] == "self"
+            if is_method and not frame.f_globals.get("__name__", "").startswith(("torch.", "optap.")):
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, nn.Module) and self.roster.known(owner) is model:
+                    return frame
+            frame = frame.f_back
+        return None
+
+    def _watch_for_backward(self, model: Model, root: nn.Module) -> None:
+        weights = [w for w in root.parameters() if not nn.parameter.is_lazy(w) and w.requires_grad]
+        chosen = [
+            weight for weight in weights[:: len(weights) // _WATCHED + 1] + weights[-1:] if weight.is_leaf
+        ]
+        if chosen:
+            hook = functools.partial(self._guarded, self._on_gradient)
+            self._watches[model] = [weight.register_post_accumulate_grad_hook(hook) for weight in chosen]
+
+    def _on_gradient(self, weight: torch.Tensor) -> None:
+        self.clock.on_backward()
+        self.roster.settle()
+
+    @eager_unless_inlined
+    def _on_optimizer_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling():
+            self._guarded(self._after_optimizer, optimizer)
+
+    def _after_optimizer(self, optimizer: Optimizer) -> None:
+        is_first = not self.clock.any_optimizer_step
+        # An optimizer that runs inside backward is followed by more gradients.
+        self.clock.on_optimizer_step(optimizer, can_end=not self._tracker.is_bw)
+        if is_first and self.clock.any_optimizer_step and not self.roster.has_weights:
+            self._adopt_model_of(optimizer)
+
+    def _adopt_model_of(self, optimizer: Optimizer) -> None:
+        """Inside a compiled function no hook runs, so a model there shows only through its optimizer."""
+        weight = next(w for group in optimizer.param_groups for w in group["params"])
+        for module in heap.instances(nn.Module):
+            if heap.holds(module, weight):
+                model = self.roster.enrol(module)
+                self.roster.tap(model)
+                self._watch_for_backward(model, model.reference() or module)
+                message = (
+                    f"{model.name} is tapped from step {self._tap.current_step} on: optap saw no call of it "
+                    "before its optimizer's first step. That happens inside a function under torch.compile."
+                )
+                return warnings.warn(message, optap.OptapWarning, stacklevel=1)
+
+    def _end_step(self) -> None:
+        self._tap.step()
+        self.roster.settle()
+
+    def _on_new_parameter(self, module: nn.Module, name: str, parameter: Any) -> None:
+        # The script is building a model, and may need the memory of one that it has dropped.
+        if is_compiling() or not self._may_release or self.roster.known(module) is not None:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not self._call_code:
+            frame = frame.f_back
+        if frame is None and not self._tracker.is_bw:
+            self._may_release = False
+            self._guarded(self.roster.release_idle)
+
+    def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not is_compiling() and type(parent).__name__ == "OptimizedModule":
+            _silence_compile_warning()  # again, in case the script has set filters of its own since

@@ -1,0 +1,54 @@
+"""Look through the process's objects for what torch has no hook for: owners, optimizers, loss scalers.
+
+A look takes tens of milliseconds, so callers take few.
+"""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+T = TypeVar("T")
+
+
+def instances(*kinds: type[T]) -> list[T]:
+    """The live objects of these classes."""
+    classes, waiting = set(kinds), list(kinds)
+    while waiting:
+        below = set(type.__subclasses__(waiting.pop())) - classes
+        classes |= below
+        waiting += below
+    # By type alone: isinstance reads `__class__`, which wakes up proxies and lazy modules.
+    return [found for found in gc.get_objects() if type(found) in classes]
+
+
+def children(module: nn.Module) -> Iterator[nn.Module]:
+    try:
+        yield from nn.Module.children(module)
+    except AttributeError:  # its __init__ has not begun
+        return
+
+
+def holds(module: nn.Module, weight: nn.Parameter) -> bool:
+    try:
+        return any(own is weight for own in nn.Module.parameters(module, recurse=False))
+    except AttributeError:
+        return False
+
+
+def tops_above(module: nn.Module) -> list[nn.Module]:
+    """The modules that hold `module`, at any depth, and that nothing holds. It may be its own."""
+    parents: dict[int, list[nn.Module]] = defaultdict(list)
+    for parent in instances(nn.Module):
+        for child in children(parent):
+            parents[id(child)].append(parent)
+    seen: dict[int, Any] = {id(module): module}
+    waiting = [module]
+    while waiting:
+        for parent in parents[id(waiting.pop())]:
+            if id(parent) not in seen:
+                seen[id(parent)] = parent
+                waiting.append(parent)
+    return [found for key, found in seen.items() if not parents[key]] or [module]

@@ -1,0 +1,36 @@
+"""``optap demo``. To add a step, write a module here with ``run(demo: Demo)`` and list it in `STEPS`."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import click
+import torch
+
+from optap_plugins.cli.demo.stage import Demo
+from optap_plugins.cli.run import default_folder
+
+STEPS = [
+    "training",
+]
+
+
+@click.command(short_help="Show optap on a small built-in model.")
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The run folder. Default: a new one under ./optap-runs.",
+)
+@click.option("--steps", type=click.IntRange(min=2), default=200, show_default=True, help="Training steps.")
+def demo(out: Path | None, steps: int) -> None:
+    """Train a small transformer for a few seconds, offline, and show what optap finds in it."""
+    torch.manual_seed(0)
+    stage = Demo(out or default_folder("demo"), steps)
+    for number, name in enumerate(STEPS, start=1):
+        step = importlib.import_module(f"{__name__}.{name}").run
+        click.secho(f"{number}. {(inspect.getdoc(step) or name).splitlines()[0]}\n", bold=True)
+        step(stage)
+        click.echo()
+    click.echo(f"The records are in {click.format_filename(stage.folder)}")

@@ -1,0 +1,160 @@
+"""``optap run``, and the parts of it that other commands which run a script are built on."""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import attrs
+import click
+
+import optap
+from optap_plugins.cli.autotap import Follower, StepOn
+from optap_plugins.cli.script import Script
+from optap_plugins.terminal import printable
+
+_UNITS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}
+
+SCRIPT_SETTINGS = {"allow_interspersed_args": False}
+"""The ``context_settings`` of a command with `script_options`: all after the script is the script's."""
+
+
+@attrs.define
+class Job:
+    """A script, and how to tap it.
+
+    ::
+
+        with job.tapped(config) as tap, my_own_context(tap):
+            status = job.script.run()
+    """
+
+    script: Script
+    out: Path | None = None
+    resume: bool = False
+    step_on: StepOn = "auto"
+    skip_eval: bool = False
+    follower: Follower = attrs.field(init=False)
+
+    @contextlib.contextmanager
+    def tapped(self, config: Any) -> Iterator[optap.Tap]:
+        """A tap that gets every model called inside.
+
+        A selector that matched in no model is a `ConfigError` at the end, unless the script failed:
+        it may not have reached the model, and its own status comes first.
+        """
+        tap = optap.Tap(config, out=self.out, resume=self.resume)
+        process, succeeded = os.getpid(), False
+        self.follower = Follower(tap, step_on=self.step_on, skip_eval=self.skip_eval)
+        try:
+            with self.follower:
+                yield tap
+            succeeded = not self.script.status
+        finally:
+            if os.getpid() == process:  # else this is a child that the script forked
+                if succeeded:
+                    with tap:
+                        self.follower.clock.finish()
+                else:
+                    tap.__exit__(type(self.script.error or SystemExit()))
+
+
+def script_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command ``[-o DIR] [-m] SCRIPT [ARGS]...`` and the options on steps, as one ``job: Job``."""
+
+    @click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", help="The run folder.")
+    @click.option("--resume", is_flag=True, help="Continue the run in that folder.")
+    @click.option(
+        "--step-on",
+        type=click.Choice(get_args(StepOn), case_sensitive=False),
+        default="auto",
+        help="What ends a step. Default: the optimizer, else a backward, else each forward.",
+    )
+    @click.option(
+        "--skip-eval", is_flag=True, help="Leave evaluation passes between training steps untapped."
+    )
+    @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+    @click.argument("script")
+    @click.argument("args", nargs=-1, type=click.UNPROCESSED)
+    @functools.wraps(command)
+    def with_job(script: str, args: tuple[str, ...], is_module: bool, **kwargs: Any) -> Any:
+        chosen = {name: kwargs.pop(name) for name in ("out", "resume", "step_on", "skip_eval")}
+        return command(job=Job(Script(script, args, is_module=is_module), **chosen), **kwargs)
+
+    return with_job
+
+
+def default_folder(name: str) -> Path:
+    """A new folder under ``optap-runs``."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        # All ranks must come to the same name without talking, which rules out the time.
+        job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+        return Path("optap-runs", f"{name}-{os.getppid() if job == 'none' else Path(job).name}")
+    folder = first = Path("optap-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    copy = 1
+    while folder.exists():
+        copy += 1
+        folder = first.with_name(f"{first.name}-{copy}")
+    return folder
+
+
+def _say(message: str) -> None:
+    # The script may have replaced or closed the stream.
+    with contextlib.suppress(OSError, ValueError):
+        click.echo(f"optap: {message}", err=True)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _count_records(folder: Path) -> int:
+    with contextlib.suppress(OSError), (folder / "records.jsonl").open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
+    return 0
+
+
+def summarize(job: Job, tap: optap.Tap) -> None:
+    """Tell on stderr what was tapped, since stdout is the script's."""
+    follower = job.follower
+    if not (names := list(follower.roster.names)):
+        _say(
+            "the script called no torch.nn.Module that optap could see. It does not see into other "
+            "processes or into a function under torch.compile: there, use optap.attach."
+        )
+    elif os.environ.get("RANK", "0") == "0":
+        listed = ", ".join(map(printable, names[:6])) + f" and {len(names) - 6:,} more" * (len(names) > 6)
+        unit = _UNITS[follower.clock.step_on]
+        _say(f"tapped {listed}. {_count(tap.current_step, 'step')} finished, one for each {unit}.")
+        if follower.clock.step_on == "optimizer" and not follower.clock.any_optimizer_step:
+            _say("the optimizer never stepped. For a step on each call, use --step-on forward.")
+        elif follower.eval_calls:
+            passes = _count(follower.eval_calls, "evaluation call")
+            _say(f"{passes} counted toward the step in progress. --skip-eval leaves them out.")
+        if tap.folder is not None:
+            _say(f"{_count(_count_records(tap.folder), 'record')} in {printable(str(tap.folder))}")
+
+
+@click.command(context_settings=SCRIPT_SETTINGS, short_help="Run a script with its models tapped.")
+@click.option("-c", "--config", required=True, metavar="FILE", help="The config: YAML or TOML.")
+@script_options
+def run(config: str, job: Job) -> None:
+    """Run an unedited SCRIPT as python would, with every model that it calls tapped.
+
+    All that follows SCRIPT is the script's own. Without -o, the records go to a new folder under
+    ./optap-runs. The exit status is the script's.
+    """
+    if job.out is None and not job.resume:
+        job.out = default_folder(job.script.name)
+    process, tap = os.getpid(), None
+    try:
+        with job.tapped(config) as tap:
+            status = job.script.run()
+    finally:
+        if tap is not None and os.getpid() == process:
+            summarize(job, tap)
+    sys.exit(status)
