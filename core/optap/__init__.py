@@ -7,7 +7,7 @@ from optap.features._records import read_records
 from optap.features._tap import Tap, attach
 from optap.hookspecs import hookimpl
 from optap.runtime import describe, fake_quantize
-from optap.tracing import is_tracing, untraced
+from optap.tracing import is_tracing, trace, untraced
 
 __all__ = [
     "ConfigError",
@@ -24,5 +24,6 @@ __all__ = [
     "plugins",
     "read_records",
     "suggest",
+    "trace",
     "untraced",
 ]

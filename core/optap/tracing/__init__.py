@@ -3,7 +3,9 @@
 from optap._torch import eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
+from optap.tracing._graph import Graph, trace
 from optap.tracing._hooks import Run
+from optap.tracing._nodes import Edge, Node, TensorInfo
 from optap.tracing._rules import GemmAxes, ModuleRule, OperatorRule
 from optap.tracing._selectors import Selector
 from optap.tracing._state import is_tracing, untraced
@@ -12,16 +14,21 @@ from optap.tracing._values import map_tensors, tensors_in
 
 __all__ = [
     "Call",
+    "Edge",
     "GemmAxes",
     "GradientWatch",
+    "Graph",
     "Handle",
     "ModuleRule",
+    "Node",
     "OperatorRule",
     "Run",
     "Selector",
+    "TensorInfo",
     "eager_unless_inlined",
     "is_tracing",
     "map_tensors",
     "tensors_in",
+    "trace",
     "untraced",
 ]

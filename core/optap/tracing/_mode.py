@@ -16,7 +16,7 @@ from optap.tracing._call import Call
 from optap.tracing._hooks import run_hooks
 from optap.tracing._plan import Table
 from optap.tracing._rules import Op
-from optap.tracing._state import Scope, link, state
+from optap.tracing._state import Paused, Scope, link, state
 
 _Opened: TypeAlias = tuple[tuple[Scope, Op], ...]
 _DEBUGGERS = ("bdb", "pdb", "_pydevd", "pydevd", "debugpy")
@@ -32,7 +32,10 @@ class _Mode(TorchFunctionMode):
         if kwargs is None:
             kwargs = {}
         if not head.watching:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            for bystander in head.bystanders if type(head) is Paused else ():
+                bystander(args, kwargs, result)
+            return result
         if head.next is None:
             tracer = head.forward.tracer
             op = tracer.rules[func]

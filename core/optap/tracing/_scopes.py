@@ -10,7 +10,7 @@ from optap._torch import may_be_checkpointed
 from optap.tracing import _mode
 from optap.tracing._checkpoints import enrol, notice
 from optap.tracing._mode import run_in
-from optap.tracing._state import PAUSED, Forward, Scope, link, state
+from optap.tracing._state import Forward, Paused, Scope, link, state
 
 if TYPE_CHECKING:
     from optap.tracing._tracer import Tracer
@@ -26,7 +26,7 @@ def enter(
 ) -> Any:
     """Run `function` as the module `key`. Its hooks run not `addressed`: their operators are no model's."""
     head = state.scope
-    if head is PAUSED:
+    if type(head) is Paused:
         return function(*args, **kwargs)
     forward = head.forward
     if forward is not None and may_be_checkpointed():

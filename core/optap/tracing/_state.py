@@ -91,9 +91,19 @@ def link(scopes: Iterable[Scope]) -> Scope:
     return head
 
 
+class Paused(Scope):
+    """In a hook, or in `untraced`."""
+
+    __slots__ = ("bystanders",)
+
+    def __init__(self, bystanders: "tuple[Bystander, ...]" = ()) -> None:
+        super().__init__(_NO_FORWARD)
+        self.bystanders = bystanders
+
+
 _NO_FORWARD: Any = None
 OUTSIDE = Scope(_NO_FORWARD)
-PAUSED = Scope(_NO_FORWARD)  # in a hook, or in untraced()
+PAUSED = Paused()
 
 
 class _State(threading.local):
@@ -118,7 +128,9 @@ def untraced(function: Any = None, /) -> Any:
 def _paused() -> Iterator[None]:
     outer = state.scope
     try:
-        state.scope = PAUSED
+        if not isinstance(outer, Paused):
+            bystanders = (scope.forward.tracer.bystander for scope in outer)
+            state.scope = Paused(tuple(bystander for bystander in bystanders if bystander is not None))
         yield
     finally:
         state.scope = outer

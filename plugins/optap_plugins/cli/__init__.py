@@ -10,3 +10,4 @@ def optap_register_commands(register: Register) -> None:
     register("run", "optap_plugins.cli.run:run")
     register("demo", "optap_plugins.cli.demo:demo")
     register("check", "optap_plugins.cli.check:check")
+    register("ops", "optap_plugins.cli.ops:ops")

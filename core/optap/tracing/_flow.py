@@ -1,0 +1,101 @@
+"""Which nodes made the data in a tensor, through views and in-place writes, without keeping it alive."""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from optap import _torch
+
+Origin: TypeAlias = tuple[str, int]  # a node's or an input's id, and which of its outputs
+
+_EXACT_UP_TO = 1 << 20  # bytes of storage in which interleaved views are told apart
+
+
+class _Region(NamedTuple):
+    """Where a tensor lies in its storage, in bytes."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Region":
+        size = tensor.element_size()
+        strides = (*(stride * size for stride in tensor.stride()), 1)
+        return cls(int(tensor.storage_offset()) * size, (*tensor.shape, size), strides)
+
+    @property
+    def end(self) -> int:
+        return self.offset + 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    def overlaps(self, other: "_Region") -> bool:
+        if 0 in self.shape or 0 in other.shape or self.end <= other.offset or other.end <= self.offset:
+            return False
+        end = max(self.end, other.end)
+        if self == other or end > _EXACT_UP_TO:
+            return True
+        marks = torch.zeros(end, dtype=torch.bool, device="cpu")
+        marks.as_strided(self.shape, self.strides, self.offset).fill_(True)
+        return bool(marks.as_strided(other.shape, other.strides, other.offset).any())
+
+
+def _storage(tensor: torch.Tensor) -> Any:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return (
+        tensor.untyped_storage() if plain and not tensor.is_nested and not _torch.is_transformed() else None
+    )
+
+
+class Flow:
+    def __init__(self) -> None:
+        self._clock = itertools.count()
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], int, tuple[Origin, ...]]] = {}
+        self._writes: dict[int, tuple[weakref.ref[Any], list[tuple[int, _Region, tuple[Origin, ...]]]]] = {}
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        made = self._made.get(id(tensor))
+        return made is not None and made[0]() is tensor
+
+    def origins(self, tensor: torch.Tensor) -> tuple[Origin, ...]:
+        since, found = self._made[id(tensor)][1:] if self.knows(tensor) else (-1, ())
+        if self._writes and (storage := _storage(tensor)) is not None:
+            reference, writes = self._writes.get(id(storage), (None, ()))
+            if reference is not None and reference() is storage:
+                region = _Region.of(tensor)
+                for time, written, origins in reversed(writes):
+                    if time <= since:
+                        break
+                    if written.overlaps(region):
+                        found = (*found, *origins)
+        return found
+
+    def made(self, tensor: torch.Tensor, origins: tuple[Origin, ...], *, written: bool = False) -> None:
+        time = next(self._clock)
+        self._made[id(tensor)] = weakref.ref(tensor), time, origins
+        if written and (storage := _storage(tensor)) is not None:
+            known = self._writes.get(id(storage))
+            if known is None or known[0]() is not storage:
+                known = self._writes[id(storage)] = weakref.ref(storage), []
+            known[1].append((time, _Region.of(tensor), origins))
+
+
+def named_tensors(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a model's argument or result, also inside dataclasses and objects such as caches."""
+    items: Any = ()
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, tuple | list):
+        items = zip(getattr(value, "_fields", itertools.count()), value, strict=False)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    elif not callable(value):
+        items = getattr(value, "__dict__", {}).items()
+    for key, item in items if depth < 6 else ():
+        yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)

@@ -1,0 +1,142 @@
+"""One traced call of a model."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from optap.tracing._call import Call
+from optap.tracing._flow import Flow, Origin, named_tensors
+from optap.tracing._hooks import Run
+from optap.tracing._nodes import Edge, Node, TensorInfo, info_of
+from optap.tracing._rules import Rules
+from optap.tracing._selectors import Selector, escape
+from optap.tracing._tracer import Tracer
+from optap.tracing._values import tensors_in
+
+_KEPT = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Recording:
+    """The nodes in call order, of which those in `known` are reused, and the edges between them."""
+
+    def __init__(self, model: nn.Module, rules: Rules, known: dict[tuple[str, int], Node]) -> None:
+        self.nodes: list[Node] = []
+        self.edges: list[Edge] = []
+        self.inputs: dict[str, TensorInfo] = {}
+        self.outputs: dict[str, TensorInfo] = {}
+        self._known = dict(known)
+        self._flow = Flow()
+        self._tracer = Tracer(model, rules)
+        self.name = self._tracer.index.name
+        self._parameters = self._names(nn.Module.named_parameters)
+        self._buffers = self._names(nn.Module.named_buffers)
+
+    def _names(self, named: Callable[..., Any]) -> dict[int, str]:
+        found: dict[int, str] = {}
+        for node in self._tracer.index.nodes.values():
+            for name, tensor in named(node.module, node.paths[0], bool(node.rule.opaque)):
+                found.setdefault(id(tensor), name)
+        return found
+
+    def run(self, selector: Selector, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tracer = self._tracer
+        for name, value in (*zip(_positional_names(tracer.model), args, strict=False), *kwargs.items()):
+            for path, tensor in named_tensors(value, name):
+                self.inputs[key := f"input:{escape(path)}"] = info_of(tensor)
+                self._flow.made(tensor, (*self._flow.origins(tensor), (key, 0)))
+        try:
+            tracer.bystander = self._pass_on
+            tracer.hook("around", selector, self._record)
+            result = tracer.model(*args, **kwargs)
+        finally:
+            tracer.close()
+            tracer.bystander = None
+        for path, tensor in named_tensors(result, ""):
+            self.outputs[key := f"output:{escape(path or '0')}"] = info_of(tensor)
+            self.edges += (Edge(source, key, output) for source, output in self._flow.origins(tensor))
+
+    def _record(self, call: Call, run: Run) -> Any:
+        if call.recomputing:
+            return run(in_place=True)
+        flow, tensors = self._flow, call.tensors
+        origins = [flow.origins(tensor) for tensor in tensors]
+        node = self._known.get((call.address, call.visit))
+        infos = [] if node else [self._describe(call, tensor) for tensor in tensors]
+        before = len(self.nodes)
+        result = run(in_place=True)
+        outputs = tensors_in(result)
+        if node is None:
+            node = self._known[call.address, call.visit] = self._new_node(call, infos, tensors, outputs)
+        name = node.id
+        for place, found in enumerate(origins):
+            self.edges += [Edge(source, name, output, place) for source, output in found]
+        opened = len(self.nodes) > before
+        written = call.in_place or "out" in call.kwargs
+        for place, tensor in enumerate(outputs):
+            if opened:  # the composite stands for what its inner operators made
+                self.edges += [Edge(source, name, output) for source, output in flow.origins(tensor)]
+            flow.made(tensor, ((name, place),), written=written)
+        self.nodes.append(node)
+        return result
+
+    def _describe(self, call: Call, tensor: torch.Tensor) -> TensorInfo:
+        name = self._parameters.get(id(tensor)) or self._buffers.get(id(tensor))
+        if name is None:
+            name = self._parameters.get(id(call.parameter_of(tensor)))
+        if name is None and tensor.grad_fn is not None and not self._flow.knows(tensor):
+            self._tracer.notify(
+                "unseen",
+                f"An input of {call.address} was computed where optap cannot see, such as in another "
+                "thread or before this call. The graph lacks that edge.",
+            )
+        return info_of(tensor, name)
+
+    def _new_node(
+        self, call: Call, infos: list[TensorInfo], tensors: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> Node:
+        waiting = iter(infos)
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return next(waiting)
+            if value is None or value is ... or isinstance(value, _KEPT):
+                return value
+            if isinstance(value, tuple | list):
+                return (list if isinstance(value, list) else tuple)(map(plain, value))
+            if isinstance(value, dict):
+                return {str(key): plain(item) for key, item in value.items()}
+            if isinstance(value, slice):
+                parts = (value.start, value.stop, value.step)
+                return slice(*(info_of(part) if isinstance(part, torch.Tensor) else part for part in parts))
+            return f"<{type(value).__name__}>"
+
+        names = (i.parameter for i, t in zip(infos, tensors, strict=True) if id(t) not in self._buffers)
+        return Node(
+            *(call.address, call.visit, call.module, call.op),
+            *(plain(call.args), plain(call.kwargs)),
+            *(tuple(infos), tuple(map(info_of, outputs))),
+            tuple(dict.fromkeys(name for name in names if name is not None)),
+            call.source,
+        )
+
+    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Edges go straight through calls that have no address."""
+        if outputs := tensors_in(result):
+            found: dict[Origin, None] = {}
+            for tensor in tensors_in((args, kwargs)):
+                found |= dict.fromkeys(self._flow.origins(tensor))
+            for tensor in outputs:
+                self._flow.made(tensor, tuple(found))
+
+
+def _positional_names(model: nn.Module) -> Iterator[str]:
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return itertools.chain(names, map(str, itertools.count(len(names))))
