@@ -93,7 +93,10 @@ def test_a_step_is_due_when_it_meets_every_condition(keys, due):
     [
         ("evry: 10", "optap.yaml:4: meter has no option 'evry'. Did you mean 'every'?"),
         ("treshold: 1", "optap.yaml:4: meter has no option 'treshold'. Did you mean 'threshold'?"),
-        ("stats:\n      - min\n      - l2norm", "optap.yaml:6: meter: 'stats' has no choice 'l2norm'. Did you mean 'l2_norm'?"),
+        (
+            "stats:\n      - min\n      - l2norm",
+            "optap.yaml:6: meter: 'stats' has no choice 'l2norm'. Did you mean 'l2_norm'?",
+        ),
         ("tensors: [weights]", "optap.yaml:4: 'tensors' has no choice 'weights'. Did you mean 'weight'?"),
         ("gemms: fwd", "optap.yaml:4: 'gemms' has no choice 'fwd'."),
         ("tensors: []", "optap.yaml:4: an empty 'tensors' selects nothing."),
@@ -114,7 +117,7 @@ def test_a_step_is_due_when_it_meets_every_condition(keys, due):
         ("format: crash", "optap.yaml:3: meter failed to start: KeyError: 'inner'"),
         ("use: meter", "optap.yaml:4: 'use' is given twice; first at optap.yaml:3."),
     ],
-)  # fmt: skip
+)
 def test_an_error_in_an_entry_gives_file_line_and_cause(load, line, message):
     with pytest.raises(optap.OptapError) as caught:
         load(f"version: 1\nfeatures:\n  - use: meter\n    {line}\n").entries[0].create()

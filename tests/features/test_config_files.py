@@ -46,10 +46,24 @@ def test_every_encoding_and_line_end_gives_the_same_config(load, encoding, newli
 
 @pytest.mark.parametrize(
     ("written", "value"),
-    [("1e-3", 0.001), ("1E3", 1000.0), (".5", 0.5), ("010", 10), ("1_000", 1000), ("0x10", 16), ("1:30", "1:30"),
-     ("-.inf", -float("inf")), ("2024-01-02", "2024-01-02"), ("'1e-3'", "1e-3"), ("!!str 3", "3"), ("Yes", True),
-     ("FALSE", False), ("~", None), ("none", "none")],
-)  # fmt: skip
+    [
+        ("1e-3", 0.001),
+        ("1E3", 1000.0),
+        (".5", 0.5),
+        ("010", 10),
+        ("1_000", 1000),
+        ("0x10", 16),
+        ("1:30", "1:30"),
+        ("-.inf", -float("inf")),
+        ("2024-01-02", "2024-01-02"),
+        ("'1e-3'", "1e-3"),
+        ("!!str 3", "3"),
+        ("Yes", True),
+        ("FALSE", False),
+        ("~", None),
+        ("none", "none"),
+    ],
+)
 def test_scalars_mean_what_people_mean(load, written, value):
     found = load(f"features:\n- use: anything\n  x: {written}").entries[0].options["x"]
     assert (found, type(found)) == (value, type(value))

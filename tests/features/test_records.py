@@ -219,6 +219,7 @@ def run(tmp_path):
     [
         ({"select": "a"}, [0, 3]),
         ({"select": ["*/add", "*/mul@0"]}, [0, 1]),
+        ({"select": "*@1"}, [3]),
         ({"feature": "Probe"}, [1]),
         ({"feature": ["probe", "nan"]}, [1, 2]),
         ({"step": 0}, [0]),

@@ -9,8 +9,9 @@ from typing import Any
 
 import attrs
 
-from optap._errors import OptapError, PluginError
+from optap._errors import ConfigError, OptapError, PluginError
 from optap.features._config_places import Keys, Places, copy_data, located
+from optap.features._layers_only import LayersOnly
 from optap.features._schedule import Schedule
 from optap.plugins._catalog import scoped
 from optap.plugins._options import build, check_options
@@ -91,6 +92,20 @@ class Entry(Use):
     tensors: tuple[str, ...] | None
     gemms: tuple[str, ...] | None
     schedule: Schedule
+    layers_only: bool = False
+    _wrap: Callable[[Any], Any] | None = attrs.field(default=None, repr=False)
+
+    def create(self) -> Any:
+        feature = super().create()
+        has_sites = any(hasattr(feature, name) for name in ("inspect_tensor", "modify_tensor", "annotate"))
+        if self.layers_only and hasattr(feature, "attach") and not has_sites:
+            raise ConfigError(f"{self.where()}: {self.use} hooks whole calls, so 'layers_only' cannot hold.")
+        feature = self._wrap(feature) if self._wrap else feature
+        return LayersOnly(feature) if self.layers_only else feature
+
+    def rehearsal(self, wrap: Callable[[Any], Any]) -> "Entry":
+        """This entry, due on every step and with ``wrap(feature)`` in its feature's place: for a dry run."""
+        return attrs.evolve(self, schedule=Schedule(), wrap=wrap)
 
     def where(self, pattern: str | None = None) -> str:
         """``optap.yaml:4`` or ``features[0]``: the place of the entry, or of one of its selectors."""
@@ -105,6 +120,7 @@ class Entry(Use):
             "exclude": self.selector.exclude or None,
             "tensors": self.tensors,
             "gemms": self.gemms,
+            "layers_only": self.layers_only or None,
         }
         given = {key: value for key, value in core.items() if value is not None}
         schedule = attrs.asdict(self.schedule, filter=lambda field, value: value != field.default)

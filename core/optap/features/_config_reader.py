@@ -25,7 +25,7 @@ ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config | 
 _literal: Any = Literal
 TOP_KEYS = ("version", "features", "sinks", "rules", "plugins", "block", "per_rank")
 SCHEDULE_KEYS = tuple(attrs.fields_dict(Schedule))
-ENTRY_KEYS = ("use", "select", "exclude", "tensors", "gemms", *SCHEDULE_KEYS)
+ENTRY_KEYS = ("use", "select", "exclude", "tensors", "gemms", "layers_only", *SCHEDULE_KEYS)
 WORD_LISTS = {"tensors": _literal[TENSORS], "gemms": _literal[GEMMS]}
 
 
@@ -163,7 +163,10 @@ class _Reader:
         with self.at(*keys, "select"):
             selector = Selector(select, exclude)
         tensors, gemms = (self.words(item, name, keys) for name in WORD_LISTS)
-        return Entry(**use, selector=selector, tensors=tensors, gemms=gemms, schedule=schedule)
+        layers_only = self.value(item.get("layers_only", False), bool, (*keys, "layers_only"))
+        return Entry(
+            **use, selector=selector, tensors=tensors, gemms=gemms, schedule=schedule, layers_only=layers_only
+        )
 
     def patterns(self, item: dict[str, Any], name: str, keys: Keys) -> list[str]:
         patterns = []

@@ -94,6 +94,7 @@ def config_schema() -> dict[str, Any]:
         "select": {"description": "The operators to tap: module[/op[/n]][@visit].", **selector},
         "exclude": {"description": "The operators to leave out.", **selector},
         **{name: _one_or_many(_of_type(hint)) for name, hint in WORD_LISTS.items()},
+        "layers_only": {"description": "Take only GEMMs that have a weight.", "type": "boolean"},
         **_of_factory(Schedule, {})["properties"],
     }
     strings = _one_or_many({"type": "string"})

@@ -111,7 +111,7 @@ def _selected(records: Iterator[dict[str, Any]], selector: Selector) -> Iterator
     for record in records:
         if (address := record.get("address")) is not None:
             example = address
-            if matches(address, record.get("visit")):
+            if matches(address, record.get("visit", 0)):
                 found = True
                 yield record
     if example is not None and not found:

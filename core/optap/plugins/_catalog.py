@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -46,7 +47,7 @@ def _fold(name: str) -> str:
 @functools.cache
 def _installed() -> list[Plugin]:
     points = metadata.entry_points(group="optap")
-    found = [Plugin(point.name, point.dist.name if point.dist else "?", point.load) for point in points]
+    found = [Plugin(p.name, p.dist.name if p.dist else "?", p.load, installed=True) for p in points]
     return sorted(
         found, key=lambda plugin: (plugin.distribution != "optap", plugin.distribution, plugin.name)
     )
@@ -168,7 +169,15 @@ def _from_file(file: str | os.PathLike[str]) -> Plugin:
     path = Path(file).expanduser().resolve()
     with _lock:
         if path not in _files:
-            _files[path] = _checked(Plugin(path.stem, path.stem, lambda: import_file(path)))
+            known = set(sys.modules)
+            plugin = Plugin(path.stem, path.stem, lambda: import_file(path))
+            try:
+                _files[path] = _checked(plugin)
+            except PluginError:
+                # Forget what was imported only for this, so that the mended file is read anew.
+                if (name := getattr(plugin.target, "__name__", None)) not in known:
+                    sys.modules.pop(str(name), None)
+                raise
         return _files[path]
 
 

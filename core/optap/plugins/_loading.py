@@ -65,21 +65,28 @@ class Offer:
 class Plugin:
     """A module or object with hook implementations. It is imported when its offers are first wanted."""
 
-    def __init__(self, name: str, distribution: str, importer: Callable[[], object]) -> None:
+    def __init__(
+        self, name: str, distribution: str, importer: Callable[[], object], *, installed: bool = False
+    ) -> None:
         self.name = name
         self.distribution = distribution
         self.target: object = None
         self.error: str | None = None
         self._importer = importer
+        self._installed = installed
 
     @cached_property
     def offers(self) -> list[Offer]:
+        self.offers = []  # for the look-ups that the plugin itself makes while it loads
         try:
             self.target = self._importer()
             return self._collect()
         except (Exception, SystemExit) as error:
             self.error = _explain(error)
-            log.warning("plugin failed", plugin=self.name, distribution=self.distribution, error=self.error)
+            if self._installed:  # any other was asked for by name, and the caller gets an error
+                log.warning(
+                    "plugin failed", plugin=self.name, distribution=self.distribution, error=self.error
+                )
             return []
 
     def _collect(self) -> list[Offer]:

@@ -100,7 +100,7 @@ def _describe(factory: Callable[..., Any]) -> Description:
         field = fields.get(parameter.name)
         converter = getattr(field, "converter", None)
         hint, lenient = _resolve(parameter.annotation, *owners, converter), False
-        if field is not None and converter is not None and hint in (Any, object):
+        if field is not None and converter is not None and hint in (Any, object, Any | None):
             # The converter does not say what it takes. One of its own may take more than the field holds.
             hint = _resolve(field.type or Any, *owners)
             lenient = getattr(converter, "__module__", None) != "builtins"

@@ -6,4 +6,4 @@ from optap.hookspecs import Register
 
 @optap.hookimpl
 def optap_register_config_dialects(register: Register) -> None:
-    pass
+    register("transformer_engine", "optap_plugins.dialects.transformer_engine:TransformerEngine")

@@ -11,7 +11,7 @@ import attrs
 from optap.features import to_json
 from optap_plugins.sinks.files import FileSink
 
-_KEYS = ("step", "feature", "entry", "model", "address", "tensor", "gemm", "index", "visit", "rank")
+_KEYS = ("step", "feature", "entry", "model", "address", "tensor", "gemm", "visit", "output", "rank")
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -26,7 +26,7 @@ class FileSink:
     def open(self, *, folder: Path | None, resume: bool) -> None:
         self.path = ((folder or Path.cwd()) / self.path.expanduser()).resolve()
         self._resume = resume
-        own = ("manifest.json", "progress.json", "records.jsonl")
+        own = ("manifest.json", "progress.json", "records.jsonl", "operators.jsonl")
         if folder is not None and self.path.parent == folder.resolve() and self.path.name in own:
             raise optap.ConfigError(f"{self.path} is the run folder's own file. Choose another path.")
         if self.path.is_dir():

@@ -1,0 +1,105 @@
+"""``optap check``."""
+
+import contextlib
+import sys
+import warnings
+from collections import Counter
+from typing import Any
+
+import click
+import yaml
+
+import optap
+from optap.features import Config, load_config, to_json
+from optap_plugins.cli.models import ModelSource, model_options
+from optap_plugins.cli.rehearsal import rehearse
+from optap_plugins.terminal import printable
+
+_SHOWN = 12
+
+
+def _count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _selections(config: Config, source: ModelSource) -> list[dict[str, list[str]]]:
+    loaded = source.load()
+    try:
+        return rehearse(config, loaded.model, loaded.example)
+    except optap.OptapError:
+        raise
+    except Exception as error:  # the status 1 of a crash would claim a finding
+        raise optap.ConfigError(f"{source.spec} failed on its example: {error!r}") from error
+
+
+def _show(index: int, entry: dict[str, Any], show_all: bool, *, comment: bool) -> None:
+    lines = [f"entry {index}, {entry['use']} ({entry['where']})"]
+    if (found := entry.get("operators")) == {}:
+        lines[0] += ": acts on NOTHING in this example"
+    elif found:
+        modules = {address.partition("/")[0] for address in found}
+        ops = Counter(address.split("/")[1] for address in found)
+        lines[0] += f": {_count(len(found), 'operator')} in {_count(len(modules), 'module')}"
+        lines.append("  " + ", ".join(f"{number} {op}" for op, number in ops.most_common()))
+        shown = list(found)[: None if show_all else _SHOWN]
+        width = max(map(len, shown))
+        lines += [f"    {address:{width}}  {' '.join(found[address])}".rstrip() for address in shown]
+        if len(found) > len(shown):
+            lines.append(f"    ... and {len(found) - len(shown):,} more (--all lists them)")
+    for line in lines:
+        click.echo("# " * comment + printable(line))
+
+
+@click.command("check")
+@click.argument("file", metavar="CONFIG")
+@model_options(text=False, required=False)
+@click.option("--all", "show_all", is_flag=True, help="List every address.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -> None:
+    """Validate CONFIG, and show what each entry selects in MODEL.
+
+    MODEL runs its example once, and nothing is recorded. The status is 1 if an entry acts on nothing.
+    Another tool's config is printed as the equivalent optap config.
+    """
+    # What plugins and models print must not end up in the result.
+    with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(sys.stderr):
+        warnings.simplefilter("always", optap.OptapWarning)
+        try:
+            config = load_config(file)
+            with config.plugin_scope():
+                for use in (*config.entries, *config.sinks):
+                    use.create()
+            selections = None if model is None else _selections(config, model)
+        finally:
+            notices = list(dict.fromkeys(str(warning.message) for warning in caught))
+            for notice in notices:
+                click.echo(f"warning: {printable(notice)}", err=True)
+    entries: list[dict[str, Any]] = [{"use": entry.use, "where": entry.where()} for entry in config.entries]
+    for entry, found in zip(entries, selections or (), strict=False):
+        entry["operators"] = found
+    if as_json:
+        result = {"config": config.to_dict(), "dialect": config.dialect, "entries": entries}
+        click.echo(to_json({**result, "warnings": notices}, indent=2))
+    else:
+        # With a dialect, all but the config is a comment, so that the output can be saved as it is.
+        comment = config.dialect is not None
+        counts = f"{_count(len(entries), 'entry', 'entries')}, {_count(len(config.sinks), 'sink')}"
+        click.echo("# " * comment + printable(f"{file} is valid: {counts}."))
+        if comment:
+            click.echo(f"# It is a {config.dialect} config. The equivalent optap config:")
+            click.echo(yaml.dump(config.to_dict(), Dumper=_Dumper, sort_keys=False, width=110), nl=False)
+        for index, entry in enumerate(entries):
+            _show(index, entry, show_all, comment=comment)
+    if selections and not all(selections):
+        sys.exit(1)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Entries as blocks, and their lists on one line, as people write them."""
+
+    def represent_list(self, data: Any) -> Any:
+        is_short = not any(isinstance(item, dict) and "use" in item for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_short)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)

@@ -1,0 +1,140 @@
+"""What each Transformer Engine feature is here."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, get_args
+
+import attrs
+
+import optap
+from optap_plugins.dialects.te_targets import GEMMS, Target
+from optap_plugins.features.quant_error import QuantStat
+from optap_plugins.features.stats_summary import Stat
+
+Entry = dict[str, Any]
+
+# NVIDIA rounds an MX scale up, where the OCP standard rounds it down.
+_FORMATS: dict[str, dict[str, Any]] = {
+    "FP8E4M3": {"name": "fp8_e4m3"},
+    "FP8E5M2": {"name": "fp8_e5m2"},
+    "MXFP8E4M3": {"name": "mxfp8_e4m3", "scaling": "rceil"},
+    "MXFP8E5M2": {"name": "mxfp8_e5m2", "scaling": "rceil"},
+}
+_RECIPES: dict[str, dict[str, Any]] = {
+    "fp8_current_scaling": {"name": "fp8_e4m3"},
+    "fp8_delayed_scaling": {"name": "fp8_e4m3", "scaling": "delayed"},
+    "fp8_block_scaling": {"name": "fp8_e4m3", "block_size": 128},
+    "mxfp8": _FORMATS["MXFP8E4M3"],
+    "nvfp4": {"name": "nvfp4"},
+}
+_QUANT_STAT = re.compile(rf"(?:({'|'.join(_RECIPES)})_)?(.*?)(_columnwise)?", re.DOTALL)
+# The GEMM that sums a tensor over its other axis.
+_COLUMNWISE = {"activation": "wgrad", "weight": "dgrad", "gradient": "wgrad"}
+
+
+def _spec(format: dict[str, Any]) -> Any:
+    return format if len(format) > 1 else format["name"]
+
+
+def _stats(target: Target) -> Iterator[Entry]:
+    known = ("cur_amax", *get_args(Stat))
+    plain = []
+    for item in target.need("stats").items():
+        # A statistic with options is a mapping from its name.
+        for name, options in item.data.items() if isinstance(item.data, Mapping) else [(item.text(), None)]:
+            stat = str(name).lower()
+            if stat not in known:
+                item.ignore(str(name), "statistic", known)
+            elif options is None:
+                plain.append(stat.removeprefix("cur_"))
+            else:
+                given = {key: value.data for key, value in item.fields()[name].fields().items()}
+                yield {"use": "stats", "stats": [stat.removeprefix("cur_")], **given}
+    if plain:
+        yield {"use": "stats", "stats": plain}
+
+
+def _quant_stats(target: Target, default_recipe: str | None = None) -> Iterator[Entry]:
+    groups: dict[tuple[str | None, str | None], list[str]] = {}
+    for item in target.need("stats").items():
+        recipe, stat, columnwise = _QUANT_STAT.fullmatch(item.text().lower()).groups()  # type: ignore[union-attr]
+        gemm = _COLUMNWISE.get(str(target.tensor)) if columnwise else None
+        if stat not in get_args(QuantStat):
+            item.ignore(item.text(), "statistic", get_args(QuantStat))
+        elif columnwise and gemm is None:
+            item.notice(f"{item.text()!r} is ignored for {target.tensor}, which is no input of a GEMM.")
+        else:
+            groups.setdefault((recipe or default_recipe, gemm), []).append(stat)
+    for (recipe, gemm), stats in groups.items():
+        entry: Entry = {"use": "quant_stats", "stats": stats, **({"gemms": [gemm]} if gemm else {})}
+        if recipe is None:
+            yield entry | {"default_format": "fp8_e4m3"}
+        elif recipe == "fp8_block_scaling" and target.tensor == "weight":
+            yield entry | {"formats": [_RECIPES[recipe] | {"block_size": [128, 128]}]}
+        else:
+            yield entry | {"formats": [_spec(_RECIPES[recipe])]}
+
+
+def _rounding(target: Target, name: str) -> Entry:
+    format = _FORMATS[name]
+    if "margin" in target.options and (margin := target.options["margin"].number(0)):
+        if name.startswith("MX"):
+            target.options["margin"].notice(f"'margin' has no meaning for {name}, and is ignored.")
+        else:
+            format = format | {"margin": margin}
+    return {"use": "fake_quant", "format": _spec(format)}
+
+
+def _fake_quant(target: Target) -> Iterator[Entry]:
+    given = target.need("quant_format")
+    name = re.sub(r"^(?=E\dM\d$)", "FP8", given.text().upper())
+    if name not in _FORMATS:
+        raise given.error(f"there is no quant_format {given.text()!r}.{optap.suggest(name, _FORMATS)}")
+    yield _rounding(target, name)
+
+
+def _per_tensor_scaling(target: Target) -> Iterator[Entry]:
+    # The element type is the recipe's, and its default has the wider range for the backward pass.
+    yield _rounding(target, "FP8E4M3" if target.tensor in GEMMS["fprop"] else "FP8E5M2")
+
+
+def _dump(target: Target) -> Iterator[Entry]:
+    high_precision, encoded = target.flag("high_precision_tensor"), target.flag("quantized_tensor")
+    if high_precision or encoded:
+        yield {"use": "dump", "high_precision": high_precision, "encoded": encoded}
+    else:
+        target.source.notice("nothing is dumped without 'high_precision_tensor' or 'quantized_tensor'.")
+
+
+def _probe(target: Target) -> Iterator[Entry]:
+    yield {"use": "probe", "inspect_only_once": target.flag("inspect_only_once")}
+
+
+@attrs.frozen
+class Feature:
+    """How to translate one feature."""
+
+    entries: Callable[[Target], Iterator[Entry]]
+    options: tuple[str, ...] = ()
+    per_gemm: bool = False
+    per_tensor: bool = True
+
+
+_FAKE_QUANT = Feature(_fake_quant, ("quant_format", "margin"), per_gemm=True)
+_KEEP_LAYER = Feature(lambda target: iter([{"use": "keep_precision"}]), per_tensor=False)
+_KEEP_GEMM = attrs.evolve(_KEEP_LAYER, per_gemm=True)
+
+FEATURES = {
+    "LogTensorStats": Feature(_stats, ("stats",)),
+    "LogFp8TensorStats": Feature(_quant_stats, ("stats",)),
+    "LogNvfp4TensorStats": Feature(lambda target: _quant_stats(target, "nvfp4"), ("stats",)),
+    "FakeQuant": _FAKE_QUANT,
+    "FakeQuantFp8": _FAKE_QUANT,
+    "PerTensorScaling": Feature(_per_tensor_scaling, ("margin",), per_gemm=True),
+    "DisableQuantizationGEMM": _KEEP_GEMM,
+    "DisableFP8GEMM": _KEEP_GEMM,
+    "DisableQuantizationLayer": _KEEP_LAYER,
+    "DisableFP8Layer": _KEEP_LAYER,
+    "DumpTensors": Feature(_dump, ("high_precision_tensor", "quantized_tensor")),
+    "TestDummyFeature": Feature(_probe, ("inspect_only_once",)),
+}

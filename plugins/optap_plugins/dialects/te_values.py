@@ -1,0 +1,76 @@
+"""The values of a Transformer Engine config, each with its place for messages."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+
+import optap
+
+
+@attrs.frozen
+class Value:
+    """A value, and the keys that lead to it."""
+
+    data: Any
+    keys: tuple[str | int, ...]
+    locate: Callable[..., str]
+    notices: list[str]
+
+    @property
+    def name(self) -> str:
+        return next(key for key in reversed(self.keys) if isinstance(key, str))
+
+    @property
+    def where(self) -> str:
+        return self.locate(*self.keys)
+
+    def error(self, message: str) -> optap.ConfigError:
+        return optap.ConfigError(f"{self.where}: {message}")
+
+    def notice(self, message: str) -> None:
+        self.notices.append(f"{self.where}: {message}")
+
+    def ignore(self, word: str, what: str, known: Iterable[str]) -> None:
+        self.notice(f"{word!r} is no {what} that optap knows, and is ignored.{optap.suggest(word, known)}")
+
+    def fields(self) -> dict[str, Self]:
+        """The values of a mapping, without the nulls, which Transformer Engine reads as absent."""
+        if not isinstance(self.data, Mapping):
+            raise self.error(f"{self.name!r} takes a mapping, not {self.data!r:.80}.")
+        return {
+            str(key): type(self)(item, (*self.keys, str(key)), self.locate, self.notices)
+            for key, item in self.data.items()
+            if item is not None
+        }
+
+    def items(self) -> list[Self]:
+        """The items of a list, or the bare value."""
+        if not isinstance(self.data, list | tuple):
+            return [self]
+        return [
+            type(self)(item, (*self.keys, index), self.locate, self.notices)
+            for index, item in enumerate(self.data)
+        ]
+
+    def text(self) -> str:
+        if not isinstance(self.data, str):
+            raise self.error(f"{self.name!r} takes a string, not {self.data!r:.80}. Put it in quotes.")
+        return self.data
+
+    def flag(self) -> bool:
+        if not isinstance(self.data, bool):
+            raise self.error(f"{self.name!r} takes True or False, not {self.data!r:.80}.")
+        return self.data
+
+    def number(self, least: int) -> int:
+        if type(self.data) is not int or self.data < least:
+            raise self.error(f"{self.name!r} takes a whole number from {least}, not {self.data!r:.80}.")
+        return self.data
+
+    def enabled_fields(self) -> dict[str, Self] | None:
+        """The other fields of a section or a feature, or None if it is disabled."""
+        fields = self.fields()
+        if "enabled" not in fields:
+            raise self.error(f"{self.name!r} needs 'enabled: True' or 'enabled: False'.")
+        return fields if fields.pop("enabled").flag() else None
