@@ -6,7 +6,7 @@ from optap._version import __version__
 from optap.features._records import read_records
 from optap.features._tap import Tap, attach
 from optap.hookspecs import hookimpl
-from optap.runtime import describe, fake_quantize
+from optap.runtime import describe, fake_quantize, offload
 from optap.tracing import is_tracing, trace, untraced
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "fake_quantize",
     "hookimpl",
     "is_tracing",
+    "offload",
     "plugins",
     "read_records",
     "suggest",

@@ -4,15 +4,37 @@ from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor, Quantization, ValueType
 from optap.runtime._elements import ElementType
 from optap.runtime._formats import ElementRange, Encoded, NumberFormat, fake_quantize
+from optap.runtime._offload import offload
+from optap.runtime._offloaded import Offloaded
+from optap.runtime._protocols import (
+    Backend,
+    BackendError,
+    BatchStrategy,
+    Cancellation,
+    Executable,
+    Graph,
+    Inspection,
+    OffloadTimeoutError,
+)
 
 __all__ = [
+    "Backend",
+    "BackendError",
+    "BatchStrategy",
+    "Cancellation",
     "Descriptor",
     "ElementRange",
     "ElementType",
     "Encoded",
+    "Executable",
+    "Graph",
+    "Inspection",
     "NumberFormat",
+    "OffloadTimeoutError",
+    "Offloaded",
     "Quantization",
     "ValueType",
     "describe",
     "fake_quantize",
+    "offload",
 ]

@@ -8,6 +8,10 @@ from optap.plugins._catalog import offers
 from optap.runtime._descriptor import Descriptor, ValueType
 
 
+class UnsupportedTypeError(OptapError, TypeError):
+    """No dtype plugin describes a value."""
+
+
 def _value_types(failures: list[str]) -> Iterator[tuple[str, ValueType]]:
     """The dtype plugins that convert values, optap's own first, each loaded only when it is reached."""
     for offer in offers("dtype"):
@@ -40,7 +44,7 @@ def find_value_type(value: Any, name: str) -> tuple[ValueType, Descriptor]:
         asked.append(plugin_name)
     kind = type(value)
     label = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
-    raise OptapError(
+    raise UnsupportedTypeError(
         f"{f'{name!r}' if name else 'The value'} is of type {label}, which no dtype plugin describes "
         f"(asked: {', '.join(asked) or 'none'}). Pass a tensor, or install a plugin for the type."
         + (f" These plugins failed: {'; '.join(failures)}." if failures else "")

@@ -13,7 +13,11 @@ from optap.runtime._elements import ElementType
 
 
 class ValueType(Protocol):
-    """The methods with which a ``dtype`` plugin converts values to descriptors and back."""
+    """The methods with which a ``dtype`` plugin converts values to descriptors and back.
+
+    An offloaded module receives the restored value, or a plain tensor if the plugin sets
+    ``enters_as_tensor = True``.
+    """
 
     def describe_value(self, value: Any, name: str) -> "Descriptor | None":
         """A descriptor of `value` that shares its memory, or None if the value is of another type."""
@@ -36,6 +40,14 @@ class Quantization:
     axis: int | None = attrs.field(default=None, kw_only=True)
     block: int | tuple[int, ...] | None = attrs.field(default=None, kw_only=True)
     tensor_scale: torch.Tensor | None = attrs.field(default=None, kw_only=True)
+
+
+QUANTIZATION_TENSORS = ("scales", "zero_points", "tensor_scale")
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is one of the stand-ins, without memory, on which torch exports and infers shapes."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -101,7 +113,7 @@ class Descriptor:
             element,
             tuple(shape),
             strides,
-            0 if offline else tensor.data_ptr(),
+            0 if offline or is_symbolic(tensor) else tensor.data_ptr(),
             # An alias holds on to this storage even if the tensor is later given another.
             None if offline else tensor.detach(),
             "cpu" if offline else device.type,
@@ -138,6 +150,8 @@ class Descriptor:
         if self.dtype.bits < 8:
             shape, strides = (self.nbytes,), (1,)
         owner = self.owner
+        if isinstance(owner, torch.Tensor) and is_symbolic(owner):
+            return owner if owner.dtype == dtype else owner.view(dtype)
         if (
             type(owner) is torch.Tensor
             and (owner.dtype, owner.shape, owner.stride()) == (dtype, shape, strides)
@@ -155,6 +169,23 @@ class Descriptor:
     def to_value(self) -> Any:
         """The value, of the type that was described, on the same memory."""
         return self.to_tensor() if self.value_type is None else self.value_type.restore_value(self)
+
+    def parts(self) -> list["Descriptor"]:
+        """The plain tensors that the value consists of: its elements, then those of its quantization.
+
+        Packed elements come as bytes. An opaque value has no parts.
+        """
+        if self.dtype is ElementType.OPAQUE:
+            return []
+        if self.quantization is None and self.dtype.bits >= 8:
+            return [self]
+        parts = [attrs.evolve(self, quantization=None, value_type=None)]
+        if self.dtype.bits < 8:
+            parts[0] = attrs.evolve(parts[0], dtype=ElementType.UINT8, shape=(self.nbytes,), strides=(1,))
+        for field in QUANTIZATION_TENSORS:
+            if (tensor := getattr(self.quantization, field, None)) is not None:
+                parts.append(Descriptor.of_tensor(tensor, f"{self.name}.{field}"))
+        return parts
 
     def _bytes(self, count: int) -> torch.Tensor:
         # The tensor holds the buffer object, and that holds the owner.

@@ -6,4 +6,6 @@ from optap.hookspecs import Register
 
 @optap.hookimpl
 def optap_register_backends(register: Register) -> None:
-    pass
+    # The first that is usable is the default.
+    register("onnxruntime", "optap_plugins.backends.onnx_runtime:OnnxRuntime")
+    register("eager", "optap_plugins.backends.eager:Eager")

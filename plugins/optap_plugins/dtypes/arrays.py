@@ -17,6 +17,8 @@ _ELEMENTS = {element.name.lower(): element for element in ElementType if element
 class NumPy:
     """NumPy arrays with any strides, including those of ml_dtypes' bfloat16 and float8 types."""
 
+    enters_as_tensor = True
+
     def describe_value(self, value: Any, name: str) -> Descriptor | None:
         if not isinstance(value, numpy.ndarray):
             return None
@@ -33,9 +35,9 @@ class NumPy:
 
     def restore_value(self, descriptor: Descriptor) -> Any:
         owner = descriptor.owner
-        if isinstance(owner, numpy.ndarray) and owner.shape == descriptor.shape:
-            if owner.ctypes.data == descriptor.pointer:
-                return owner
+        place = descriptor.shape, descriptor.pointer
+        if isinstance(owner, numpy.ndarray) and (owner.shape, owner.ctypes.data) == place:
+            return owner
         tensor = descriptor.to_tensor()
         same_size = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, tensor.dtype)
         return tensor.view(same_size).numpy().view(descriptor.dtype.name.lower())
@@ -44,6 +46,8 @@ class NumPy:
 @attrs.frozen
 class DLPack:
     """Arrays of other libraries (JAX, CuPy and so on), through ``__dlpack__``. They come back as tensors."""
+
+    enters_as_tensor = True
 
     def describe_value(self, value: Any, name: str) -> Descriptor | None:
         if isinstance(value, torch.Tensor | type) or not hasattr(value, "__dlpack__"):

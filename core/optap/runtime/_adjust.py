@@ -1,0 +1,68 @@
+"""Pad inputs, and trim and join outputs."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+import torch
+
+from optap.runtime._function import Parts
+from optap.runtime._layout import Axis
+
+
+@attrs.frozen
+class Rows:
+    """Where an output keeps the rows of the batch: along `axis`, in `groups` runs, as ``cat([x, x])`` has 2."""
+
+    axis: int
+    groups: int = 1
+    per_row: int = 0  # the size along `axis` for each row, where `groups` holds for that size alone
+
+
+def cut(parts: Parts, axes: Sequence[Axis], start: int, rows: int) -> list[torch.Tensor]:
+    found = list(parts)
+    for index, axis in axes:
+        found[index] = found[index].narrow(axis, start, rows)
+    return found
+
+
+def _extended(part: torch.Tensor, axis: int, size: int, fill: float | None) -> torch.Tensor:
+    shape = list(part.shape)
+    shape[axis] = size - shape[axis]
+    if not shape[axis]:
+        return part
+    extra = part.narrow(axis, -1, 1).expand(shape) if fill is None else part.new_full(shape, fill)
+    return torch.cat([part, extra], axis)
+
+
+def pad(parts: Parts, axes: Sequence[Axis], size: int, fills: Mapping[int, float]) -> list[torch.Tensor]:
+    """Extend `axes` to `size`: with the part's fill, or by repeating the last entry, which is always valid.
+
+    Of two axes of one part only the last is filled, so that no row of a square mask hides everything.
+    """
+    found = list(parts)
+    last = dict(sorted(axes))
+    for index, axis in axes:
+        found[index] = _extended(found[index], axis, size, fills.get(index) if last[index] == axis else None)
+    return found
+
+
+def trim(output: torch.Tensor, shape: Sequence[int], rows: Rows | None) -> torch.Tensor:
+    """A view if only the leading axis shrinks; otherwise a contiguous copy of the slice."""
+    for axis, size in enumerate(shape):
+        if size == output.shape[axis]:
+            continue
+        if rows and rows.axis == axis and rows.groups > 1:
+            grouped = output.unflatten(axis, (rows.groups, -1))
+            output = grouped.narrow(axis + 1, 0, size // rows.groups).flatten(axis, axis + 1)
+        else:
+            output = output.narrow(axis, 0, size)
+    return output.contiguous()
+
+
+def join(pieces: Parts, rows: Rows | None) -> torch.Tensor:
+    if rows is None:
+        return pieces[0]
+    if rows.groups == 1:
+        return torch.cat(list(pieces), rows.axis)
+    grouped = [piece.unflatten(rows.axis, (rows.groups, -1)) for piece in pieces]
+    return torch.cat(grouped, rows.axis + 1).flatten(rows.axis, rows.axis + 1)

@@ -1,0 +1,45 @@
+"""Translations on disk. An entry is a checksum, a line of JSON and the backend's bytes: no pickle."""
+
+import hashlib
+import json
+import uuid
+from pathlib import Path
+
+import attrs
+
+from optap._log import get_logger, warn
+from optap.runtime._formulas import Formulas
+
+log = get_logger("optap.runtime")
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).hexdigest().encode()
+
+
+def load(folder: Path, key: str) -> tuple[Formulas, bytes] | None:
+    path = folder / f"{key}.graph"
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != _checksum(key, content):
+        log.info("rebuilding a damaged cache entry", path=str(path))
+        return None
+    header, _, translation = content.partition(b"\n")
+    return Formulas(**json.loads(header)), translation
+
+
+def store(folder: Path, key: str, formulas: Formulas, translation: bytes) -> None:
+    content = json.dumps(attrs.asdict(formulas)).encode() + b"\n" + translation
+    # Renamed into place, so that another process never reads half an entry.
+    partial = folder / f"{key}.{uuid.uuid4().hex}.partial"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(_checksum(key, content) + b"\n" + content)
+            partial.replace(folder / f"{key}.graph")
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        warn(f"The next start will export again: the cache in {folder} cannot be written ({error}).")

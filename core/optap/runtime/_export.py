@@ -1,0 +1,89 @@
+"""Export a function, and learn for which shapes the exported program is right."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from optap._errors import OptapError
+from optap._torch import size_conditions, size_formula
+from optap.runtime._formulas import Formulas, to_formula
+from optap.runtime._function import Function, Parts, plain_torch, result_leaves
+from optap.runtime._layout import Axis, Shapes, reshaped, shapes_of
+from optap.runtime._probes import first_difference
+from optap.runtime._values import Spec, part_names
+from optap.runtime._weights import memory_of
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, function: Function, results: list[Spec]) -> None:
+        super().__init__()
+        self.module = function.module
+        self.run = lambda parts: function(parts)
+        self.keep = lambda spec: results.append(spec)
+
+    def forward(self, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        spec, outputs = self.run(parts)
+        self.keep(spec)
+        return tuple(outputs)
+
+
+def export(
+    function: Function, parts: Parts, varying: Sequence[Axis], result: Spec, trials: Sequence[Shapes]
+) -> tuple[torch.export.ExportedProgram, Formulas]:
+    """`trials` are shapes with sizes of 1, at which the program is checked against the module."""
+    name = type(function.module).__name__
+    # First in PyTorch, so that a call that the module itself rejects fails with the module's own error.
+    if function.isolated().probe(parts)[0] != result:
+        raise OptapError(f"The structure of {name}'s result changes with the sizes or values of its inputs.")
+    axes = tuple({axis: torch.export.Dim.AUTO for i, axis in varying if i == n} for n in range(len(parts)))
+    results: list[Spec] = []
+    try:
+        with plain_torch(parts):
+            flat = _Flat(function.isolated(), results)
+            shapes = (axes,) if parts else None
+            program = torch.export.export(flat, tuple(parts), dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise OptapError(
+            f"torch.export cannot export {name}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}\n"
+            "Offload a submodule that avoids this, or use a backend that needs no export."
+        ) from error
+    if part_names(result_leaves(results[-1])) != part_names(result_leaves(result)):
+        raise OptapError(f"{name} returns other values when it is exported than when it runs.")
+    formulas = _formulas(program, parts)
+    if trials := [it for it in dict.fromkeys(trials) if formulas.ones_in(it) and formulas.holds_for(it)]:
+        twin, exported = function.isolated(), program.module(check_guards=False)
+        right = [it for it in trials if _agrees(twin, exported, formulas, reshaped(parts, it))]
+        formulas = attrs.evolve(formulas, ones=[formulas.ones_in(it) for it in right])
+    return program, formulas
+
+
+def _formulas(program: torch.export.ExportedProgram, parts: Parts) -> Formulas:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    inputs: list[Any] = [values[str(name)] for name in program.graph_signature.user_inputs]
+    outputs: list[Any] = [values[str(name)] for name in program.graph_signature.user_outputs]
+    symbolic = [size for value in inputs for size in value.shape if isinstance(size, torch.SymInt)]
+
+    def of(tensors: list[torch.Tensor]) -> list[list[Any]]:
+        return [[to_formula(size_formula(size)) for size in tensor.shape] for tensor in tensors]
+
+    conditions = [to_formula(it) for it in size_conditions(symbolic[0])] if symbolic else []
+    # A weight that the forward reaches by a detour, such as a closure, is exported as a constant.
+    weights = {memory_of(it) for it in program.state_dict.values()}
+    constants = [it for it in program.constants.values() if isinstance(it, torch.Tensor)]
+    copies_weights = any(isinstance(it, torch.nn.Parameter) or memory_of(it) in weights for it in constants)
+    return Formulas(
+        list(map(list, shapes_of(parts))), of(inputs), of(outputs), conditions, [], copies_weights
+    )
+
+
+def _agrees(function: Function, exported: torch.nn.Module, formulas: Formulas, parts: Parts) -> bool:
+    try:
+        expected = function.probe(parts)[1]
+        with plain_torch(parts):
+            got = exported(*parts)
+        inferred = formulas.output_shapes(shapes_of(parts))
+        return first_difference(got, expected) is None and inferred in (None, shapes_of(expected))
+    except Exception:
+        return False

@@ -1,0 +1,136 @@
+"""One run of a backend at one set of shapes. This is the hot path: all that can be is worked out ahead."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from optap._errors import ConfigError, OptapError, suggest
+from optap.runtime._compilation import Compilation
+from optap.runtime._descriptor import Descriptor, dense_strides
+from optap.runtime._elements import ElementType
+from optap.runtime._function import Parts
+from optap.runtime._layout import Shapes, shapes_of
+from optap.runtime._protocols import BackendError, Cancellation
+from optap.runtime._sharing import backend_error
+from optap.runtime._values import TENSOR, descriptors, tensors
+
+# Stands in for `Executable.run`, and is given the executable and the inputs as tensors too.
+Runner = Callable[
+    [Any, Sequence[Descriptor], Sequence[Descriptor] | None, Parts], Sequence[Descriptor] | None
+]
+
+
+def find_hints(compilation: Compilation, *, strict: bool) -> dict[int, tuple[int, ...]]:
+    """The user's bounds on output shapes, by part. Unless `strict`, this call may lack such an output."""
+    names, found = compilation.output_names, {}
+    values = [name for name, _ in compilation.outputs]
+    for key, shape in compilation.options.output_shapes.items():
+        name = values[key] if isinstance(key, int) and -len(values) <= key < len(values) else str(key)
+        if name in names:
+            found[names.index(name)] = tuple(shape)
+        elif strict:
+            raise ConfigError(f"output_shapes names {key!r}, which is no output.{suggest(name, values)}")
+    return found
+
+
+def _fields(name: str, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> tuple[Any, ...]:
+    return name, ElementType.of(dtype), shape, dense_strides(shape), device.type, device.index or 0
+
+
+def _describe(fields: Sequence[tuple[Any, ...]], parts: Parts) -> list[Descriptor]:
+    return [
+        Descriptor(name, dtype, shape, strides, part.data_ptr(), part, memory, index)
+        for (name, dtype, shape, strides, memory, index), part in zip(fields, parts)  # noqa: B905
+    ]
+
+
+class Step:
+    def __init__(self, compilation: Compilation, parts: Parts, shapes: Shapes, *, trimmed: bool) -> None:
+        self._compilation = compilation
+        backend = compilation.options.backend
+        translation = compilation.translation(parts, shapes)
+        self.formulas = translation.formulas if translation else None
+        self._hints = find_hints(compilation, strict=False)
+        self._takes_strides = getattr(backend, "takes_strides", False)
+        allocates = getattr(backend, "allocates_outputs", False)
+        self.shapes = compilation.output_shapes(parts, shapes) if trimmed or not allocates else None
+        if self.shapes is not None:
+            self._check_bounds(self.shapes)
+        self._compiled = compilation.compiled(parts, shapes, translation)
+        self.executable = self._compiled.executable
+        self._input_fields = self._output_fields = self._buffers = None
+        if all(leaf is TENSOR for _, leaf in compilation.inputs) and not self._takes_strides:
+            described = zip(compilation.input_names, parts, shapes, strict=True)
+            self._input_fields = [_fields(name, it.dtype, shape, it.device) for name, it, shape in described]
+        if self.shapes is not None and not allocates:
+            outputs = list(zip(compilation.output_names, compilation.output_kinds, self.shapes, strict=True))
+            self._buffers = [(shape, dtype, device) for _, (dtype, device), shape in outputs]
+            if all(leaf is TENSOR for _, leaf in compilation.outputs):
+                self._output_fields = [
+                    _fields(name, dtype, shape, at) for name, (dtype, at), shape in outputs
+                ]
+
+    def _check_bounds(self, shapes: Shapes) -> None:
+        for index, bound in self._hints.items():
+            if len(bound) != len(shapes[index]) or any(map(int.__gt__, shapes[index], bound)):
+                raise OptapError(
+                    f"The output {self._compilation.output_names[index]!r} has the shape {shapes[index]}, "
+                    f"which exceeds its bound {bound}. Raise the bound in output_shapes."
+                )
+
+    def _allocate(
+        self, index: int, shape: tuple[int, ...], dtype: torch.dtype, at: torch.device
+    ) -> torch.Tensor:
+        memory = torch.empty(math.prod(self._hints.get(index, shape)), dtype=dtype, device=at)
+        return memory[: math.prod(shape)].view(shape)
+
+    def run(self, parts: Parts, cancel: Cancellation | None, runner: Runner | None = None) -> Parts:
+        compilation = self._compilation
+        for part in parts:
+            if not (self._takes_strides or part.is_contiguous()) or part.is_conj() or part.is_neg():
+                parts = [it.contiguous().resolve_conj().resolve_neg() for it in parts]
+                break
+        if self._input_fields is None:
+            inputs = descriptors(compilation.inputs, parts)
+        else:
+            inputs = _describe(self._input_fields, parts)
+        # New memory for every run: what a caller holds never changes, and a cancelled run keeps its own.
+        buffers: list[torch.Tensor] = []
+        outputs = None
+        if self._buffers is not None:
+            if self._hints:
+                buffers = [self._allocate(index, *it) for index, it in enumerate(self._buffers)]
+            else:
+                buffers = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in self._buffers]
+            if self._output_fields is None:
+                outputs = descriptors(compilation.outputs, buffers)
+            else:
+                outputs = _describe(self._output_fields, buffers)
+        try:
+            if runner is None:
+                returned = self.executable.run(inputs, outputs, cancel)
+            else:
+                returned = runner(self.executable, inputs, outputs, parts)
+        except OptapError:
+            raise
+        except Exception as error:
+            raise backend_error(compilation.options, f"run {compilation.name}", error) from error
+        return buffers if returned is None and outputs is not None else self._accept(returned or ())
+
+    def _accept(self, returned: Sequence[Descriptor]) -> Parts:
+        compilation = self._compilation
+        found = tensors(returned)
+        # ONNX, for one, has complex numbers as pairs.
+        for index, (dtype, _) in enumerate(compilation.output_kinds[: len(found)]):
+            if dtype.is_complex and not found[index].is_complex():
+                found[index] = torch.view_as_complex(found[index])
+        got, expected = [it.dtype for it in found], [dtype for dtype, _ in compilation.output_kinds]
+        if got != expected or self.shapes not in (None, shapes_of(found)):
+            raise BackendError(
+                f"{compilation.options.backend_name} returned {got} of shapes {shapes_of(found)} for "
+                f"{compilation.name}, in place of {expected}{f' of shapes {self.shapes}' if self.shapes else ''}."
+            )
+        self._check_bounds(shapes_of(found))
+        return [it.to(device) for it, (_, device) in zip(found, compilation.output_kinds, strict=True)]

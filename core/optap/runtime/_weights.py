@@ -1,0 +1,152 @@
+"""A module's weights as descriptors, and the watch that notices when they or the module change."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
+
+import attrs
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from optap._errors import ConfigError, OptapError, suggest
+from optap._torch import module_tables, write_count
+from optap.runtime._convert import describe
+from optap.runtime._descriptor import Descriptor
+from optap.runtime._elements import ElementType
+from optap.runtime._fingerprint import PLAIN
+
+
+def named_weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return chain(
+        module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)
+    )
+
+
+def check_weights(module: torch.nn.Module, offline: Sequence[str]) -> None:
+    weights = dict(named_weights(module))
+    if missing := [name for name, it in weights.items() if torch.nn.parameter.is_lazy(it) or it.is_meta]:
+        raise OptapError(f"These weights of {type(module).__name__} have no data: {', '.join(missing)}.")
+    for pattern in offline:
+        if not any(fnmatchcase(name, pattern) for name in weights):
+            raise ConfigError(f"offline names {pattern!r}, which is no weight.{suggest(pattern, weights)}")
+
+
+def describe_weights(module: torch.nn.Module, offline: Sequence[str], *, strict: bool) -> list[Descriptor]:
+    """Unless `strict`, a weight that no plugin describes is passed on as opaque."""
+    found = []
+    for name, tensor in named_weights(module):
+        try:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_dense(tensor):
+                weight = Descriptor.of_tensor(tensor.resolve_conj().resolve_neg(), name)
+            else:
+                weight = describe(tensor, name)
+        except OptapError:
+            if strict:
+                raise
+            weight = Descriptor(name, ElementType.OPAQUE, tuple(tensor.shape), (0,) * tensor.dim(), 0, tensor)
+        if any(fnmatchcase(name, pattern) for pattern in offline):
+            weight = attrs.evolve(weight, pointer=0, owner=None, offline=True)
+        found.append(weight)
+    return found
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return has_memory and tensor.layout is torch.strided and ElementType.of(tensor.dtype) is not None
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if _is_dense(tensor) else id(tensor)
+
+
+_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if watches := list(_watches):
+        stepped = {memory_of(weight) for group in optimizer.param_groups for weight in group["params"]}
+        for watch in watches:
+            watch.stepped = watch.stepped or not stepped.isdisjoint(watch.memory)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    # Fused optimizers write weights without counting the write.
+    register_optimizer_step_post_hook(_after_step)
+
+
+def attribute_names(module: torch.nn.Module) -> list[str]:
+    """The attributes that hold plain settings or tensors."""
+    kinds = (*PLAIN, tuple, torch.Tensor)
+    return [name for name, it in vars(module).items() if isinstance(it, kinds) and not name.startswith("_")]
+
+
+class Watch:
+    """A snapshot that is checked on every call, so all of its loops run in C.
+
+    `volatile` are the (module path, name) of attributes and buffers that the forward itself changes.
+    `constants` are other tensors that a compilation has copied.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, volatile: set[tuple[str, str]], constants: Sequence[torch.Tensor]
+    ) -> None:
+        _watch_optimizers()
+        modules = dict(module.named_modules())
+        self._tables = [table for child in modules.values() for table in module_tables(child)]
+        self._copies = [table.copy() for table in self._tables]
+        self._namespaces = [vars(child) for child in modules.values()]
+        self._getters = [
+            operator.itemgetter("training", *(n for n in attribute_names(child) if (path, n) not in volatile))
+            for path, child in modules.items()
+        ]
+        self._settings = self._read_settings()
+        weights = [it for name, it in named_weights(module) if name.rpartition(".")[::2] not in volatile]
+        tensors = list({id(it): it for it in (*weights, *constants)}.values())
+        self._counted = [it for it in tensors if not it.is_inference()]
+        self._dense = [it for it in tensors if _is_dense(it)]
+        self._counts = list(map(write_count, self._counted))
+        self._pointers = list(map(torch.Tensor.data_ptr, self._dense))
+        # Held, so that a weight's new memory cannot turn up at the old address.
+        self._aliases = [it.detach() for it in self._dense]
+        self._constants = [(it, _mark(it)) for it in constants]
+        self.parameters = list(module.parameters())
+        self.memory = {memory_of(it) for it in tensors}
+        self.stepped = False
+        _watches.add(self)
+
+    def _read_settings(self) -> list[Any]:
+        return list(map(operator.call, self._getters, self._namespaces))
+
+    def _same_structure(self) -> bool:
+        try:
+            # Identical objects compare equal without being asked; a tensor that is asked makes this raise.
+            return self._tables == self._copies and self._read_settings() == self._settings
+        except (KeyError, RuntimeError, TypeError, ValueError):
+            return False
+
+    def is_current(self) -> bool:
+        return (
+            not self.stepped
+            and list(map(write_count, self._counted)) == self._counts
+            and list(map(torch.Tensor.data_ptr, self._dense)) == self._pointers
+            and self._same_structure()
+        )
+
+    def only_values_changed(self) -> bool:
+        """Whether the exported graphs still hold, and only need the new weights."""
+        pairs = zip(self._dense, self._aliases, strict=True)
+        return (
+            self._same_structure()
+            and all((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in pairs)
+            and all(_mark(tensor) == mark for tensor, mark in self._constants)
+            and not (self.stepped and any(tensor.requires_grad for tensor, _ in self._constants))
+        )
+
+
+def _mark(tensor: torch.Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_inference() else write_count(tensor), memory_of(tensor)

@@ -1,0 +1,246 @@
+"""What backends that read ONNX have in common: the export, the weights by name, and addresses for nodes."""
+
+import ast
+import contextlib
+import importlib.util
+import json
+import logging
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import metadata
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import cattrs
+import torch
+from safetensors import safe_open
+
+import optap
+from optap.runtime import Descriptor, ElementType, Graph
+from optap_plugins.backends.labels import ExportedCall, Label, ModuleCall, exported_calls, label_calls
+
+if TYPE_CHECKING:
+    import onnx
+
+__all__ = ["Labels", "OnnxBackend", "OnnxGraph", "bindable", "require"]
+
+_FORMAT = 1  # of a translation; raise it when their content changes
+_ROOT = "module."
+_REAL = {ElementType.COMPLEX64: ElementType.FLOAT32, ElementType.COMPLEX128: ElementType.FLOAT64}
+
+
+def require(module: str, install: str) -> Any:
+    """Import `module`, or say that ``pip install`` `install` brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise optap.PluginError(
+            f"{module} cannot be imported ({error}). Run: pip install {install}"
+        ) from error
+
+
+@attrs.frozen(kw_only=True)
+class OnnxBackend:
+    """A base for backends that read ONNX. A subclass adds ``compile``, which begins with `load`.
+
+    Options:
+        dynamic_shapes: False compiles one graph with static shapes for each size.
+        weights: A safetensors file that holds the weights which are offline.
+        transform: A function that changes the ``onnx.ModelProto`` in place, or returns another.
+    """
+
+    dynamic_shapes: bool = attrs.field(default=True, validator=attrs.validators.instance_of(bool))
+    weights: str | os.PathLike[str] | None = None
+    transform: "Callable[[onnx.ModelProto], onnx.ModelProto | None] | None" = None
+
+    def __attrs_post_init__(self) -> None:
+        require("onnx", "'optap[onnx]'")
+        # onnxscript takes a second to import, which a start from the cache can do without.
+        if importlib.util.find_spec("onnxscript") is None:
+            raise optap.PluginError("onnxscript is not installed. Run: pip install 'optap[onnx]'")
+
+    @property
+    def translation_key(self) -> str | None:
+        """The same for all subclasses that leave `translate` as it is, so that they share exports."""
+        if type(self).translate is not OnnxBackend.translate:
+            return None
+        return f"onnx {_FORMAT} {metadata.version('onnx')} {metadata.version('onnxscript')}"
+
+    def translate(self, program: torch.export.ExportedProgram) -> bytes:
+        """An ONNX model whose weights are inputs, so that it stays small whatever their size."""
+        from onnxscript import ir
+
+        with _quiet():
+            # Unoptimized: the optimizer folds weights into the graph, and the runtimes do its work anyway.
+            exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+        assert exported is not None
+        assert exported.exported_program is not None
+        model, graph = exported.model, exported.model.graph
+        signature = exported.exported_program.graph_signature
+        model.metadata_props["optap.inputs"] = str(len(graph.inputs))
+        for name in [*signature.parameters, *signature.buffers]:
+            if (value := graph.initializers.pop(name, None)) is not None:
+                value.const_value = None
+                if value.uses() or value.is_graph_output():
+                    graph.inputs.append(value)
+        for node in graph:
+            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
+            node.metadata_props.clear()
+            node.doc_string = scopes[-1]
+        calls = exported_calls(exported.exported_program)
+        model.metadata_props["optap.calls"] = json.dumps(cattrs.unstructure(calls))
+        content: bytes = ir.serde.serialize_model(model).SerializeToString()
+        return content
+
+    def load(self, graph: Graph) -> "OnnxGraph":
+        """The translation, with the sizes that `graph` fixes and the user's transform applied."""
+        import onnx
+
+        assert graph.translation is not None
+        model = onnx.ModelProto.FromString(graph.translation)
+        notes = {entry.key: entry.value for entry in model.metadata_props}
+        count = int(notes["optap.inputs"])
+        shapes = [it.shape for it in bindable(graph.inputs)]
+        plain = all(it.quantization is None for it in graph.inputs)
+        for value, shape in zip(model.graph.input[:count], shapes, strict=True) if plain else ():
+            for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=True):
+                if size >= 0:
+                    dim.dim_value = size
+        del model.metadata_props[:]
+        if self.transform is not None:
+            model = self.transform(model) or model
+        return OnnxGraph(model, count, notes["optap.calls"], self.weights)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter tells of its own deprecations, and of optional packages that the model does not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def bindable(descriptors: Sequence[Descriptor]) -> list[Descriptor]:
+    """One descriptor for each ONNX input or output: quantization apart, and complex numbers as pairs."""
+    found = [part for descriptor in descriptors for part in descriptor.parts()]
+    for index, part in enumerate(found):
+        if part.dtype in _REAL:
+            strides = (*(2 * stride for stride in part.strides), 1)
+            found[index] = attrs.evolve(
+                part, dtype=_REAL[part.dtype], shape=(*part.shape, 2), strides=strides
+            )
+    return found
+
+
+@attrs.frozen(eq=False)
+class OnnxGraph:
+    """An exported model. Its graph's inputs are the `inputs`, and then the weights."""
+
+    model: "onnx.ModelProto"
+    _count: int
+    _calls: str = attrs.field(repr=False)
+    _file: str | os.PathLike[str] | None
+
+    @property
+    def inputs(self) -> list[str]:
+        return [value.name for value in self.model.graph.input[: self._count]]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self.model.graph.output]
+
+    def weights(self, source: Sequence[Descriptor] | torch.nn.Module) -> dict[str, Descriptor]:
+        """For each input that is a weight, its data: contiguous, on the host. Missing ones are an error."""
+        # A module does not tell which of its weights were offline, so there the file comes first.
+        stored_first = isinstance(source, torch.nn.Module)
+        if isinstance(source, torch.nn.Module):
+            named = chain(
+                source.named_parameters(remove_duplicate=False), source.named_buffers(remove_duplicate=False)
+            )
+            source = [Descriptor.of_tensor(tensor, name) for name, tensor in named]
+        given = {weight.name: weight for weight in source}
+        found, missing = {}, []
+        with safe_open(self._file, "pt") if self._file else contextlib.nullcontext() as file:
+            stored = set(file.keys()) if file else set()
+            for value in self.model.graph.input[self._count :]:
+                name = value.name.removeprefix(_ROOT)
+                weight = given.get(name)
+                if file and name in stored and (weight is None or weight.offline or stored_first):
+                    tensor = file.get_tensor(name)
+                    if weight and (tensor.dtype, tensor.shape) != (weight.dtype.torch_dtype, weight.shape):
+                        raise optap.OptapError(
+                            f"The weight {name!r} in {self._file} has another type or shape."
+                        )
+                elif weight is None or weight.offline:
+                    missing.append(name)
+                    continue
+                else:
+                    tensor = weight.to_tensor()
+                found[value.name] = bindable([Descriptor.of_tensor(tensor.cpu().contiguous(), name)])[0]
+        if missing:
+            raise optap.OptapError(
+                f"These weights are missing: {', '.join(missing)}. "
+                "Offline ones must be in the safetensors file that the backend's option `weights` names."
+            )
+        return found
+
+    def label(self, call: ModuleCall) -> "Labels":
+        """Run `call` in PyTorch, to learn the addresses of this graph's nodes."""
+        calls = cattrs.structure(json.loads(self._calls), list[ExportedCall])
+        paired = label_calls(calls, call)
+        by_origin = {node: index for index, each in enumerate(calls) for node in each.nodes}
+        places: dict[str, dict[str, Any]] = {}
+        for node in self.model.graph.node:
+            if (index := by_origin.get(node.doc_string)) is not None:
+                place: dict[str, Any] = {"module": calls[index].module}
+                if index in paired:
+                    place = {"address": paired[index][0].address, "visit": paired[index][0].visit}
+                places |= dict.fromkeys([node.name, *node.output], place)
+        computed = {name for node in self.model.graph.node for name in node.output}
+        results = {name: label for label, name in paired.values() if name is not None and name in computed}
+        return Labels(places, dict(sorted(results.items(), key=lambda item: item[1].order)))
+
+
+@attrs.frozen(eq=False)
+class Labels:
+    """The addresses of a graph's nodes and values."""
+
+    _places: dict[str, dict[str, Any]]
+    _results: dict[str, Label]
+
+    @property
+    def results(self) -> list[str]:
+        """The names of the values that are the results of operators."""
+        return list(self._results)
+
+    def by_address(self, values: Mapping[str, torch.Tensor]) -> dict[tuple[str, int], torch.Tensor]:
+        """The values of `results`, by address and visit, in the order of the calls."""
+        found = {}
+        for name, label in self._results.items():
+            if (value := values.get(name)) is not None:
+                if label.dtype.is_complex:
+                    value = torch.view_as_complex(value)
+                if value.shape == label.shape:
+                    found[label.address, label.visit] = value
+        return found
+
+    def locate(self, *names: str) -> dict[str, Any]:
+        """The ``address`` and ``visit``, or else the ``module``, of the first name that is known.
+
+        Runtimes name the nodes that they make by adding to the name of a node or a value.
+        """
+        for name in names:
+            ends = [len(name), *(match.start() for match in re.finditer(r"[/_.:](?!\d)", name))]
+            for end in sorted(ends, reverse=True):
+                if name[:end] in self._places:
+                    return self._places[name[:end]]
+        return {}

@@ -1,0 +1,261 @@
+"""ONNX Runtime, with inputs and outputs bound by pointer."""
+
+import functools
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy
+import torch
+
+import optap
+from optap.runtime import Cancellation, Descriptor, ElementType, Graph
+from optap_plugins.backends.labels import ModuleCall
+from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxGraph, bindable, require
+
+__all__ = ["OnnxRuntime"]
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_FATAL_ONLY = 4  # errors come as exceptions, and need not be logged as well
+# An empty tensor has no address, and ONNX Runtime refuses a null pointer.
+_NOWHERE = numpy.zeros(8, numpy.int64)
+
+
+def _runtime() -> Any:
+    # Recent builds send usage data from the moment that they load.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = require("onnxruntime", "'optap[onnx]'")
+    runtime.disable_telemetry_events()
+    return runtime
+
+
+def _providers(given: str | Sequence[Provider] | None) -> tuple[Provider, ...] | None:
+    if given is None:
+        return None
+    return (
+        (given,)
+        if isinstance(given, str)
+        else tuple(it if isinstance(it, str) else (it[0], it[1]) for it in given)
+    )
+
+
+def _name(provider: Provider) -> str:
+    return provider if isinstance(provider, str) else provider[0]
+
+
+@attrs.frozen(kw_only=True)
+class OnnxRuntime(OnnxBackend):
+    """Runs the module on ONNX Runtime.
+
+    Options:
+        providers: Execution providers, each a name or (name, options). Default: CUDA for inputs on a GPU,
+            else the CPU.
+        threads: Threads within one operator. Default: as many as torch uses.
+        optimization: How far the graph is optimized: none, basic, extended or all.
+        dynamic_shapes: False compiles one graph with static shapes for each size.
+        weights: A safetensors file that holds the weights which are offline.
+        transform: A function that changes the ``onnx.ModelProto`` in place, or returns another.
+    """
+
+    providers: tuple[Provider, ...] | None = attrs.field(default=None, converter=_providers)
+    threads: int = attrs.field(
+        factory=torch.get_num_threads, validator=[attrs.validators.instance_of(int), attrs.validators.gt(0)]
+    )
+    optimization: str = attrs.field(default="all", validator=attrs.validators.in_(tuple(_LEVELS)))
+
+    def __attrs_post_init__(self) -> None:
+        available = _runtime().get_available_providers()
+        super().__attrs_post_init__()
+        for name in map(_name, self.providers or ()):
+            if name not in available:
+                raise optap.ConfigError(
+                    f"This onnxruntime has no provider {name!r}.{optap.suggest(name, available)}"
+                )
+
+    def compile(self, graph: Graph, weights: Sequence[Descriptor]) -> "_Executable":
+        gpus = [it.device_index for it in graph.inputs if it.memory == "cuda"]
+        default: Provider = (
+            ("CUDAExecutionProvider", {"device_id": gpus[0]}) if gpus else "CPUExecutionProvider"
+        )
+        loaded = self.load(graph)
+        return _Executable(self, self.providers or (default,), loaded, loaded.weights(weights))
+
+
+class _Executable:
+    def __init__(
+        self,
+        backend: OnnxRuntime,
+        providers: Sequence[Provider],
+        graph: OnnxGraph,
+        weights: dict[str, Descriptor],
+    ) -> None:
+        self._backend, self._providers, self._graph = backend, providers, graph
+        self._session = self._open(weights)
+
+    def _open(
+        self, weights: dict[str, Descriptor], exposed: Sequence[str] = (), folder: Path | None = None
+    ) -> "_Session":
+        """A session that also returns the values `exposed`. With `folder`, it writes a profile there."""
+        import onnx
+
+        runtime, backend = _runtime(), self._backend
+        model = onnx.ModelProto()
+        model.CopyFrom(self._graph.model)
+        del model.graph.input[len(self._graph.inputs) :]
+        for name, weight in weights.items():
+            # A placeholder, whose data comes from the options. So no size is too large for the protobuf.
+            tensor = model.graph.initializer.add(name=name, data_type=weight.dtype, dims=weight.shape)
+            if weight.nbytes:
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="weights")
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in exposed)
+
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = backend.threads
+        options.graph_optimization_level = getattr(
+            runtime.GraphOptimizationLevel, _LEVELS[backend.optimization]
+        )
+        options.log_severity_level = _FATAL_ONLY
+        # Threads that spin on after a run take the cores from the PyTorch code that follows.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        filled = {name: weight for name, weight in weights.items() if weight.nbytes}
+        values = [_ort_value(runtime, weight) for weight in filled.values()]
+        if values:
+            options.add_external_initializers(list(filled), values)
+        if folder is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+            options.optimized_model_filepath = str(folder / "optimized.onnx")
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "data"
+            )
+        session = runtime.InferenceSession(
+            model.SerializeToString(), options, providers=list(self._providers), enable_fallback=False
+        )
+        if lost := [name for name in map(_name, self._providers) if name not in session.get_providers()]:
+            raise optap.OptapError(f"onnxruntime could not start the provider {lost[0]}.")
+        return _Session(session, self._graph.inputs, [*self._graph.outputs, *exposed])
+
+    def run(
+        self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, cancel: Cancellation | None
+    ) -> list[Descriptor] | None:
+        return self._session.run(inputs, outputs, cancel)
+
+    def intermediates(
+        self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
+    ) -> tuple[list[Descriptor], dict[tuple[str, int], torch.Tensor]]:
+        labels, finals = self._graph.label(call), self._graph.outputs
+        exposed = [name for name in labels.results if name not in finals]
+        results = self._open(self._graph.weights(call[0]), exposed).run(inputs, None, None) or []
+        values = {name: it.to_tensor() for name, it in zip([*finals, *exposed], results, strict=True)}
+        return results[: len(finals)], labels.by_address(values)
+
+    def profile(
+        self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
+    ) -> tuple[list[Descriptor] | None, list[dict[str, Any]]]:
+        import onnx
+
+        labels = self._graph.label(call)
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._open(self._graph.weights(call[0]), folder=Path(folder))
+            session.run(inputs, outputs, None)  # the first run also plans memory, and is not shown
+            returned = session.run(inputs, outputs, None)
+            recorded = json.loads(Path(session.session.end_profiling()).read_text(encoding="utf-8"))
+            optimized = onnx.load(Path(folder, "optimized.onnx"), load_external_data=False)
+        # A fused node has a new name, but still gives the value of the last operator in it.
+        produces = {node.name: list(node.output) for node in optimized.graph.node}
+        start = max(event["ts"] for event in recorded if event["name"] == "model_run")
+        events = []
+        for event in recorded:
+            if event["ts"] >= start and event["name"].endswith("_kernel_time"):
+                node, details = event["name"].removesuffix("_kernel_time"), event["args"]
+                known = {"node": node, "kernel": details.get("op_name"), "provider": details.get("provider")}
+                place = labels.locate(*produces.get(node, ()), node)
+                events.append({"name": node, "ts": event["ts"], "dur": event["dur"], "args": known | place})
+        return returned, events
+
+
+def _ort_value(runtime: Any, weight: Descriptor) -> Any:
+    # NumPy has no bfloat16 or float8, so the data goes as integers of its size, with the ONNX type.
+    tensor = weight.to_tensor()
+    same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    return runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        tensor.view(same_size).numpy(), int(weight.dtype)
+    )
+
+
+@functools.cache
+def _device(memory: str, index: int) -> Any:
+    return _runtime().OrtDevice.make(memory, index)._get_c_device()
+
+
+class _Session:
+    """Binds through the objects under onnxruntime's Python wrappers, which would triple the cost of a call."""
+
+    def __init__(self, session: Any, inputs: list[str], outputs: list[str]) -> None:
+        self.session, self._inputs, self._outputs = session, inputs, outputs
+        self._native = session._sess
+        self._local = threading.local()
+        self._new_options = _runtime().RunOptions
+        self._options = self._run_options()
+        self._is_plain: bool | None = None
+
+    def _run_options(self) -> Any:
+        options = self._new_options()
+        options.log_severity_level = _FATAL_ONLY
+        return options
+
+    def run(
+        self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, cancel: Cancellation | None
+    ) -> list[Descriptor] | None:
+        if not self._is_plain:
+            flat = bindable(inputs), bindable(outputs or ())
+            self._is_plain = outputs is not None and flat == (list(inputs), list(outputs))
+            inputs, outputs = flat[0], None if outputs is None else flat[1]
+        # What the runtime allocates stays in its binding, so only one with our own buffers is used again.
+        binding = getattr(self._local, "binding", None) if outputs is not None else None
+        if binding is None:
+            binding = self.session.io_binding()._iobinding
+            if outputs is not None:
+                self._local.binding = binding
+        for name, it in zip(self._inputs, inputs):  # noqa: B905
+            if it.memory != "cpu":
+                torch.accelerator.current_stream(it.device).synchronize()
+            pointer = it.pointer or _NOWHERE.ctypes.data
+            binding.bind_input(name, _device(it.memory, it.device_index), int(it.dtype), it.shape, pointer)
+        if outputs is None:
+            for name in self._outputs:
+                binding.bind_output(name, _device("cpu", 0))
+        else:
+            for name, it in zip(self._outputs, outputs):  # noqa: B905
+                pointer = it.pointer or _NOWHERE.ctypes.data
+                binding.bind_output(
+                    name, _device(it.memory, it.device_index), int(it.dtype), it.shape, pointer
+                )
+        options = self._options
+        if cancel is not None:
+            options = self._run_options()
+            cancel.on_cancel(functools.partial(setattr, options, "terminate", True))
+        self._native.run_with_iobinding(binding, options)
+        return [_copied(value) for value in binding.get_outputs()] if outputs is None else None
+
+
+def _copied(value: Any) -> Descriptor:
+    element = ElementType(value.element_type())
+    copy = torch.empty(value.shape(), dtype=element.torch_dtype, device="cpu")
+    if copy.numel():
+        copy.copy_(
+            Descriptor("", element, tuple(copy.shape), copy.stride(), value.data_ptr(), value).to_tensor()
+        )
+    return Descriptor.of_tensor(copy)
