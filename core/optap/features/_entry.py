@@ -86,7 +86,7 @@ class Running:
             return True
         ask = getattr(self.feature, f"{kind}_enabled", None)
         answers = self._answers.setdefault(module, {})
-        key = (kind, site.address, site.tensor, site.gemm)
+        key = (kind, site.address, site.tensor, site.gemm, site.inputs, site.visit)
         known = answers.get(key)
         if known is None or site.step >= known[1]:
             known = answers[key] = (True, math.inf) if ask is None else self._read(ask(site, site.step), site)

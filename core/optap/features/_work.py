@@ -111,6 +111,8 @@ class Work:
         for job in jobs:
             if job.entry.accepts("modify_tensor", value):
                 site = self.site(job, index, recomputing, weight)
+                if value is not given:  # what an earlier modifier made is no cast or view of the parameter
+                    site.parameter = None
                 result = self._call(job.entry.feature.modify_tensor, site, value)
                 if not isinstance(result, torch.Tensor) or _kind(result) != _kind(value):
                     raise PluginError(

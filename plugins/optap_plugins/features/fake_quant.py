@@ -10,6 +10,7 @@ from optap_plugins.features.format_states import FormatStates
 from optap_plugins.features.site_format import (
     EXEMPT,
     IN_USE,
+    IN_USE_GEMM,
     INPUTS,
     UNROUNDED,
     FormatSpec,
@@ -50,10 +51,11 @@ class FakeQuant:
     def annotate(self, site: "Site") -> None:
         if self._takes(site) and not site.notes.get(EXEMPT):
             site.notes[IN_USE] = self._states.at(site)
+            site.notes[IN_USE_GEMM] = site.gemm
 
-    def modify_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
-        # An exemption has a schedule of its own, so the answer holds for one step.
-        return not site.notes.get(EXEMPT) if self._takes(site) else (False, None)
+    def modify_tensor_enabled(self, site: "Site", step: int) -> bool:
+        # For one step only: an exemption has its own schedule, and a later branch may bring a GEMM.
+        return self._takes(site) and not site.notes.get(EXEMPT)
 
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         format = self._states.at(site)

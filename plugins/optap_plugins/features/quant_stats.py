@@ -64,17 +64,13 @@ class QuantStats:
         if not self.formats and site.tensor in _RESULTS:
             site.notes.setdefault(UNROUNDED, []).append(self._before)
 
-    def inspect_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
+    def inspect_tensor_enabled(self, site: "Site", step: int) -> bool:
         tries = bool(self._tried) and (self.all_ops or is_quantized_by_default(site))
-        return (tries, None) if tries or self.formats else IN_USE in site.notes
-
-    def accepts(self, tensor: torch.Tensor) -> bool:
-        dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
-        return dense and tensor.is_floating_point() and tensor.numel() > 0
+        return tries or (not self.formats and IN_USE in site.notes)
 
     def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
         unrounded = vars(self._before).pop(f"{site.address} {site.tensor} {site.index}", None)
-        if site.repeated:
+        if site.repeated or not tensor.is_floating_point():
             return
         if self.formats:
             formats = {f"{label}.": states.at(site) for label, states in self._tried.items()}

@@ -18,6 +18,8 @@ FormatSpec: TypeAlias = str | dict[str, Any]
 
 IN_USE = "format"
 """The note that holds the `SiteFormat` of ``fake_quant``. It is absent where the site is exempt."""
+IN_USE_GEMM = "format_gemm"
+"""The GEMM in which it is applied, which an inspector's site may leave unnamed."""
 EXEMPT = "keep_precision"
 """The note that ``keep_precision`` sets."""
 
@@ -85,7 +87,13 @@ class SiteFormat:
         return format.encode(arrange(site, tensor.detach())) if hasattr(format, "encode") else None
 
     def _seeded(self, site: "Site") -> Any:
-        return self.format.seeded(site.seed) if self.is_random else self.format  # type: ignore[attr-defined]
+        format: Any = self.format
+        if not self.is_random:
+            return format
+        # An inspector gets the draws of the modifier.
+        as_applied = copy.copy(site)
+        as_applied.gemm = site.notes.get(IN_USE_GEMM, site.gemm)
+        return format.seeded(as_applied.seed)
 
 
 def format_in_use(site: "Site") -> SiteFormat | None:
@@ -98,7 +106,7 @@ def axis_order(site: "Site", tensor: torch.Tensor) -> list[int] | None:
     """The tensor's axes with the summed ones last, or None if the last axis is the one already."""
     if not site.summed_axes or not tensor.dim():
         return None
-    summed = sorted(axis % tensor.dim() for axis in site.summed_axes)
+    summed = [axis % tensor.dim() for axis in site.summed_axes]
     if summed == [tensor.dim() - 1]:
         return None
     return [axis for axis in range(tensor.dim()) if axis not in summed] + summed

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import optap.features
+from optap.features import version_of
 
 if TYPE_CHECKING:
     from optap.features import Site
@@ -40,13 +40,15 @@ class WeightCache:
         identity = None if parameter is None or not self.budget else _identity(parameter, tensor)
         if parameter is None or identity is None:
             return compute()
-        key, sample = (site.model, site.address, site.gemm), _sample(tensor)
+        key, sample = (site.address, site.gemm), _sample(tensor)
         kept = self._kept.get(key)
         same = kept is not None and kept.parameter() is parameter and kept.identity == identity
         if kept and same and (sample is None or kept.sample is None or torch.equal(sample, kept.sample)):
             return kept.result
+        random_state = _random_state(tensor.device)
         result = compute()
-        if _pointer(result):
+        # Skipping a format's draws would shift those of a dropout that checkpointing recomputes.
+        if _pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
             self._keep(
                 key,
                 _Kept(weakref.ref(parameter), identity, None if sample is None else sample.clone(), result),
@@ -82,6 +84,11 @@ class WeightCache:
         return weakref.finalize(self, register_optimizer_step_post_hook(forget).remove)
 
 
+def _random_state(device: torch.device) -> torch.Tensor:
+    state_of = getattr(torch.get_device_module(device), "get_rng_state", None)
+    return torch.get_rng_state() if state_of is None else state_of(device)
+
+
 def _pointer(tensor: torch.Tensor) -> int:
     """The address of a plain tensor's storage; 0 for a meta tensor, a subclass or a wrapper of torch.func."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -100,12 +107,11 @@ def _identity(parameter: torch.Tensor, tensor: torch.Tensor) -> Hashable | None:
     if here != home:
         # A cast of a part, such as one expert of many, does not show which part it was.
         is_cast = tensor.dtype != parameter.dtype or tensor.device != parameter.device
-        if not is_cast or tensor.numel() != parameter.numel():
+        if not is_cast or tensor.numel() != parameter.numel() or version_of(tensor):
             return None
     place = (parameter.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
     # Autograd cannot save a tensor that was made in inference mode.
-    version = optap.features.version_of(parameter)
-    return version, place, tensor.dtype, tensor.device, torch.is_inference_mode_enabled()
+    return version_of(parameter), place, tensor.dtype, tensor.device, torch.is_inference_mode_enabled()
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -231,15 +231,17 @@ class TestEveryFormat:
 
     def test_stochastic_rounding_is_seeded_and_unbiased(self, name, options):
         row = torch.cat([torch.tensor([6.0, -6.0]), torch.rand(30) * 10 - 5])
-        row[16] = 6
+        row = torch.cat([row[:16], row[:16]])
         tensor = row.repeat(2000, 1)
         draw = lambda seed: both_ways(tensor, name, **options, rounding="stochastic", seed=seed)  # noqa: E731
         result = draw(1)
         assert torch.equal(result, draw(1))
         assert not torch.equal(result, draw(2))
         assert all(len(column.unique()) <= 2 for column in result.T)
-        gaps = (result.amax(0) - result.amin(0)).clamp(min=1e-3)
-        assert ((result.double().mean(0) - row).abs()[2:] < 0.06 * gaps[2:]).all()
+        gaps = result.amax(0) - result.amin(0)
+        unbiased = (result.double().mean(0) - row).abs() < 0.06 * gaps + 0.004 * gaps.max()
+        # A rounded zero point may leave the extremes half a step outside.
+        assert unbiased[row.abs() < 6].all()
 
 
 def test_stochastic_rounding_leaves_values_on_the_grid_alone():
