@@ -25,6 +25,7 @@ from optap_plugins.cli.autotap import heap
 from optap_plugins.cli.autotap.clock import Clock, StepOn
 from optap_plugins.cli.autotap.roster import Model, Roster
 
+_LIBRARIES = ("torch.", "optap.")
 _WATCHED = 8  # weights of a model, whose gradients show that a backward has run
 
 
@@ -36,6 +37,12 @@ def _in_data_parallel(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code.co_filename != nn.parallel.parallel_apply.__code__.co_filename:
         frame = frame.f_back
     return frame is not None
+
+
+def _call_site(frame: FrameType | None) -> object:
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
 class Follower:
@@ -104,8 +111,7 @@ class Follower:
         with self._lock:
             self._thread.is_busy = True
             try:
-                with optap.untraced():
-                    handler(*args)
+                handler(*args)
             finally:
                 self._thread.is_busy = False
 
@@ -115,7 +121,7 @@ class Follower:
             return
         module = self.roster.stand_in(module)
         if (model := self.roster.known(module)) is None:
-            model = self.roster.enrol(module)
+            model = self.roster.enrol(module, _call_site(caller))
             if model.has_weights or not self.roster.names:
                 self.clock.look_around()
             module = self.roster.stand_in(module)
@@ -145,7 +151,7 @@ class Follower:
         while frame is not None:
             code = frame.f_code
             is_method = code.co_argcount and code.co_varnames[0] == "self"
-            if is_method and not frame.f_globals.get("__name__", "").startswith(("torch.", "optap.")):
+            if is_method and not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module) and self.roster.known(owner) is model:
                     return frame

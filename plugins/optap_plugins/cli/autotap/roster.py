@@ -1,5 +1,6 @@
 """Which model a called module belongs to, what that model is named, and when the tap lets go of it."""
 
+import gc
 import itertools
 import weakref
 from collections import Counter
@@ -12,6 +13,7 @@ from optap_plugins.cli.autotap import heap
 
 _WRAPPERS = ("torch.nn.parallel.", "torch.distributed.", "torch._dynamo.")  # the packages of their classes
 _LOOKS = 4  # for the owner of a class that never had one: a loss may be made afresh on every step
+_RETURNS = 2
 _WAITING = 32  # models of one class that are kept for a backward that may never come
 
 
@@ -24,9 +26,17 @@ class Model:
     """The class inside any wrappers."""
     reference: "weakref.ref[nn.Module]"
     has_weights: bool
+    site: object
+    """The line that first called it."""
     is_tapped: bool = False
     awaits_backward: bool = False
+    returns: int = 0
     members: list[int] = attrs.Factory(list)
+
+    @property
+    def may_be_dropped(self) -> bool:
+        """One that keeps coming back is not worth letting go again."""
+        return self.is_tapped and not self.awaits_backward and self.returns < _RETURNS
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -63,17 +73,17 @@ class Roster:
         layers = list(module.children()) if is_new else []
         return layers[0] if layers and all(map(self.known, layers)) else module
 
-    def enrol(self, module: nn.Module) -> Model:
+    def enrol(self, module: nn.Module, site: object = None) -> Model:
         """Find the model of a module that is not known yet."""
         root = self._owner(module)
-        model = self.known(root) or self._new_model(root)
+        model = self.known(root) or self._new_model(root, site)
         for member in root.modules():
             if self.known(member) is None:
                 self._members[id(member)] = weakref.ref(member), model
                 model.members.append(id(member))
         return model
 
-    def _new_model(self, root: nn.Module) -> Model:
+    def _new_model(self, root: nn.Module, site: object) -> Model:
         inner, name = unwrapped(root), None
         # A model that ran alone may since have been wrapped, or become part of a larger one.
         for member in root.modules():
@@ -81,9 +91,10 @@ class Roster:
                 name = old.name if unwrapped(member) is inner else name
                 self.release(old)
                 self._forget(old)
-        self._make_room(type(inner))
         has_weights = next(root.parameters(), None) is not None
-        model = Model(name or self._new_name(inner, has_weights), type(inner), weakref.ref(root), has_weights)
+        self._make_room(type(inner), has_weights, site)
+        name = name or self._new_name(inner, has_weights)
+        model = Model(name, type(inner), weakref.ref(root), has_weights, site)
         self._models.append(model)
         return model
 
@@ -91,6 +102,7 @@ class Roster:
         if not model.is_tapped and (module := model.reference()) is not None:
             self._tap.add(module, model.name)
             model.is_tapped = True
+            model.returns += model.name in self.names
             self.names[model.name] = None
 
     def release(self, model: Model) -> None:
@@ -100,9 +112,10 @@ class Roster:
 
     def release_idle(self) -> None:
         """Let the script free the models that it has dropped."""
-        for model in self._models:
-            if model.has_weights and not model.awaits_backward:
+        if idle := [model for model in self._models if model.has_weights and model.may_be_dropped]:
+            for model in idle:
                 self.release(model)
+            gc.collect()  # what the tap knew of a model holds it in cycles
 
     def settle(self) -> None:
         """No backward is to come for the calls so far."""
@@ -122,12 +135,15 @@ class Roster:
         self._looks[kind] += owner is module
         return owner
 
-    def _make_room(self, kind: type) -> None:
+    def _make_room(self, kind: type, has_weights: bool, site: object) -> None:
         """A new model is often the successor of one of its class, which only the tap still holds."""
-        rivals = [model for model in self._models if model.kind is kind and model.is_tapped]
+        rivals = [m for m in self._models if m.kind is kind and (has_weights or m.site == site)]
         for age, model in enumerate(reversed(rivals)):
-            if not model.awaits_backward or age >= _WAITING:
+            if has_weights and (model.may_be_dropped or age >= _WAITING):
                 self.release(model)
+            elif not has_weights and (not model.awaits_backward or age >= _WAITING):
+                self.release(model)
+                self._forget(model)  # which frees its name
         for model in [model for model in self._models if model.reference() is None]:
             self._forget(model)
 
@@ -139,7 +155,7 @@ class Roster:
 
     def _new_name(self, module: nn.Module, has_weights: bool) -> str:
         # Other weights make another model. A module without any takes over the name of its predecessor.
-        taken = {model.name for model in self._models} | (self.names.keys() if has_weights else set())
+        taken = {model.name for model in self._models}.union(self.names if has_weights else ())
         base = type(module).__name__
         names = itertools.chain([base], (f"{base}#{n}" for n in itertools.count(2)))
         return next(name for name in names if name not in taken)
