@@ -342,3 +342,28 @@ def size_conditions(size: torch.SymInt) -> list[Any]:
     """What an export assumed of the sizes that `size` was traced with, as sympy expressions."""
     environment = size.node.shape_env
     return [environment.replace(guard.expr) for guard in environment.guards]
+
+
+# Distributed
+
+
+def fsdp_meshes(module: nn.Module) -> list[Any]:
+    """The meshes over which ``fully_shard`` has spread this module's parameters."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state: Any = module._get_fsdp_state()  # type: ignore[operator]
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group.mesh_info.mesh for group in groups if group is not None]
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """What this rank holds of a DTensor, outside autograd."""
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor, if this is the pending result of a functional collective."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.wait() if pending else tensor  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from optap.features._feature_tap import FeatureTap
 from optap.features._json import to_json
 from optap.features._recorder import Sink
 from optap.features._run_folder import RunFolder
+from optap.features._shards import Shard, local_part
 from optap.features._site import GEMMS, TENSORS, Answer, Feature, Partial, Site
 
 __all__ = [
@@ -21,10 +22,12 @@ __all__ = [
     "FeatureTap",
     "Partial",
     "RunFolder",
+    "Shard",
     "Sink",
     "Site",
     "config_schema",
     "load_config",
+    "local_part",
     "to_json",
     "version_of",
 ]

@@ -10,7 +10,8 @@ import torch
 from optap import _torch
 from optap._errors import PluginError, suggest
 from optap.features._config import Entry
-from optap.features._ledger import Key, Ledger
+from optap.features._ledger import Ledger
+from optap.features._parcel import Key
 from optap.features._site import TENSORS, Partial, Site
 from optap.tracing._index import ModuleIndex
 
@@ -33,6 +34,10 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _is_float(tensor: torch.Tensor) -> bool:
     # torch has next to no arithmetic on its 8-bit floats.
     return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _is_partial(site: Site) -> bool | None:
+    return True if site.shard is not None and site.shard.partial else None
 
 
 class Running:
@@ -135,11 +140,11 @@ class Running:
     def record(self, site: Site, values: Mapping[str, Any]) -> None:
         self.fired = True
         if not site.recomputing:
-            rest = site.tensor, site.gemm, site.visit or None, site.index or None
+            rest = site.tensor, site.gemm, site.visit or None, site.index or None, _is_partial(site)
             self.ledger.record(self.key(site.step, site.address, *rest), values)
 
     def accumulate(self, site: Site, partial: Partial) -> None:
         self.fired = True
         if not (site.recomputing or site.repeated):
-            key = self.key(site.step, site.address, site.tensor, site.gemm)
-            self.ledger.accumulate(key, partial, site._weight)
+            key = self.key(site.step, site.address, site.tensor, site.gemm, None, None, _is_partial(site))
+            self.ledger.accumulate(key, partial, site._weight, site._copies)

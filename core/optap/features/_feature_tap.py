@@ -55,6 +55,11 @@ class FeatureTap:
         return self._entry.folder
 
     @property
+    def rank(self) -> int | None:
+        """This process's global rank, in a job that has several."""
+        return self._entry.ledger.rank
+
+    @property
     def current_step(self) -> int:
         return self._tracer.step
 

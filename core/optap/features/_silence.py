@@ -1,9 +1,12 @@
 """A config that selects nothing is never silent: what came to nothing, across all of a tap's models."""
 
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 from optap.features._config import Config
 from optap.features._tapped import Tapped
+
+Outcome: TypeAlias = tuple[Any, ...]  # hashable, so that those of many ranks collapse
 
 
 class Silence:
@@ -29,6 +32,27 @@ class Silence:
         self._due |= {entry.index for entry in tapped.entries if entry.was_due}
         self._declined |= {entry.index for entry in tapped.entries if entry.declined}
         self._fired |= {entry.index for entry in tapped.entries if entry.fired}
+
+    def unmatched(self) -> list[tuple[int, str | None]]:
+        return list(self._unmatched or ())
+
+    def outcome(self) -> Outcome:
+        unmatched = None if self._unmatched is None else frozenset(self._unmatched)
+        return unmatched, self._has_run, *(frozenset(s) for s in (self._due, self._declined, self._fired))
+
+    def add(self, outcome: Outcome) -> None:
+        """Count in what happened on another rank."""
+        unmatched, has_run, due, declined, fired = outcome
+        if unmatched is not None:
+            self._unmatched = {key: said for key, said in (self._unmatched or {}).items() if key in unmatched}
+        self._has_run |= has_run
+        self._due |= due
+        self._declined |= declined
+        self._fired |= fired
+
+    def forgive(self) -> None:
+        """What matches nothing here has matched on another rank."""
+        self._unmatched = self._unmatched and {}
 
     def errors(self) -> str:
         """The selectors that matched a module in no model."""

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 import attrs
 import torch
 
+from optap.features._copies import Copies
+from optap.features._shards import Shard
 from optap.tracing._call import seed_of
 
 if TYPE_CHECKING:
@@ -49,13 +51,19 @@ class Feature(Protocol):
         """A bool holds for this step, ``(answer, n)`` until step n, ``(answer, None)`` for good."""
 
     def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
-        """Look at a detached tensor. It may change later: clone what you keep."""
+        """Look at a detached tensor. It may change later: clone what you keep.
+
+        Of a DTensor it is this rank's part, as a plain tensor; ``site.shard`` tells which.
+        """
 
     def modify_tensor_enabled(self, site: "Site", step: int) -> Answer:
         """As `inspect_tensor_enabled`."""
 
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
-        """Return the tensor to use instead, of the same shape and dtype. Leave `tensor` as it is."""
+        """Return the tensor to use instead, of the same shape and dtype. Leave `tensor` as it is.
+
+        A DTensor comes as it is, so that its operators mean what they do on the whole tensor.
+        """
 
     def attach(self, tap: "FeatureTap") -> None:
         """Add hooks on whole calls."""
@@ -106,6 +114,9 @@ class Site:
     _entry: "Running" = attrs.field(repr=False)
     _forward: int = attrs.field(repr=False)
     _weight: object = attrs.field(repr=False)  # tells weights apart, so that each counts once
+    shard: Shard | None = None
+    """For a DTensor of which this rank holds only a part. None until there is a tensor to look at."""
+    _copies: Copies | None = attrs.field(default=None, repr=False)
 
     @property
     def entry(self) -> int:
@@ -123,9 +134,18 @@ class Site:
         return self._entry.folder
 
     @property
+    def rank(self) -> int | None:
+        """This process's global rank, in a job that has several."""
+        return self._entry.ledger.rank
+
+    @property
     def seed(self) -> int:
-        """A seed that differs by step, micro-batch, address, visit and tensor, and survives recomputation."""
-        return seed_of(self.step, self._forward, self.address, self.visit, self.tensor, self.gemm, self.index)
+        """A seed that differs by step, micro-batch, address, visit and tensor, and survives recomputation.
+
+        It is the same on all ranks, so that replicas stay alike, but for the shards of a DTensor.
+        """
+        parts = (self.step, self._forward, self.address, self.visit, self.tensor, self.gemm, self.index)
+        return seed_of(*parts) if self.shard is None else seed_of(*parts, self.shard.offset)
 
     def record(self, **values: Any) -> None:
         """Write one record. Tensors among the values are read back when the step ends."""

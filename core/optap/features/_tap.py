@@ -1,19 +1,19 @@
 """`attach`, and the `Tap` that it returns."""
 
 import contextlib
-import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 from torch import nn
 
 from optap._errors import ConfigError, OptapError
 from optap._log import warn
+from optap.features._books import Folder, books_for
 from optap.features._config_reader import ConfigSource, load_config
-from optap.features._ledger import Ledger
-from optap.features._recorder import Recorder
+from optap.features._ranks import Group
 from optap.features._silence import Silence
 from optap.features._tapped import Tapped
 from optap.tracing import Call, Handle, Run, Selector, untraced
@@ -22,11 +22,14 @@ from optap.tracing._rules import Rules
 from optap.tracing._selectors import SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
 
-Folder: TypeAlias = str | os.PathLike[str] | None
-
 
 def attach(
-    model: nn.Module, config: ConfigSource = None, *, out: Folder = None, resume: bool = False
+    model: nn.Module,
+    config: ConfigSource = None,
+    *,
+    out: Folder = None,
+    resume: bool = False,
+    group: Group = None,
 ) -> "Tap":
     """Tap `model` until the returned `Tap` is detached, or its ``with`` block ends.
 
@@ -35,8 +38,14 @@ def attach(
         config: The path of a YAML or TOML file, or the same as a mapping.
         out: The run folder to write.
         resume: Continue the run that is in `out`, and its step count.
+        group: The ranks whose results are merged, all of which must attach: a process group or a device
+            mesh. Default: the whole job. With False, the tap keeps to its own rank.
     """
-    return Tap(config, out=out, resume=resume, _model=model)
+    return Tap(config, out=out, resume=resume, group=group, _model=model)
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 def _run_all(actions: Iterable[Callable[[], object]]) -> None:
@@ -54,30 +63,31 @@ class Tap:
     """
 
     def __init__(
-        self, config: ConfigSource = None, *, out: Folder = None, resume: bool = False, _model: Any = ...
+        self,
+        config: ConfigSource = None,
+        *,
+        out: Folder = None,
+        resume: bool = False,
+        group: Group = None,
+        _model: Any = ...,
     ) -> None:
         self._config = load_config(config)
         with self._config.plugin_scope():
             self._rules = Rules(self._config.rules)
-        self._ledger = Ledger()
+        self._books = books_for(self._config, group, out)
         self._silence = Silence(self._config)
         self._models: dict[str | None, Tapped] = {}
         self._hooks: dict[Handle, tuple[Selector, list[tuple[Tracer, Hook]]]] = {}
-        self._sources: list[dict[str, Any]] = []
         self._states: dict[str, Any] = {}  # loaded, for models that are not there yet
         self._attached = True
-        first = None
-        if _model is not ...:  # checked first, so that a mistake leaves no run folder behind
-            first = self._prepare(_model, None)
-            if errors := self._silence.errors():
-                raise ConfigError(errors)
-        self._recorder = Recorder(self._config, out, resume)
-        self._step = self._recorder.first_step
+        first = None if _model is ... else self._prepare(_model, None)
+        self._books.open(out, resume, self._silence)
+        self._step = self._books.first_step
         if first is not None:
             try:
                 self._open(first, None)
             except BaseException:
-                self._recorder.close()
+                self._books.close(None)
                 raise
 
     # Models
@@ -106,12 +116,12 @@ class Tap:
         raise OptapError(f"This tap does not have this {type(model).__name__}.")
 
     def _prepare(self, model: nn.Module, name: str | None) -> Tapped:
-        sources = self._sources
+        sources = self._books.operators
 
         def on_first_call(call: Call) -> None:
             sources.append({"model": name, "address": call.address, "source": call.source})
 
-        tapped = Tapped(model, name, self._config, self._rules, self._ledger, on_first_call)
+        tapped = Tapped(model, name, self._config, self._rules, self._books.ledger, on_first_call)
         self._silence.note_selectors(tapped)
         return tapped
 
@@ -178,12 +188,17 @@ class Tap:
     @property
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._recorder.folder
+        return self._books.folder
+
+    @property
+    def rank(self) -> int | None:
+        """This process's global rank, in a job that has several."""
+        return self._books.ledger.rank
 
     @property
     def records(self) -> list[dict[str, Any]]:
         """The latest records of finished steps. `read_records` gives all of a run folder's."""
-        return list(self._recorder.recent)
+        return self._books.records()
 
     def step(self) -> None:
         """End the current step: merge and write its records, and plan the next."""
@@ -200,36 +215,34 @@ class Tap:
 
     def _end_step(self) -> None:
         actions = [action for tapped in self._models.values() for action in tapped.end_step(self._step)]
-        if actions or self._ledger:
+        if actions or self._books.ledger:
             with untraced():
                 _run_all([*actions, self._write])
         else:
             self._write()
 
     def _write(self) -> None:
-        if self._sources:
-            self._recorder.describe(self._sources)
-            self._sources.clear()
-        self._recorder.write(self._step, self._ledger.settle())
+        self._books.end_step(self._step)
 
     def detach(self) -> None:
         """End an unfinished step, and leave the models exactly as they were. A second call does nothing."""
-        self._detach(quiet=False)
+        self._detach(quiet=False, failing=_is_failure(sys.exception()))  # as in a ``finally``
 
-    def _detach(self, quiet: bool) -> None:
+    def _detach(self, *, quiet: bool, failing: bool) -> None:
         if not self._attached:
             return
         self._attached = False
         models, hooks = list(self._models.values()), list(self._hooks.values())
-        unfinished = self._ledger or any(tapped.tracer.forwards for tapped in models)
+        unfinished = self._books.ledger or any(tapped.tracer.forwards for tapped in models)
         try:
-            closing = [*(partial(self._close, tapped) for tapped in models), self._recorder.close]
+            closing = [partial(self._close, tapped) for tapped in models]
+            closing.append(partial(self._books.close, None if failing else self._silence))
             _run_all([self._end_step, *closing] if unfinished else closing)
         finally:
             self._hooks.clear()
         if quiet:
             return
-        for message in self._silence.warnings():
+        for message in self._silence.warnings() if self._books.reports else ():
             warn(message)
         for selector, pairs in hooks:
             if any(tracer.has_run for tracer, _ in pairs) and not any(hook.fired for _, hook in pairs):
@@ -237,7 +250,7 @@ class Tap:
                 warn(
                     f"The hook on {texts} never fired: no operator that ran matched. `optap ops` lists them."
                 )
-        if errors := self._silence.errors():
+        if self._books.reports and (errors := self._silence.errors()):
             raise ConfigError(errors)
 
     def _check_attached(self) -> None:
@@ -247,8 +260,9 @@ class Tap:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._detach(quiet=kind is not None)  # after an error, that things never fired is no news
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        # After an error, that things never fired is no news.
+        self._detach(quiet=kind is not None, failing=_is_failure(error))
 
     # Checkpoints
 

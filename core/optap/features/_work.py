@@ -11,8 +11,15 @@ from optap import _torch
 from optap._errors import OptapError, PluginError
 from optap.features._entry import Running
 from optap.features._layout import Layout, Place
+from optap.features._shards import local_part, shard_of
 from optap.features._site import Site
 from optap.tracing import Call
+
+_PARTIAL = (
+    "The {} of {} is a Partial DTensor: each rank holds one term of a sum that is still to come, and optap "
+    "gathers no tensor. Records of such tensors describe the terms, and say `partial: true`. "
+    "For the sum, select the operator that takes it next."
+)
 
 
 @attrs.frozen
@@ -43,6 +50,7 @@ class Work:
         self._where = (call.address, call.module, call.op, call.visit, call.step)
         self._forward = call.forward
         self._parameter = parameter
+        self._tracer = call._scope.forward.tracer
 
     def site(self, job: Job, index: int = 0, recomputing: bool = False, weight: object = None) -> Site:
         layout, entry = self.jobs.layout, job.entry
@@ -86,12 +94,19 @@ class Work:
                 tensor = _torch.untransformed(tensor)
             if _torch.any_autocast() and torch.amp.is_autocast_available(tensor.device.type):
                 stack.enter_context(torch.autocast(tensor.device.type, enabled=False))
-            tensor = tensor.detach()
+            copies = jobs[0].entry.ledger.copies(self._tracer.model, name, tensor)
+            if copies is not None:
+                stack.callback(copies.release)
+            tensor, shard = local_part(tensor)
+            if shard is not None and shard.partial:
+                self._tracer.notify("partial", _PARTIAL.format(name, self.address))
             weight = self._identity(name, tensor)
             for job in jobs:
                 entry = job.entry
                 if not entry.closed and entry.accepts("inspect_tensor", tensor):
-                    self._call(entry.feature.inspect_tensor, self.site(job, index, False, weight), tensor)
+                    site = self.site(job, index, False, weight)
+                    site.shard, site._copies = shard, copies
+                    self._call(entry.feature.inspect_tensor, site, tensor)
 
     def modify(
         self,
@@ -113,7 +128,11 @@ class Work:
                 site = self.site(job, index, recomputing, weight)
                 if value is not given:  # what an earlier modifier made is no cast or view of the parameter
                     site.parameter = None
+                site.shard = shard_of(value)
+                site._copies = copies = job.entry.ledger.copies(self._tracer.model, place[0], value)
                 result = self._call(job.entry.feature.modify_tensor, site, value)
+                if copies is not None:
+                    copies.release()
                 if not isinstance(result, torch.Tensor) or _kind(result) != _kind(value):
                     raise PluginError(
                         f"{job.entry.entry.use}.modify_tensor was given {_kind(value)} as the {job.tensor} "

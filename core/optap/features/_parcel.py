@@ -1,0 +1,86 @@
+"""What one or more ranks found in a step, on its way to the rank that writes it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from optap._errors import PluginError
+from optap.features._host import plain
+from optap.features._shards import Peers
+from optap.features._site import Partial
+
+
+class Key(NamedTuple):
+    """The fields of a record beside its values, in their order. None is left out."""
+
+    step: int
+    feature: str
+    entry: int
+    model: str | None
+    address: str
+    tensor: str | None = None
+    gemm: str | None = None
+    visit: int | None = None
+    output: int | None = None
+    partial: bool | None = None
+
+    def record(self, values: Mapping[str, Any], **more: int) -> dict[str, Any]:
+        if not isinstance(values, Mapping):
+            raise PluginError(f"{self.feature}: a partial's result() must be a mapping, not {values!r}.")
+        fields = {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
+        return {**fields, **more, "values": plain(dict(values))}
+
+
+Label: TypeAlias = tuple[Peers | None, object] | None
+"""Partials with the same label are copies: the ranks that may have one, and what it is. None adds up."""
+
+
+def merged(earlier: Partial | None, partial: Partial) -> Partial:
+    if earlier is None:
+        return partial
+    result = earlier.merge(partial)
+    return earlier if result is None else result  # merge() may work in place
+
+
+@attrs.define(eq=False)
+class Parcel:
+    step: int
+    ranks: set[int] = attrs.Factory(set)
+    """Those that took this step."""
+    records: list[dict[str, Any]] = attrs.Factory(list)
+    partials: dict[tuple[Key, type], dict[Label, Partial]] = attrs.Factory(dict)
+    operators: dict[tuple[str | None, str], dict[str, Any]] = attrs.Factory(dict)
+    """Those that ran for the first time."""
+
+    def add(self, other: "Parcel") -> None:
+        self.step = max(self.step, other.step)
+        self.ranks |= other.ranks
+        self.records += other.records
+        for name, operator in other.operators.items():
+            self.operators.setdefault(name, operator)
+        for site, theirs in other.partials.items():
+            ours = self.partials.setdefault(site, {})
+            for label, partial in theirs.items():
+                if label is None:
+                    ours[None] = merged(ours.get(None), partial)
+                else:
+                    ours.setdefault(label, partial)
+
+    def compact(self) -> None:
+        """Add up the partials of which no further copy can come, so that a parcel does not grow."""
+        for pieces in self.partials.values():
+            for label in list(pieces):
+                if label is not None and label[0] is not None and self.ranks.issuperset(label[0]):
+                    pieces[None] = merged(pieces.get(None), pieces.pop(label))
+
+    def results(self, **more: int) -> list[dict[str, Any]]:
+        """A record for each site that has partials."""
+        records = []
+        for (key, _), pieces in self.partials.items():
+            total, *rest = pieces.values()
+            for partial in rest:
+                total = merged(total, partial)
+            if result := total.result():
+                records.append(key.record(result, **more))
+        return records
