@@ -69,6 +69,11 @@ def test_scalars_mean_what_people_mean(load, written, value):
     assert (found, type(found)) == (value, type(value))
 
 
+def test_no_break_spaces_from_a_web_page_are_spaces(load):
+    for name, text in (("c.yaml", YAML), ("c.toml", TOML)):
+        assert load(text.replace(" ", "\N{NO-BREAK SPACE}"), name).to_dict() == EXPECTED
+
+
 def test_a_module_name_that_looks_like_a_number_keeps_its_spelling(load):
     [entry] = load("features:\n- use: anything\n  select: [0, 1.10, on]\n  exclude: 1.20").entries
     assert (entry.selector.select, entry.selector.exclude) == (("0", "1.10", "on"), ("1.20",))

@@ -52,6 +52,7 @@ def read(path: Path) -> tuple[Any, Places]:
         text = re.sub(r"\r\r?\n|\r", "\n", _decode(_bytes(path)).rstrip("\x1a"))
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not a text file. Save it as UTF-8.") from None
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # from text that was copied off a web page
     if control := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise places.error(line, f"holds the control character {control[0]!r}. A config is plain text.")

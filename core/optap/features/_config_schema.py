@@ -83,7 +83,7 @@ def _of_kind(kind: str, beside: Schema) -> Schema:
         names += own
         bare_names += [] if schema["required"] else own
         cases.append({"if": {"properties": {"use": {"enum": own}}, "required": ["use"]}, "then": schema})
-    mapping = {"required": ["use"], "properties": {"use": {"enum": names}}, "allOf": cases or [True]}
+    mapping = {"required": ["use"], "properties": {"use": {"enum": names}}, "allOf": cases or [{}]}
     return {"anyOf": [{"enum": bare_names}, {"type": "object", **mapping}]}
 
 

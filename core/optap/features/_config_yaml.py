@@ -31,6 +31,10 @@ def _scalar(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     def __init__(self, events: Iterator[Any], places: Places) -> None:
         self.events = events
@@ -39,7 +43,7 @@ class _Builder:
         self.left = MAX_VALUES
 
     def refuse(self, event: Any, message: str) -> ConfigError:
-        return self.places.error(event.start_mark.line + 1, message)
+        return self.places.error(_line(event), message)
 
     def spend(self, event: Any, keys: Keys) -> None:
         self.left -= 1
@@ -52,7 +56,7 @@ class _Builder:
 
     def value(self, event: Any, keys: Keys) -> Any:
         self.spend(event, keys)
-        self.places.lines.setdefault(keys, event.start_mark.line + 1)
+        self.places.lines.setdefault(keys, _line(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.refuse(
@@ -99,7 +103,7 @@ class _Builder:
             key = event.value
             if key in result:
                 raise self.refuse(event, f"{key!r} is given twice; first at {self.places.where(*keys, key)}.")
-            self.places.lines[*keys, key] = event.start_mark.line + 1
+            self.places.lines[*keys, key] = _line(event)
             result[key] = self.value(next(self.events), (*keys, key))
             if key == "<<" and not event.style:
                 merge = event
@@ -116,6 +120,8 @@ class _Builder:
 
 
 def _advice(line: str, column: int) -> str:
+    if line.startswith("```"):
+        return " Remove the ``` lines around it."
     if "\t" in line[: column + 1]:
         return " Indent with spaces, not tabs."
     if re.search(r"(^|[\s\[,])\*", line[: column + 1]):

@@ -15,8 +15,6 @@ from optap.features._config_places import located
 from optap.features._journal import survey
 from optap.features._run_folder import RunFolder, holds_run
 
-log = get_logger("optap.records")
-
 RECENT = 10_000
 
 
@@ -41,7 +39,7 @@ def _report(message: str) -> None:
     try:
         warn(message)
     except OptapWarning:  # the host turns warnings into errors
-        log.error(message)
+        get_logger("optap.records").error(message)
 
 
 @attrs.define

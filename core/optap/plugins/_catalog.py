@@ -66,14 +66,21 @@ def _matches(pattern: str, distribution: str, name: str) -> bool:
     return any(fnmatchcase(_fold(word), _fold(pattern)) for word in (name, f"{distribution}:{name}"))
 
 
-def _is_blocked(distribution: str, name: str) -> bool:
-    patterns = (*_blocked, *_scope.get()[1], *os.environ.get("OPTAP_BLOCK", "").replace(",", " ").split())
-    return any(_matches(p, distribution, name) or _fold(p) == _fold(distribution) for p in patterns)
+def _blocks() -> tuple[str, ...]:
+    return (*_blocked, *_scope.get()[1], *os.environ.get("OPTAP_BLOCK", "").replace(",", " ").split())
+
+
+def _is_blocked(distribution: str, name: str, patterns: tuple[str, ...] | None = None) -> bool:
+    patterns = _blocks() if patterns is None else patterns
+    return bool(patterns) and any(
+        _matches(p, distribution, name) or _fold(p) == _fold(distribution) for p in patterns
+    )
 
 
 def _all_offers() -> list[Offer]:
+    patterns = _blocks()
     with _lock:
-        plugins = [plugin for plugin in _plugins() if not _is_blocked(plugin.distribution, plugin.name)]
+        plugins = [p for p in _plugins() if not _is_blocked(p.distribution, p.name, patterns)]
         # A module that is both installed and named in a config is one plugin.
         by_target: dict[int, list[Offer]] = {}
         for plugin in plugins:
@@ -85,7 +92,9 @@ def _all_offers() -> list[Offer]:
 def offers(kind: str) -> list[Offer]:
     if kind not in KINDS:
         raise PluginError(f"There is no plugin kind {kind!r}.{suggest(kind, KINDS)}")
-    return [o for o in _all_offers() if o.kind == kind and not _is_blocked(o.plugin.distribution, o.name)]
+    patterns = _blocks()
+    of_kind = (offer for offer in _all_offers() if offer.kind == kind)
+    return [offer for offer in of_kind if not _is_blocked(offer.plugin.distribution, offer.name, patterns)]
 
 
 def find(kind: str, name: str) -> Offer:

@@ -17,8 +17,6 @@ from optap import hookspecs
 from optap._errors import PluginError, suggest
 from optap._log import get_logger
 
-log = get_logger("optap.plugins")
-
 HOOKS = {
     "feature": "optap_register_features",
     "dtype": "optap_register_dtypes",
@@ -84,7 +82,7 @@ class Plugin:
         except (Exception, SystemExit) as error:
             self.error = _explain(error)
             if self._installed:  # any other was asked for by name, and the caller gets an error
-                log.warning(
+                get_logger("optap.plugins").warning(
                     "plugin failed", plugin=self.name, distribution=self.distribution, error=self.error
                 )
             return []

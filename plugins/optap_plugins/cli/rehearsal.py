@@ -16,6 +16,7 @@ from optap_plugins.examples import Example, call_model
 class _Watcher:
     """Stands in for a feature. It passes on the questions, and notes the calls without making them."""
 
+    always_due: bool
     feature: Any = None
     found: dict[str, dict[str, None]] = attrs.Factory(dict)
 
@@ -35,10 +36,16 @@ class _Watcher:
         if name in ("inspect_tensor", "modify_tensor"):
             return self._note if name == "modify_tensor" else lambda site, tensor: self._note(site)
         if name == "annotate" and not self.takes_tensors:
-            return lambda site: (self._note(site), member(site))[1]
+            return self._annotate
         if name in ("attach", "end_step", "detach"):
             return lambda *_: None
         return member
+
+    def _annotate(self, site: Site) -> None:
+        self._note(site)
+        # An exemption for some steps must not hide what other entries do on the rest.
+        if self.always_due:
+            self.feature.annotate(site)
 
     def _note(self, site: Site, tensor: torch.Tensor | None = None) -> torch.Tensor | None:
         name = f"{site.gemm}:{site.tensor}" if site.gemm else site.tensor
@@ -71,7 +78,7 @@ def _needs_backward(config: Config, watchers: list[_Watcher]) -> bool:
 
 def rehearse(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
     """For each entry, the addresses at which it acts on `example`, with the tensors there."""
-    watchers = [_Watcher() for _ in config.entries]
+    watchers = [_Watcher(entry.schedule == type(entry.schedule)()) for entry in config.entries]
     entries = tuple(entry.rehearsal(w.watch) for entry, w in zip(config.entries, watchers, strict=True))
     tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()))
     try:

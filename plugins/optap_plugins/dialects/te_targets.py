@@ -14,7 +14,6 @@ GEMMS = {
     "wgrad": ("activation", "gradient", "wgrad"),
 }
 TENSORS = ("activation", "weight", "gradient", "output", "dgrad", "wgrad")
-SCHEDULE_KEYS = ("freq", "start_step", "end_step", "start_end_list")
 
 
 @attrs.frozen

@@ -7,6 +7,8 @@ import attrs
 
 import optap
 
+SCHEDULE_KEYS = ("freq", "start_step", "end_step", "start_end_list")
+
 
 @attrs.frozen
 class Value:
@@ -35,14 +37,17 @@ class Value:
         self.notice(f"{word!r} is no {what} that optap knows, and is ignored.{optap.suggest(word, known)}")
 
     def fields(self) -> dict[str, Self]:
-        """The values of a mapping, without the nulls, which Transformer Engine reads as absent."""
+        """The values of a mapping, without the nulls. In a schedule, null is the default."""
         if not isinstance(self.data, Mapping):
             raise self.error(f"{self.name!r} takes a mapping, not {self.data!r:.80}.")
-        return {
-            str(key): type(self)(item, (*self.keys, str(key)), self.locate, self.notices)
-            for key, item in self.data.items()
-            if item is not None
-        }
+        fields = {}
+        for key, item in self.data.items():
+            value = type(self)(item, (*self.keys, str(key)), self.locate, self.notices)
+            if item is not None:
+                fields[value.name] = value
+            elif key not in SCHEDULE_KEYS:
+                value.notice(f"{key!r} has no value, and is ignored.")
+        return fields
 
     def items(self) -> list[Self]:
         """The items of a list, or the bare value."""
@@ -68,9 +73,14 @@ class Value:
             raise self.error(f"{self.name!r} takes a whole number from {least}, not {self.data!r:.80}.")
         return self.data
 
-    def enabled_fields(self) -> dict[str, Self] | None:
-        """The other fields of a section or a feature, or None if it is disabled."""
+    @property
+    def is_disabled(self) -> bool:
+        return isinstance(self.data, Mapping) and self.data.get("enabled") is False
+
+    def enabled_fields(self) -> dict[str, Self]:
+        """The other fields of a section or a feature that is not disabled."""
         fields = self.fields()
         if "enabled" not in fields:
             raise self.error(f"{self.name!r} needs 'enabled: True' or 'enabled: False'.")
-        return fields if fields.pop("enabled").flag() else None
+        fields.pop("enabled").flag()
+        return fields

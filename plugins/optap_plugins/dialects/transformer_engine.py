@@ -9,8 +9,8 @@ import attrs
 import optap
 from optap_plugins.dialects.te_features import FEATURES, Entry, Feature
 from optap_plugins.dialects.te_layers import select_layers
-from optap_plugins.dialects.te_targets import GEMMS, SCHEDULE_KEYS, TENSORS, Target
-from optap_plugins.dialects.te_values import Value
+from optap_plugins.dialects.te_targets import GEMMS, TENSORS, Target
+from optap_plugins.dialects.te_values import SCHEDULE_KEYS, Value
 
 NAMESPACE = "transformer_engine"
 WHERE = "__where__"
@@ -34,13 +34,13 @@ def _targets(feature: Feature, whole: Target) -> list[Target]:
 
 
 def _entries(value: Value) -> Iterator[Entry]:
-    if isinstance(value.data, Mapping) and value.data.get("enabled") is False:
+    if value.is_disabled:
         return
     feature = next((found for name, found in FEATURES.items() if name.lower() == value.name.lower()), None)
     if feature is None:
         value.ignore(value.name, "feature", [*FEATURES, NAMESPACE, "layers"])
         return
-    for target in _targets(feature, Target(value, value.enabled_fields() or {})):
+    for target in _targets(feature, Target(value, value.enabled_fields())):
         chosen = {"tensors": target.tensor, "gemms": target.gemm}
         common = {key: [name] for key, name in chosen.items() if name} | target.schedule()
         for entry in feature.entries(target):
@@ -75,9 +75,9 @@ def _give_way(entries: list[Entry], section: Value) -> Iterator[Entry]:
 
 
 def _section(section: Value) -> list[Entry]:
-    fields = section.enabled_fields()
-    if fields is None:
+    if section.is_disabled:
         return []
+    fields = section.enabled_fields()
     if "layers" not in fields:
         raise section.error(f"{section.name!r} needs 'layers'.")
     select = select_layers(fields.pop("layers"))

@@ -32,10 +32,12 @@ class Console:
         stream: where to print. The default leaves stdout to the script.
     """
 
-    max_rows: int | None = attrs.field(
-        default=40, validator=attrs.validators.optional(attrs.validators.ge(1))
-    )
+    max_rows: int | None = 40
     stream: Literal["stderr", "stdout"] = "stderr"
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_rows is not None and self.max_rows < 1:
+            raise ValueError(f"'max_rows' must be 1 or more, or null for all, not {self.max_rows}.")
 
     def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         groups: dict[tuple[Any, Any], list[Mapping[str, Any]]] = {}

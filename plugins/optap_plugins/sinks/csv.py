@@ -50,6 +50,6 @@ class Csv(FileSink):
         for record in records:
             labels = [record.get(key) for key in _KEYS]
             others = {key: value for key, value in record.items() if key not in (*_KEYS, "values")}
-            pairs = [*_flat(record.get("values", {})), *_flat(others)] or [(None, None)]
+            pairs = [*_flat(record.get("values", {})), *_flat(others)] or [("", None)]
             rows += [[*labels, name, value] for name, value in pairs]
         self.append(_lines(rows), header=_lines([[*_KEYS, "name", "value"]]))

@@ -72,6 +72,14 @@ def test_it_shows_where_each_entry_really_acts_whatever_the_schedule(check):
     assert (list(kept), list(layers)) == (["up/linear/0"], ["up/linear/0", "down/linear/0"])
 
 
+def test_an_exemption_for_a_warm_up_does_not_hide_what_is_quantized_later(check):
+    text = "features: [{use: keep_precision, stop: 10}, {use: fake_quant, format: int8}]"
+    assert list(operators(check(text, "checked_net.py:make", "--json"))[1]) == [
+        "up/linear/0",
+        "down/linear/0",
+    ]
+
+
 def test_an_entry_that_acts_on_nothing_is_a_finding(check):
     result = check("features: [{use: stats, select: unused}]", "checked_net.py:make")
     assert (result.exit_code, "acts on NOTHING" in result.stdout) == (1, True)

@@ -194,6 +194,7 @@ def load(tmp_path, old, new):
             "[fc1]\n    exact_layer_names: a",
             "4: 'layer_types' is ignored beside 'exact_layer_names'",
         ),
+        ("[fc1]", "[fc1]\n    layer_numbers:", "5: 'layer_numbers' has no value"),
         ("engine:", "engine:\n    MyFeature: {enabled: True}", "6: 'MyFeature' is no feature"),
         ("  layers:", "  comment: hello\n  layers:", "3: 'comment' is no feature"),
     ],
