@@ -2,14 +2,18 @@
 
 import logging
 import warnings
-
-import structlog
+from typing import TYPE_CHECKING
 
 from optap._errors import OptapWarning
 
+if TYPE_CHECKING:
+    import structlog
 
-def get_logger(name: str) -> structlog.stdlib.BoundLogger:
+
+def get_logger(name: str) -> "structlog.stdlib.BoundLogger":
     """A structlog logger that writes to the stdlib logger `name`, whatever structlog's global setup."""
+    import structlog  # slow to import, and most runs log nothing: so make no logger at import either
+
     logger: structlog.stdlib.BoundLogger = structlog.wrap_logger(
         logging.getLogger(name),
         processors=[

@@ -38,6 +38,7 @@ try:
     _forward_ad_enabled = _C._is_fwd_grad_enabled
     _eval_frame = _C._dynamo.eval_frame
     _SKIP = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.SKIP)
+    _PASS = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT)
     _dispatch: Any = torch.utils._python_dispatch
     DispatchMode: Any = _dispatch.TorchDispatchMode
     OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -133,10 +134,18 @@ def _cell(function: Any, name: str) -> CellType | None:
 def keep_eager(function: _F) -> _F:
     """Hide `function` and all it calls from torch.compile, at no cost per call and without importing it."""
     _eval_frame.set_code_exec_strategy(function.__code__, _SKIP)
-    vars(function).update(
-        _torchdynamo_disable=True, _torchdynamo_disable_msg="optap runs tapped modules eagerly"
-    )
+    function.__dict__.update(_NOT_INLINED)
     return function
+
+
+def step_aside(function: _F) -> _F:
+    """Hide `function` itself from torch.compile, which goes on with what it calls."""
+    _eval_frame.set_code_exec_strategy(function.__code__, _PASS)
+    function.__dict__.update(_NOT_INLINED)
+    return function
+
+
+_NOT_INLINED = {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": "optap runs tapped modules eagerly"}
 
 
 def eager_unless_inlined(function: _F) -> _F:
@@ -295,15 +304,16 @@ def saving_is_hooked() -> bool:
     return _saved_tensor_hooks(True) is not None
 
 
-def lift_selective_checkpoint() -> object | None:
-    """Pop and return the mode of selective checkpointing, which expects the same operators both times."""
-    if isinstance(_dispatch._get_current_dispatch_mode(), _SELECTIVE_MODES):
-        return _dispatch._pop_mode()  # type: ignore[no-any-return]
-    return None
+def lift_selective_checkpoints() -> list[object]:
+    """Pop and return the modes of selective checkpointing, which expect the same operators both times."""
+    modes = []
+    while isinstance(_dispatch._get_current_dispatch_mode(), _SELECTIVE_MODES):
+        modes.append(_dispatch._pop_mode())
+    return modes
 
 
-def restore_selective_checkpoint(mode: object | None) -> None:
-    if mode is not None:
+def restore_selective_checkpoints(modes: list[object]) -> None:
+    for mode in reversed(modes):
         _dispatch._push_mode(mode)
 
 

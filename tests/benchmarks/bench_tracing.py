@@ -75,9 +75,8 @@ def overhead(title, model, x, address, targets, rounds):
         peer = with_nncf(twin(model), address)
         slow["NNCF with one hook"] = lambda: peer(x)
     print(title)
-    # Apart, since whoever runs after a slow contestant finds cold caches.
     for group, count in ((contestants, rounds), ({"plain": contestants["plain"], **slow}, rounds // 4)):
-        times = best_times(group, count)
+        times = best_times(group, count, twice=True)
         base = times.pop("plain")
         for name, time in times.items():
             show(f"  {name}", time / base, at_most=targets.get(name))

@@ -10,8 +10,6 @@ import attrs
 from optap._log import get_logger, warn
 from optap.runtime._formulas import Formulas
 
-log = get_logger("optap.runtime")
-
 
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).hexdigest().encode()
@@ -24,7 +22,7 @@ def load(folder: Path, key: str) -> tuple[Formulas, bytes] | None:
     except OSError:
         return None
     if checksum != _checksum(key, content):
-        log.info("rebuilding a damaged cache entry", path=str(path))
+        get_logger("optap.runtime").info("rebuilding a damaged cache entry", path=str(path))
         return None
     header, _, translation = content.partition(b"\n")
     return Formulas(**json.loads(header)), translation

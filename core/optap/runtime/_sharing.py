@@ -19,8 +19,6 @@ from optap.runtime._formulas import Formulas
 from optap.runtime._options import Options
 from optap.runtime._protocols import BackendError, Executable, Graph
 
-log = get_logger("optap.runtime")
-
 
 @attrs.frozen(eq=False)
 class Translation:
@@ -80,7 +78,7 @@ def translation(
         if found is None and stored:
             found = Translation(key, *stored)
         if found is None:
-            log.info("exporting", backend=options.backend_name)
+            get_logger("optap.runtime").info("exporting", backend=options.backend_name)
             program, formulas = export()
             with blaming(options, "translate the module"):
                 found = Translation(key, formulas, backend.translate(program))

@@ -1,6 +1,6 @@
 """Operator calls: their addresses, the hooks around them, and their graph."""
 
-from optap._torch import eager_unless_inlined
+from optap._torch import after_backward, eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
 from optap.tracing._graph import Graph, trace
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "Selector",
     "TensorInfo",
+    "after_backward",
     "eager_unless_inlined",
     "is_tracing",
     "map_tensors",

@@ -22,7 +22,7 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
     """Hooks run paused, so their own operators are never traced; `proceed` runs in `head`."""
     slot = call._slot
     writes = call._op.in_place or (call.kwargs and ("out" in call.kwargs or "inplace" in call.kwargs))
-    selective = None
+    selective: list[object] = []
     try:
         state.scope = PAUSED
         if not (writes or page or slot.around):
@@ -38,7 +38,7 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
             return result
 
         if page is not None:
-            selective = _torch.lift_selective_checkpoint()
+            selective = _torch.lift_selective_checkpoints()
         target = _in_place.destination(call) if writes else None
         for hook in slot.before:
             if page is not None:
@@ -49,7 +49,7 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
         around = page.around(slot.around) if page else [hook for hook in slot.around if hook.active]
         for hook in reversed(around):
             run = partial(_run_around, hook.function, call, run)
-        result = run(in_place=not slot.after)
+        result = original = run(in_place=not slot.after)
         for hook in slot.after:
             if page is not None:
                 replacement = page.run(hook, call, result)
@@ -57,11 +57,11 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
                 replacement = hook.function(call, result) if hook.active else None
             if replacement is not None:
                 result = replacement
-        return result if target is None else _in_place.write_back(call, target, result)
+        return result if target is None else _in_place.write_back(call, target, result, type(original))
     finally:
         state.scope = head
-        if selective is not None:
-            _torch.restore_selective_checkpoint(selective)
+        if selective:
+            _torch.restore_selective_checkpoints(selective)
 
 
 def _run_around(function: Callable[..., Any], call: Call, inner: Run, *, in_place: bool = False) -> Any:
@@ -74,7 +74,7 @@ def _run(
     head: Scope,
     proceed: Callable[..., Any],
     target: Any,
-    selective: object | None,
+    selective: list[object],
     *,
     in_place: bool = False,
 ) -> Any:
@@ -86,10 +86,10 @@ def _run(
             args, kwargs, written = _in_place.on_copy(call)
     try:
         state.scope = head
-        _torch.restore_selective_checkpoint(selective)
+        _torch.restore_selective_checkpoints(selective)
         result = proceed(*args, **kwargs)
     finally:
         state.scope = PAUSED
-        if selective is not None:
-            _torch.lift_selective_checkpoint()
+        if selective:
+            _torch.lift_selective_checkpoints()
     return written if result is None else result

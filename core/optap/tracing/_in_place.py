@@ -53,14 +53,14 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def write_back(call: Call, target: Any, result: Any) -> Any:
+def write_back(call: Call, target: Any, result: Any, kind: type) -> Any:
     """Put `result` where the caller expects it, and return what the operator itself would have."""
     if isinstance(target, torch.Tensor):
         _write(call, target, result)
         return None if call._op.name == "setitem" else target
     for tensor, value in zip(target, result, strict=True):
         _write(call, tensor, value)
-    return type(result)(tuple(target)) if not hasattr(result, "_make") else type(result)(*target)
+    return kind(target)
 
 
 def _write(call: Call, target: torch.Tensor, value: Any) -> None:

@@ -73,6 +73,8 @@ class Table(dict[tuple[str, int, int], Slot | None]):
             path = self.node.paths[0]
             kinds = (tuple(h for h in hooks if h.kind == kind) for kind in ("before", "around", "after"))
             slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index, *kinds)
+        if len(self) > 100_000:  # a loop that never leaves its module, or code outside that has no steps
+            self.clear()
         self[key] = slot
         return slot
 
@@ -125,6 +127,8 @@ class Plan:
                         chosen.setdefault(watched, [])
         self.tables = {id(node.module): Table(node, pairs) for node, pairs in chosen.items()}
         self.needed = frozenset(id(node.module) for node in needed)
+        # The others need a scope only to keep their operators out of a parent's.
+        self.entered = self.needed.union(self.tables)
 
         # A tapped module can call any other, whose operators are then not its own. So all get a
         # scope, except those inside a compiled part without hooks, which stays compiled.

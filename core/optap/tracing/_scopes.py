@@ -10,12 +10,13 @@ from optap._torch import may_be_checkpointed
 from optap.tracing import _mode
 from optap.tracing._checkpoints import enrol, notice
 from optap.tracing._mode import run_in
-from optap.tracing._state import Forward, Paused, Scope, link, state
+from optap.tracing._state import PAUSED, Forward, Paused, Scope, link, state
 
 if TYPE_CHECKING:
     from optap.tracing._tracer import Tracer
 
 
+@_torch.keep_eager
 def enter(
     tracers: "tuple[Tracer, ...]",
     key: int,
@@ -40,13 +41,26 @@ def enter(
         return _run_scopes([scope], function, args, kwargs)
 
     with contextlib.ExitStack() as stack:
-        running = {scope.forward.tracer: scope for scope in head}
+        running = {scope.forward.tracer: scope for scope in head if not scope.forward.tracer.is_outside}
         scopes = [_open(s.forward, key, addressed) if t in tracers else s.copy() for t, s in running.items()]
+        first_runs = []
         for tracer in tracers:
             if tracer not in running and (begun := _begin(tracer, head, stack)) is not None:
                 scopes.append(_open(begun, key, addressed))
+                if not begun.recomputing and key in begun.plan.modules:
+                    first_runs.append((tracer, begun.plan.modules[key]))
         scopes.sort(key=lambda scope: scope.forward.tracer.order)
-        return _run_scopes(scopes, function, args, kwargs)
+        for tracer, module in first_runs:
+            _tell(tracer.before_forward, module, args, kwargs)
+        result = _run_scopes(scopes, function, args, kwargs)
+        for tracer, module in first_runs:
+            _tell(tracer.after_forward, module, result)
+        return result
+
+
+def _tell(hooks: list[Callable[..., object]], *args: Any) -> None:
+    for hook in tuple(hooks):
+        run_in(PAUSED, hook, args, {})
 
 
 def _open(forward: Forward, key: int, addressed: bool) -> Scope:

@@ -50,6 +50,11 @@ class Tracer:
         # Newer tracers go around older ones, as nested modes do.
         self.order = (innermost, -next(_serials))
         self.bystander: Bystander | None = None  # sees the calls that have no address
+        self.is_outside = False  # it taps the code around the models, and nothing inside them
+        self.on_change: Callable[[Tracer], None] | None = None  # told of a new step, and of new hooks
+        # Told of each outermost call: of its module and arguments, and of its module and result.
+        self.before_forward: list[Callable[..., object]] = []
+        self.after_forward: list[Callable[..., object]] = []
         self.step = 0
         self.forwards = 0  # in this step
         self.has_run = False
@@ -99,6 +104,8 @@ class Tracer:
                 if self._hooks and not self._wrapped and self._index.is_stale():
                     self._stale = True
                 self._current_plan()
+            if self.on_change is not None:
+                self.on_change(self)
 
     def _current_plan(self) -> Plan:
         index = self.index
@@ -148,6 +155,8 @@ class Tracer:
         self.step, self.forwards = step, 0
         if self._stale:
             self.replan()
+        if self.on_change is not None:
+            self.on_change(self)
 
     def notify(self, topic: object, message: str) -> None:
         """Warn, once for each topic."""

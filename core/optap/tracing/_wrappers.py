@@ -38,8 +38,10 @@ def unwrap(module: nn.Module, tracer: "Tracer") -> None:
         wrapper.serve(tuple(other for other in wrapper.tracers if other is not tracer))
         if not wrapper.tracers:
             wrapper.restore(vars(module))
+            wrapper.forward = _ABSENT
 
 
+@_torch.step_aside
 def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
     wrapper: _Wrapper | None = vars(module).get(_KEY)
     return wrapper if wrapper is not None and wrapper.module is module else None
@@ -88,7 +90,8 @@ class _Wrapper:
             self.inner = None if under is _ABSENT else under
         if (original := _torch.uncompiled(module)) is not None:
             self.inner = functools.partial(_skip_compiler, id(module), original, self.inner)
-        self.forward = attributes["forward"] = MethodType(_make_forward(module, under, self.inner), module)
+        self.forward: Any = MethodType(_make_forward(module, under, self.inner), module)
+        attributes["forward"] = self.forward
 
     def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Take optap's entries out of the module's ``__dict__``, or out of a copy of it."""
@@ -141,17 +144,19 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
     module, key = wrapper.module, id(wrapper.module)
     attributes = vars(module)
 
-    @_torch.keep_eager
+    @_torch.step_aside
     def call(*args: Any, **kwargs: Any) -> Any:
-        if attributes.get("forward") is not wrapper.forward and wrapper.tracers:
+        if attributes.get("forward") is not wrapper.forward:
+            if not wrapper.tracers:  # someone kept this function, as Module.compile does
+                return getattr(module, _torch.CALL)(*args, **kwargs)
             wrapper.wrap_forward()
         scope = state.scope
         if has_hooks(attributes) or not wrapper.plain_call:
-            if scope.resting is wrapper.only:
+            if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
                 return wrapper.call_with_hooks(*args, **kwargs)
             return enter(wrapper.tracers, key, False, wrapper.call_with_hooks, args, kwargs)
         inner = wrapper.inner
-        if scope.resting is wrapper.only and key not in scope.forward.plan.tables:
+        if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
             return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
         return enter(
             wrapper.tracers, key, True, inner or MethodType(type(module).forward, module), args, kwargs
@@ -163,7 +168,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
 def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
     # It is installed as a bound method. In another library's keeping, that is deep-copied with its
     # module and pickled by name, so a copy needs neither the original nor optap.
-    @_torch.keep_eager
+    @_torch.step_aside
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if inner is None:
             function = MethodType(type(self).forward, self)
@@ -175,7 +180,7 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
         key, scope = id(self), state.scope
         if wrapper.forward.__func__ is not forward and any(s.key == key for s in scope):
             return function(*args, **kwargs)  # an old wrapper, inside the present one
-        if scope.resting is wrapper.only and key not in scope.forward.plan.tables:
+        if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
             return function(*args, **kwargs)
         return enter(wrapper.tracers, key, True, function, args, kwargs)
 

@@ -1,0 +1,68 @@
+"""The code around the models, such as a loss, tapped as if it were one more model."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from torch import nn
+
+from optap._torch import mode_at, mode_count, push_mode
+from optap.tracing._mode import MODE, _remove_mode
+from optap.tracing._state import OUTSIDE, Forward, Paused, Scope, state
+from optap.tracing._tracer import Tracer
+
+
+class Outside(nn.Module):
+    """Stands for the code outside the models. A step is one call of it, so addresses count by step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scopes: list[Scope] = []  # one for each block that is open, in any thread
+        self._counts: dict[str, int] = {}
+        self._step = -1
+
+    def forward(self) -> None:
+        """Never called: only a module with a forward can have operators."""
+
+    def _renew(self, tracer: Tracer) -> None:
+        """A block outlives steps and hooks, where a model's call keeps the plan with which it began."""
+        if self._step != tracer.step:
+            self._step, self._counts = tracer.step, {}
+        for scope in tuple(self._scopes):
+            scope.forward = Forward(tracer, tracer._current_plan(), tracer.step, 0)
+            scope.table, scope.counts = scope.forward.plan.tables.get(id(self)), self._counts
+            scope.watching = scope.table is not None or scope.next is not None
+
+    @contextlib.contextmanager
+    def _covered(self, tracer: Tracer) -> Iterator[None]:
+        outer = state.scope
+        if isinstance(outer, Paused) or any(scope.forward.tracer is tracer for scope in outer):
+            yield
+            return
+        tracer.has_run, tracer.is_outside, tracer.on_change = True, True, self._renew
+        scope = Scope(Forward(tracer, tracer._current_plan(), tracer.step, 0), id(self))
+        scope.next = None if outer is OUTSIDE else outer
+        push = not any(mode_at(place) is MODE for place in range(mode_count()))
+        try:
+            self._scopes.append(scope)
+            self._renew(tracer)
+            state.scope = scope
+            if push:
+                push_mode(MODE)
+            yield
+        finally:
+            state.scope = outer
+            if push:
+                _remove_mode()
+            self._scopes.remove(scope)
+            tracer.forwards += bool(self._counts)  # so that detaching ends this step
+
+
+def _leave() -> None:
+    if any(scope.forward.tracer.is_outside for scope in state.scope):
+        state.scope = OUTSIDE
+
+
+if hasattr(os, "register_at_fork"):
+    # A data loader's workers inherit the block, and have no tap to report to.
+    os.register_at_fork(after_in_child=_leave)
