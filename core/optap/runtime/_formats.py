@@ -167,12 +167,17 @@ def fake_quantize(tensor: torch.Tensor, format: str | NumberFormat, **options: A
     if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout if tensor.is_floating_point() else tensor.dtype
         raise OptapError(f"fake_quantize rounds dense floating-point tensors, and this one is {kind}.")
+    if hasattr(tensor, "placements"):
+        raise OptapError(
+            "fake_quantize cannot tell whether a DTensor's shards share scales. Use the fake_quant feature, "
+            "which can; or round full_tensor(), or to_local() for scales of each shard's own."
+        )
     if options and not isinstance(format, str):
         raise ConfigError(f"Options ({', '.join(options)}) go with a format's name, not with {format!r}.")
     made = _create(format, options) if isinstance(format, str) else format
     if not hasattr(made, "round_trip") or isinstance(made, type):
         raise ConfigError(f"{format!r} is no number format. Give a name, such as one of `optap plugins`.")
     if tensor.requires_grad or is_transformed() or unpack_dual(tensor).tangent is not None:
-        result = _StraightThrough.apply(tensor, made)
+        result = _StraightThrough.apply(tensor, made)  # type: ignore[no-untyped-call]
         return result
     return _round_trip(tensor, made)

@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from optap_plugins.features.format_states import FormatStates
+from optap_plugins.features.sharded_format import round_distributed
 from optap_plugins.features.site_format import (
     EXEMPT,
     IN_USE,
@@ -33,6 +34,7 @@ class FakeQuant:
         format: a name, as in ``mxfp4``, or a name with options, as in ``{name: int8, scaling: row}``.
         all_ops: take every selected operator, named or not.
         cache_mb: the memory for reusing quantized weights, in millions of bytes.
+        reduce_scales: agree on a scale that spans the shards of a DTensor, by one all-reduce for each tensor.
     """
 
     default_tensors: ClassVar[tuple[str, ...]] = INPUTS
@@ -40,6 +42,7 @@ class FakeQuant:
     format: FormatSpec
     all_ops: bool = False
     cache_mb: float = attrs.field(default=1000.0, validator=attrs.validators.ge(0))
+    reduce_scales: bool = False
     _states: FormatStates = attrs.field(init=False, repr=False)
     _cache: WeightCache = attrs.field(init=False, repr=False)
 
@@ -62,6 +65,8 @@ class FakeQuant:
         if not site.recomputing and site.notes.get(IN_USE) is format:
             for slot in site.notes.get(UNROUNDED, ()):
                 vars(slot)[f"{site.address} {site.tensor} {site.index}"] = tensor.detach()
+        if hasattr(tensor, "placements"):
+            return round_distributed(format, site, tensor, reduces=self.reduce_scales)
         if site.tensor == "weight" and site.is_gemm and not tensor.requires_grad:
             return self._cache.get(site, tensor, lambda: format.round_trip(site, tensor))
         return format.round_trip(site, tensor)
@@ -81,6 +86,9 @@ class FakeQuant:
         self._states.load_state_dict(state)
 
     def _takes(self, site: "Site") -> bool:
+        # The result of an in-place operator on a parameter would be written into that parameter.
+        if site.inputs[:1] == ("weight",) and (site.op.endswith("_") or site.op == "setitem"):
+            return False
         return self.all_ops or is_quantized_by_default(site)
 
 

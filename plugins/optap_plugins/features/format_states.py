@@ -20,7 +20,7 @@ class FormatStates:
         if not self.template.learns:
             return self.template
         # Visits share a history, as they share their weights.
-        parts = (site.address, site.tensor, site.gemm, site.index)
+        parts = (site.address, site.tensor, site.gemm)
         return self._fork(" ".join(str(part) for part in parts if part))
 
     def end_step(self) -> None:

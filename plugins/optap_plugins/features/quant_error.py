@@ -1,20 +1,24 @@
 """What a number format does to a tensor, as sums that merge."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import attrs
 import torch
 
-from optap.runtime import Encoded
+from optap.runtime import ElementRange, Encoded
+from optap_plugins.dtypes.formats.blocks import pieces
 from optap_plugins.features.site_format import SiteFormat, arrange
 
 if TYPE_CHECKING:
     from optap.features import Site
 
 QuantStat = Literal["underflows%", "overflows%", "mse", "sqnr_db", "scale_inv_min", "scale_inv_max"]
+Totals: TypeAlias = dict[str, torch.Tensor]
 
+NEED_ENCODING = ("overflows%", "scale_inv_min", "scale_inv_max")
 _MERGE = {"scale_inv_min": torch.minimum, "scale_inv_max": torch.maximum}
 
 
@@ -24,22 +28,19 @@ class QuantError:
 
     stats: tuple[QuantStat, ...]
     count: int
-    totals: dict[str, dict[str, torch.Tensor]]
+    totals: dict[str, Totals]
     """By the prefix of the format's values."""
-    in_use: str | None
+    in_use: frozenset[str]
+    """More than one where the visits of an operator have different formats."""
 
     def merge(self, other: Self) -> Self:
-        totals = {
-            prefix: {
-                name: _MERGE.get(name, torch.add)(total, other.totals[prefix][name].to(total.device))
-                for name, total in mine.items()
-            }
-            for prefix, mine in self.totals.items()
-        }
-        return attrs.evolve(self, count=self.count + other.count, totals=totals)
+        totals = {prefix: _merged(mine, other.totals[prefix]) for prefix, mine in self.totals.items()}
+        return attrs.evolve(
+            self, count=self.count + other.count, totals=totals, in_use=self.in_use | other.in_use
+        )
 
     def result(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"format": self.in_use} if self.in_use else {}
+        result: dict[str, Any] = {"format": "+".join(sorted(self.in_use))} if self.in_use else {}
         for prefix, totals in self.totals.items():
             values = self._values({name: float(total) for name, total in totals.items()})
             result |= {prefix + stat: values[stat] for stat in self.stats if stat in values}
@@ -56,46 +57,70 @@ class QuantError:
         return values
 
 
-def measure(
-    format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequence[QuantStat]
-) -> dict[str, torch.Tensor]:
+def _merged(first: Totals, second: Totals) -> Totals:
+    both = first.keys() & second.keys()
+    merged = {
+        name: _MERGE.get(name, torch.add)(first[name], second[name].to(first[name].device)) for name in both
+    }
+    return first | second | merged
+
+
+def measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequence[QuantStat]) -> Totals:
     """The totals that `stats` need, on the tensor's device."""
-    wants_scales = any(stat in _MERGE for stat in stats)
-    encoded = format.encode(site, tensor) if wants_scales or "overflows%" in stats else None
+    needs_scales = any(stat in NEED_ENCODING for stat in stats)
+    encoded = format.encode(site, tensor) if needs_scales else None
     if encoded is None:
-        rounded = format.round_trip(site, tensor)
+        rounded, block, grids, largest = format.round_trip(site, tensor), None, [], None
     else:
-        tensor, rounded = arrange(site, tensor), encoded.decode()
-    if tensor.itemsize == 1:
-        tensor, rounded = tensor.float(), rounded.float()
+        tensor, rounded, block = arrange(site, tensor), encoded.decode(), encoded.block
+        grids = [grid for grid in (encoded.block_scales(), encoded.zero_points) if grid is not None]
+        largest = _largest(format, encoded)
+    tensor, rounded = torch.atleast_1d(tensor, rounded.contiguous())
+    grids = [grid.contiguous() if block else grid.reshape((1,) * tensor.dim()) for grid in grids]
+    found = (_measure_piece(stats, largest, *piece) for piece in pieces(block, [tensor, rounded], grids))
+    return functools.reduce(_merged, found)
+
+
+def _largest(format: SiteFormat, encoded: Encoded) -> float | None:
+    """The magnitude, in units of the scale, beyond which an element counts as clipped."""
+    limits: ElementRange | None = getattr(format.format, "element_range", None)
+    if limits is None:
+        return None
+    if encoded.zero_points is not None:
+        # The codes run from -largest - 1 to largest. Rounding the zero point moves the ends by half a step.
+        return (limits.largest + 1) * (1 + 2**-20)
+    # amax / (amax / largest) may come out an ulp or two above largest. Powers of two divide exactly.
+    exact = encoded.scales is None or encoded.scales.dtype is torch.float8_e8m0fnu
+    return limits.largest * (1 if exact else 1 + 2**-21)
+
+
+def _measure_piece(
+    stats: Sequence[QuantStat],
+    largest: float | None,
+    tensor: torch.Tensor,
+    rounded: torch.Tensor,
+    scales: torch.Tensor | None = None,
+    zero_points: torch.Tensor | None = None,
+) -> Totals:
     totals = {}
+    if tensor.itemsize < 4:
+        tensor, rounded = tensor.float(), rounded.float()
+    nonzero = tensor.bool()
     if "underflows%" in stats:
-        totals["underflows%"] = torch.count_nonzero(tensor.bool() & ~rounded.bool())
+        totals["underflows%"] = torch.count_nonzero(nonzero & ~rounded.bool())
     if "mse" in stats or "sqnr_db" in stats:
         # The squares of float32's largest and smallest values need float64, which MPS lacks.
         wide = tensor.to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
         totals["signal"] = torch.linalg.vector_norm(wide).square()
         totals["error"] = torch.linalg.vector_norm(wide.sub_(rounded)).square()
-    if encoded is None:
-        return totals
-    scales = encoded.block_scales()
-    scales = None if scales is None else encoded.spread(scales)
-    if "overflows%" in stats and (limits := getattr(format.format, "element_range", None)):
-        totals["overflows%"] = torch.count_nonzero(_clipped(tensor, encoded, scales, limits.largest))
-    if wants_scales and scales is not None:
-        counted = tensor.bool() & (scales > 0)
+    if "overflows%" in stats and largest is not None:
+        # An inf counts also where it has made its block's scale NaN.
+        steps = tensor.float() if scales is None else tensor.float() / scales.nan_to_num(3e38)
+        steps = steps if zero_points is None else steps + (zero_points + 0.5)
+        totals["overflows%"] = torch.count_nonzero(steps.abs() > largest)
+    if scales is not None and any(stat in _MERGE for stat in stats):
+        within = [axis for axis, size in enumerate(scales.shape) if size == 1]
+        counted = (nonzero.any(within, keepdim=True) if within else nonzero) & (scales > 0)
         totals["scale_inv_min"] = torch.where(counted, scales, math.inf).amin()
         totals["scale_inv_max"] = torch.where(counted, scales, 0).amax()
     return totals
-
-
-def _clipped(
-    tensor: torch.Tensor, encoded: Encoded, scales: torch.Tensor | None, largest: float
-) -> torch.Tensor:
-    steps = tensor.float() if scales is None else tensor.float() / scales
-    if encoded.zero_points is not None:
-        # The codes run from -largest - 1 to largest. Rounding the zero point moves the ends by half a step.
-        return (steps + encoded.spread(encoded.zero_points) + 0.5).abs() > (largest + 1) * (1 + 2**-20)
-    # amax / (amax / largest) may come out an ulp or two above largest. Powers of two divide exactly.
-    exact = encoded.scales is None or encoded.scales.dtype is torch.float8_e8m0fnu
-    return (steps.abs() > largest * (1 if exact else 1 + 2**-21)) | tensor.isinf()

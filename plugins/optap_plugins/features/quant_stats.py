@@ -9,8 +9,10 @@ import attrs
 import torch
 
 import optap
+from optap.features import local_part
 from optap_plugins.features.format_states import FormatStates
-from optap_plugins.features.quant_error import QuantError, QuantStat, measure
+from optap_plugins.features.quant_error import NEED_ENCODING, QuantError, QuantStat, measure
+from optap_plugins.features.sharded_format import obstacle
 from optap_plugins.features.site_format import (
     IN_USE,
     INPUTS,
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from optap.features import Site
 
 _RESULTS = ("output", "dgrad", "wgrad", "other_grad")
-_NEED_ENCODING = ("overflows%", "scale_inv_min", "scale_inv_max")
 
 
 @attrs.define(kw_only=True)
@@ -76,15 +77,18 @@ class QuantStats:
             formats = {f"{label}.": states.at(site) for label, states in self._tried.items()}
         elif in_use := format_in_use(site):
             formats = {"": in_use}
-            tensor = tensor if unrounded is None else unrounded
+            tensor = tensor if unrounded is None else local_part(unrounded)[0]
         else:
             formats = {"": next(iter(self._tried.values())).at(site)}
+        formats = {prefix: format for prefix, format in formats.items() if self._fits(format, site)}
+        if not formats:
+            return
         stats = tuple(dict.fromkeys(self.stats or get_args(QuantStat)))
         for format in formats.values():
             self._warn_of_missing(format)
         totals = {prefix: measure(format, site, tensor, stats) for prefix, format in formats.items()}
-        label = formats[""].label if "" in formats else None
-        site.accumulate(QuantError(stats, tensor.numel(), totals, label))
+        in_use_labels = frozenset(format.label for prefix, format in formats.items() if not prefix)
+        site.accumulate(QuantError(stats, tensor.numel(), totals, in_use_labels))
 
     def end_step(self, step: int) -> None:
         vars(self._before).clear()
@@ -98,11 +102,19 @@ class QuantStats:
         for label, states in self._tried.items():
             states.load_state_dict(state.get(label, {}))
 
+    def _fits(self, format: SiteFormat, site: "Site") -> bool:
+        reason = obstacle(format, site)
+        if reason and reason not in self._warned:
+            self._warned.add(reason)
+            message = f"quant_stats leaves out the {site.tensor} of {site.address}, and its like: {reason}."
+            warnings.warn(message, optap.OptapWarning, stacklevel=2)
+        return not reason
+
     def _warn_of_missing(self, format: SiteFormat) -> None:
         if format.label in self._warned:
             return
         self._warned.add(format.label)
-        needs = {"encode": _NEED_ENCODING, "element_range": ("overflows%",)}
+        needs = {"encode": NEED_ENCODING, "element_range": ("overflows%",)}
         for member, stats in needs.items():
             missing = [stat for stat in self.stats or () if stat in stats]
             if missing and not hasattr(format.format, member):

@@ -73,6 +73,21 @@ def test_other_ops_round_the_named_tensors_with_a_straight_through_gradient(keys
     torch.testing.assert_close(x.grad, q(g) * (1 - q(x).tanh() ** 2))
 
 
+def test_a_parameter_that_the_model_changes_in_place_is_never_rounded():
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                self.weight.clamp_(-0.2, 0.2)
+                self.weight[0] = x
+            return super().forward(x)
+
+    model, x = Clamped(8, 8), torch.randn(8)
+    expected = torch.cat([x[None], model.weight[1:].clamp(-0.2, 0.2)])
+    with optap.attach(model, config(all_ops=True, tensors=["weight", "output"])):
+        model(x)
+    assert torch.equal(model.weight, expected)
+
+
 def test_an_entry_that_rounds_nothing_is_not_silent():
     model = Block()
     with pytest.warns(optap.OptapWarning, match="fake_quant"):

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import optap
@@ -34,7 +35,9 @@ def errors(tensor, rounded):
     }
 
 
-def test_mxfp4_statistics_over_micro_batches_equal_the_definitions():
+@pytest.mark.parametrize("piece", [20, 10**6])
+def test_mxfp4_statistics_over_micro_batches_equal_the_definitions(piece, monkeypatch):
+    monkeypatch.setattr("optap_plugins.dtypes.formats.blocks._PIECE_PER_THREAD", piece)
     batches = [torch.randn(3, 40) * 50, torch.randn(5, 40) / 50]
     batches[0][1, :32] = 0
     entry = {"use": "quant_stats", "formats": "mxfp4", "tensors": "activation"}
@@ -139,6 +142,7 @@ def test_zeros_have_no_error_and_no_scale_and_a_nan_shows():
     found = values_of(torch.tensor([[math.nan, 14.0]]), "int4")
     assert math.isnan(found["mse"])
     assert found["scale_inv_max"] == 2
+    assert values_of(torch.tensor([[math.inf, 14.0]]), "mxfp4")["overflows%"] == 50
 
 
 @pytest.mark.parametrize(
@@ -183,6 +187,40 @@ def test_a_format_without_an_encoding_gives_what_it_can_and_says_so(register):
     with pytest.warns(optap.OptapWarning, match="leaves out overflows%: whole defines no encode"):
         found = values_of(torch.tensor([[0.25, 1.5]]), "whole", stats=["mse", "overflows%"])
     assert found == {"format": "whole", "mse": pytest.approx((0.25**2 + 0.5**2) / 2)}
+
+
+def test_a_third_partys_encoding_gives_every_statistic_and_is_dumped(register, tmp_path):
+    class Halves:
+        element_range = optap.runtime.ElementRange(2, 1, 1)
+
+        def encode(self, tensor):
+            return optap.runtime.Encoded((2 * tensor).round().clamp(-2, 2).to(torch.int8), torch.tensor(0.5))
+
+        def round_trip(self, tensor):
+            return self.encode(tensor).decode()
+
+    register("dtypes", halves=Halves)
+    model = nn.Linear(4, 2)
+    uses = [
+        {"use": "fake_quant", "format": "halves"},
+        {"use": "quant_stats"},
+        {"use": "dump", "encoded": True},
+    ]
+    config = {"version": 1, "features": [use | {"tensors": "activation"} for use in uses]}
+    with optap.attach(model, config, out=tmp_path / "run") as tap:
+        model(torch.tensor([0.0, 0.125, 0.5, 3.0]))
+    found = {record["feature"]: record["values"] for record in tap.records}
+    assert load_file(tmp_path / "run" / found["dump"]["file"])["codes"].tolist() == [0, 0, 1, 2]
+    expected = {"underflows%": 25, "overflows%": 25, "scale_inv_min": 0.5, "scale_inv_max": 0.5}
+    assert found["quant_stats"].items() >= expected.items()
+
+
+def test_visits_in_different_formats_name_both():
+    layer = nn.Linear(8, 8)
+    stats = {"use": "quant_stats", "default_format": "bf16", "tensors": "activation"}
+    entry = {"use": "fake_quant", "format": "int4", "select": "0/linear/0@1"}
+    (record,) = run(nn.Sequential(layer, layer), [torch.randn(4, 8)], stats, entry)
+    assert record["values"]["format"] == "bf16+int4"
 
 
 def test_without_a_format_anywhere_it_is_not_silent():

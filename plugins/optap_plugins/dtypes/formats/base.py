@@ -95,10 +95,11 @@ class Format(abc.ABC):
         nans = None if element.storage.is_floating_point else tensor.isnan().reshape(shape)
         if nans is not None and is_readable(nans) and not nans.any():
             nans = None  # Elsewhere, asking would wait for the device.
-        codebook = element.codebook
+        table = element.codebook
+        codebook = None if table is None else torch.tensor(table, dtype=torch.float32, device="cpu")
         encoded = Encoded(
             codes.reshape(shape),
-            codebook=None if codebook is None else tensor.new_tensor(codebook, dtype=torch.float32),
+            codebook=None if codebook is None else codebook.to(tensor.device, non_blocking=True),
             nans=nans,
             packed_as=element.packed_as,
             dtype=tensor.dtype,
@@ -126,7 +127,7 @@ class Format(abc.ABC):
         tensors = [tensor, result] if self.rounding == "nearest" else [tensor, result, self._noise(tensor)]
         candidates = (scales.scales, scales.inverses, scales.zero_points) if scales else ()
         all_grids = [grid for grid in candidates if grid is not None]
-        for source, target, *grids in pieces(scales and scales.block, tensors, all_grids):
+        for source, target, *grids in pieces(scales.block if scales else None, tensors, all_grids):
             noise = None if self.rounding == "nearest" else grids.pop(0)
             if source.dtype is target.dtype is torch.float32:
                 values = target

@@ -4,7 +4,6 @@ A block is a size for each of the last axes, or None for the whole tensor. A gri
 and one value for each block. Pieces are views, so nothing is padded, transposed or copied.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -17,6 +16,7 @@ Block: TypeAlias = tuple[int, ...] | None
 _PIECE_PER_THREAD = 96 * 1024
 # An accelerator wants few kernels. The limit only bounds the temporaries.
 _PIECE_ON_DEVICE = 8 * 1024 * 1024
+_CONSTANTS: dict[tuple[float, type], torch.Tensor] = {}
 
 
 def pieces(
@@ -81,7 +81,8 @@ def block_max(
         grid = tensor.new_zeros((1,) * tensor.dim(), dtype=torch.int32)
     else:
         # Laid out as the tensor is, or broadcasting against a transposed one would not vectorize.
-        corners = tensor[..., *(slice(None, None, size) for size in block)]
+        steps = (1,) * (tensor.dim() - len(block)) + block
+        corners = tensor[tuple(slice(None, None, step) for step in steps)]
         grid = torch.zeros_like(corners, dtype=torch.int32)
     for piece, largest in pieces(block, [tensor], [grid]):
         if not piece.is_contiguous():
@@ -109,9 +110,12 @@ def constant(value: float, beside: torch.Tensor) -> torch.Tensor | float:
     return _constant(value) if is_readable(beside) else value
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def _constant(value: float) -> torch.Tensor:
-    return torch.from_numpy(numpy.array(value, numpy.int32 if isinstance(value, int) else numpy.float32))
+    # Through NumPy, which torch's default device and dtype do not reach.
+    dtype = numpy.int32 if isinstance(value, int) else numpy.float32
+    if (found := _CONSTANTS.get((value, dtype))) is None:
+        found = _CONSTANTS[value, dtype] = torch.from_numpy(numpy.array(value, dtype))
+    return found
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
