@@ -17,6 +17,7 @@ from optap.features._ranks import Group
 from optap.features._silence import Silence
 from optap.features._tapped import Tapped
 from optap.tracing import Call, Handle, Run, Selector, untraced
+from optap.tracing._outside import Outside
 from optap.tracing._plan import Hook
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import SelectorLike, as_selector
@@ -44,7 +45,7 @@ def attach(
     return Tap(config, out=out, resume=resume, group=group, _model=model)
 
 
-def _is_failure(error: BaseException | None) -> bool:
+def _is_failure(error: object) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
@@ -114,6 +115,19 @@ class Tap:
                 _run_all([*tapped.end_step(self._step), partial(self._close, tapped)])
                 return
         raise OptapError(f"This tap does not have this {type(model).__name__}.")
+
+    def outside(self, name: str = "script") -> contextlib.AbstractContextManager[None]:
+        """Tap the operators that this thread runs in a ``with`` block outside the tapped models: the loss.
+
+        They are those of one more model, `name`, which has no modules. Their addresses are ``/log/0``
+        and so on, and count from the start of each step. The block may span calls, steps or a whole run.
+        """
+        self._check_attached()
+        if not isinstance(self.models.get(name), Outside):
+            self.add(Outside(), name)
+        tracer = self._models[name].tracer
+        assert isinstance(tracer.model, Outside)
+        return tracer.model._covered(tracer)
 
     def _prepare(self, model: nn.Module, name: str | None) -> Tapped:
         sources = self._books.operators
@@ -260,9 +274,9 @@ class Tap:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object = None, *_: object) -> None:
         # After an error, that things never fired is no news.
-        self._detach(quiet=kind is not None, failing=_is_failure(error))
+        self._detach(quiet=kind is not None, failing=_is_failure(error or kind))
 
     # Checkpoints
 

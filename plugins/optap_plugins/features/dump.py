@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 import optap
+from optap_plugins.features.sharded_format import obstacle
 from optap_plugins.features.site_format import axis_order, encoded_tensors, format_in_use
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Dump:
             if self._stopped or self._has_weight(site):
                 return
             tensors, facts = self._contents(site, tensor)
+            if (shard := site.shard) is not None:
+                facts |= {"whole_shape": list(shard.shape), "offset": shard.offset and list(shard.offset)}
             if tensors:
                 self._save(
                     site, tensors, {"shape": list(tensor.shape), "dtype": _name(tensor.dtype), **facts}
@@ -101,6 +104,10 @@ class Dump:
         if not self.encoded:
             return tensors, {}
         format = format_in_use(site) if tensor.is_floating_point() else None
+        if format and (reason := obstacle(format, site)):
+            self._found_format = True
+            _warn(f"dump saves no encoded form of some shards: {reason}.")
+            return tensors, {}
         encoded = format.encode(site, tensor) if format else None
         self._found_format = self._found_format or encoded is not None
         if format is None or encoded is None:
@@ -111,7 +118,7 @@ class Dump:
 
     def _save(self, site: "Site", tensors: dict[str, torch.Tensor], facts: dict[str, Any]) -> None:
         assert site.folder is not None
-        prefix = f"e{site.entry}-r{_rank()}-"
+        prefix = f"e{site.entry}-r{site.rank or 0}-"
         spent = self._spent = self._spent or _Spent.of(site.folder / _FOLDER, prefix)
         size = _HEADER + sum(tensor.numel() * tensor.itemsize for tensor in tensors.values())
         if spent.bytes + size > self.max_mb * 1e6:
@@ -150,11 +157,6 @@ class Dump:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _rank() -> int:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if is_distributed else 0
 
 
 def _warn(message: str) -> None:

@@ -83,7 +83,7 @@ class Summary:
     def of(cls, summaries: Sequence[Self]) -> Self:
         """The summary of all the elements of `summaries`."""
         summaries = [summary for summary in summaries if summary.count] or summaries[:1]
-        first = summaries[0]
+        first = min(summaries, key=lambda summary: len(summary.stats))  # a shard may lack one
         if len(summaries) == 1:
             return first
         merged = cls(first.stats, sum(summary.count for summary in summaries))
