@@ -11,3 +11,6 @@ def optap_register_commands(register: Register) -> None:
     register("demo", "optap_plugins.cli.demo:demo")
     register("check", "optap_plugins.cli.check:check")
     register("ops", "optap_plugins.cli.ops:ops")
+    register("offload", "optap_plugins.cli.offload:offload")
+    register("tune", "optap_plugins.cli.tune:tune")
+    register("nan", "optap_plugins.cli.nan:nan")

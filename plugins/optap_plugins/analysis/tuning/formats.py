@@ -1,0 +1,110 @@
+"""The formats to choose from, and the config that puts a choice into effect."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import yaml
+
+import optap
+from optap.tracing import Selector
+from optap_plugins.features.site_format import INPUTS, FormatSpec, SiteFormat
+
+Levels: TypeAlias = Mapping[str, int | None]
+"""For each address, the place of its format among the candidates, or None to keep it as it is."""
+
+_ROUNDABLE = (*INPUTS, "output")
+
+
+@attrs.frozen
+class Candidate:
+    spec: FormatSpec
+    label: str
+    bits: float | None
+
+
+def _parse(spec: Any) -> Any:
+    """Read a label, such as ``int8(scaling=row)``, back into a name with options."""
+    if isinstance(spec, Mapping):
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in spec.items()}
+    if not isinstance(spec, str) or not (found := re.fullmatch(r"\s*([^()]+?)\s*\((.*)\)\s*", spec)):
+        return spec
+    options: dict[str, Any] = {"name": found[1]}
+    for item in filter(str.strip, found[2].split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not (equals and re.fullmatch(r"[\w.+-]+", value)):
+            raise optap.ConfigError(f"{spec!r}: write a format's options as in 'int8(scaling=row)'.")
+        sizes = re.fullmatch(r"\d+(x\d+)+", value)
+        options[key] = [int(size) for size in value.split("x")] if sizes else yaml.safe_load(value)
+    return options
+
+
+def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[Candidate]:
+    """The formats, those with the fewest bits first."""
+    found: dict[str, Candidate] = {}
+    for spec in map(_parse, format if isinstance(format, list | tuple) else [format]):
+        made = SiteFormat.create(spec)
+        found.setdefault(made.label, Candidate(spec, made.label, getattr(made.format, "bits", None)))
+    if not found:
+        raise optap.ConfigError("tune needs a format, such as 'int8'. `optap plugins` lists them.")
+    if len(found) > 1 and (unknown := [label for label, one in found.items() if one.bits is None]):
+        raise optap.ConfigError(
+            f"To choose among formats, tune needs their sizes, and {unknown[0]} has no attribute `bits`."
+        )
+    return sorted(found.values(), key=lambda one: one.bits or 0)
+
+
+@attrs.frozen
+class Target:
+    """What is to be rounded: the keys that all entries of the config share."""
+
+    selector: Selector
+    tensors: tuple[str, ...] | None = attrs.field()
+    rules: tuple[str, ...]
+
+    @tensors.validator
+    def _check(self, _: object, tensors: tuple[str, ...] | None) -> None:
+        if tensors == ():
+            raise optap.ConfigError(f"tensors is empty. Choose from: {', '.join(_ROUNDABLE)}.")
+        for name in tensors or ():
+            if name not in _ROUNDABLE:
+                hint = optap.suggest(str(name), _ROUNDABLE)
+                raise optap.ConfigError(
+                    f"tune rounds tensors of the forward pass, and {name!r} is none.{hint}"
+                )
+
+    def entry(
+        self, use: str, *, select: Sequence[str] = (), exclude: Sequence[str] = (), **options: Any
+    ) -> dict[str, Any]:
+        core = {
+            "select": list(select or self.selector.select),
+            "exclude": [] if select else [*self.selector.exclude, *exclude],
+            "tensors": list(self.tensors or ()),
+        }
+        return {"use": use, **options, **{key: value for key, value in core.items() if value}}
+
+    def config(self, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"version": 1, "features": entries, **({"rules": list(self.rules)} if self.rules else {})}
+
+    def config_for(
+        self, levels: Levels, formats: Sequence[Candidate], visits: Mapping[str, set[int]]
+    ) -> dict[str, Any]:
+        """The narrowest format in use keeps the user's selector, so it also takes operators yet unseen."""
+        by_visit = any("@" in text for text in (*self.selector.select, *self.selector.exclude))
+        groups: dict[int, list[str]] = {}
+        for address, level in levels.items():
+            if level is not None:
+                names = [f"{address}@{n}" for n in sorted(visits[address])] if by_visit else [address]
+                groups.setdefault(level, []).extend(names)
+        if not groups:
+            return self.config([])
+        first, *others = sorted(groups)
+        specs = [copy.deepcopy(format.spec) for format in formats]
+        taken = [name for level in others for name in groups[level]]
+        entries = [self.entry("fake_quant", exclude=taken, format=specs[first])]
+        entries += [self.entry("fake_quant", select=groups[level], format=specs[level]) for level in others]
+        if keep := [address for address, level in levels.items() if level is None]:
+            entries.append({"use": "keep_precision", "select": keep})
+        return self.config(entries)

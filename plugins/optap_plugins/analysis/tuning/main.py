@@ -1,0 +1,199 @@
+"""`tune`: rank, search, prune, and confirm with the config that the user gets."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+from torch import nn
+
+import optap
+from optap.tracing import Selector
+from optap_plugins.analysis.tuning.arguments import check_count, goal_of, list_batches, several
+from optap_plugins.analysis.tuning.choosing import Chooser, count_kept
+from optap_plugins.analysis.tuning.formats import Target, candidates
+from optap_plugins.analysis.tuning.guard import borrow
+from optap_plugins.analysis.tuning.metrics import Reader, Reference, distance_for
+from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
+from optap_plugins.analysis.tuning.plan import RankedOperator, TunePlan, check_folder
+from optap_plugins.analysis.tuning.ranking import default_draws, score_operators
+from optap_plugins.analysis.tuning.runner import Metric, Runner, Trials
+from optap_plugins.analysis.tuning.search import Choice, Search
+from optap_plugins.analysis.tuning.switch import Switch, attach_switch
+from optap_plugins.examples import Example
+from optap_plugins.features.site_format import FormatSpec
+from optap_plugins.progress import progress_bars
+
+_METHODS = ("estimate", "measure")
+
+
+def tune(
+    model: nn.Module,
+    batches: Example | Iterable[Example],
+    *,
+    format: FormatSpec | Sequence[FormatSpec],
+    max_kl: float | None = None,
+    max_error: float | None = None,
+    metric: Callable[[Any, Any, Any], Any] | None = None,
+    max_metric: float | None = None,
+    holdout: Example | Iterable[Example] | None = None,
+    select: str | Iterable[str] = "*",
+    exclude: str | Iterable[str] = (),
+    tensors: str | Iterable[str] | None = None,
+    rules: str | Iterable[str] = (),
+    max_keep: int | None = None,
+    output: OutputChoice = None,
+    mask: MaskChoice = None,
+    method: Literal["estimate", "measure"] = "estimate",
+    draws: int | None = None,
+    prune_runs: int = 24,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> TunePlan:
+    """Rank operators by the harm that a number format does there, and find few to keep out of it.
+
+    The model runs in evaluation mode, and is left exactly as it was. Without a budget, this only ranks.
+
+    Args:
+        model: Any module, in the precision that is the reference.
+        batches: Its inputs: each a tensor, a tuple of arguments or a mapping of keyword arguments.
+        format: As for ``fake_quant``. With a list, each operator gets one of them, for the fewest bits.
+        max_kl: The budget for the mean KL per position, for a model that gives logits.
+        max_error: The budget for the relative L2 error of the output.
+        metric: ``metric(output, reference, batch)``: a number for one batch, where lower is better.
+        max_metric: The budget for the mean of `metric` over the batches.
+        holdout: Batches that play no part in the choice, and on which the result is reported.
+        select: The operators to round, as in a config. By default, the GEMMs that have a weight.
+        exclude: Operators that are left as they are, and not ranked.
+        tensors: What to round, such as ``"weight"``. By default, both inputs.
+        rules: Operator rules of plugins, as in a config.
+        max_keep: The most operators that may be kept.
+        output: The tensor to judge: a key, a place in a tuple, or a function of the output.
+        mask: ``mask(batch)``: True at the output's positions that count. By default, ``attention_mask``.
+        method: ``"measure"`` scores every operator by a run of its own.
+        draws: Backward passes for each batch. By default 4, and up to 16 for very few samples.
+        prune_runs: The most runs to spend on pruning.
+        seed: Fixes the estimate's draws, and any that the model makes.
+        out: A run folder to write, with the config as ``optap.yaml``.
+        progress: Show bars, if stderr is a terminal.
+    """
+    if not isinstance(model, nn.Module):
+        raise optap.OptapError(f"tune takes a torch.nn.Module, and this is a {type(model).__name__}.")
+    goal, formats = goal_of(max_kl, max_error, metric, max_metric), candidates(format)
+    target = Target(Selector(select, exclude), None if tensors is None else several(tensors), several(rules))
+    if method not in _METHODS:
+        raise optap.ConfigError(f"tune has no method {method!r}.{optap.suggest(str(method), _METHODS)}")
+    if mask is not None and not callable(mask):
+        raise optap.ConfigError(f"mask= is a function of a batch, not a {type(mask).__name__}.")
+    check_count("draws", 1 if draws is None else draws, 1)
+    check_count("max_keep", 0 if max_keep is None else max_keep, 0)
+    check_count("prune_runs", prune_runs, 0)
+    check_count("seed", seed, 0)
+    if out is not None:
+        check_folder(out)
+
+    with (
+        borrow(model, seed % 2**63) as borrowed,
+        progress_bars(progress) as bars,
+        contextlib.ExitStack() as tap,
+    ):
+        inputs = list_batches(model, batches, "batches")
+        held_inputs = [] if holdout is None else list_batches(model, holdout, "holdout")
+        runner, switch = Runner(model, borrowed, bars.advance), Switch(formats)
+        trials = Trials(
+            runner, tap.enter_context(attach_switch(model, switch, target)), switch, target.selector
+        )
+
+        bars.stage("Running in full precision", len(inputs) + len(held_inputs))
+        reader, whole = Reader(model, output, mask), goal.own is not None
+        references = trials.references(inputs, reader, whole=whole, held_out=False)
+        if not trials.operators:
+            raise optap.ConfigError(
+                f"{', '.join(map(repr, target.selector.select))} selects nothing to round in this "
+                f"{type(model).__name__}. tune takes the GEMMs that have a weight, and any operator that "
+                "the selector names, as '*/matmul' does. `optap ops` lists them."
+            )
+        held = trials.references(held_inputs, reader, whole=whole, held_out=True) if held_inputs else []
+        distance = distance_for(reader, references[0], wanted=goal.distance)
+        judge = _checked(goal.own or distance, references, held)
+
+        estimates = method == "estimate" and distance is not None and any(map(distance.weight, references))
+        scorer = distance if estimates and distance is not None else judge
+        draws = (draws or default_draws(references)) if estimates else 0
+        scored = score_operators(
+            trials, references, scorer, bars, formats=len(formats), draws=draws, seed=seed
+        )
+
+        def measure(choice: Choice) -> float:
+            unlisted = min((level for level in choice.values() if level is not None), default=None)
+            figure = judge.figure(trials.harm(choice, judge, references, unlisted=unlisted))
+            bars.describe(f"Searching: {judge.name} {figure:.3g} with {count_kept(choice)} kept")
+            return figure
+
+        bars.stage("Searching", None)
+        predict = judge.figure if scorer is judge and goal.own is None else None
+        search = Search(measure, math.inf if goal.budget is None else goal.budget, predict, prune_runs)
+        chooser = Chooser(scored, trials.operators, formats, search)
+        untuned = search.figure(chooser.untuned)
+        choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)
+        config = target.config_for(choice, formats, {a: op.visits for a, op in trials.operators.items()})
+        tap.close()
+
+        bars.stage("Confirming", len(references) + len(held))
+        value = runner.figure_under(config, judge, references)
+        held_value = runner.figure_under(config, judge, held) if held else None
+
+    plan = TunePlan(
+        operators=_ranked(chooser, choice, scorer),
+        config=config,
+        formats=[one.label for one in formats],
+        metric=judge.name,
+        score_metric=scorer.name,
+        output=reader.name or None,
+        budget=goal.budget,
+        max_keep=max_keep,
+        met=None if goal.budget is None else value <= goal.budget and count_kept(choice) < len(choice),
+        value=value,
+        untuned=value if choice == chooser.untuned else untuned,
+        holdout=held_value,
+        bits=chooser.bits(choice),
+        runs=trials.count + 1,
+        curve=chooser.curve(choice, value),
+    )
+    if out is not None:
+        plan.save(out)
+    return plan
+
+
+def _checked(metric: Metric | None, *sets: Sequence[Reference]) -> Metric:
+    if metric is None:
+        raise optap.ConfigError(
+            "The model's output has no floating-point tensor to judge by. Give tune an output= that "
+            "finds one, or a metric= of your own."
+        )
+    if any(references and not any(map(metric.weight, references)) for references in sets):
+        raise optap.ConfigError(
+            f"The {metric.name} has no value here: the output is empty, all padding or all zero. "
+            "Use other batches, or a metric= of your own."
+        )
+    return metric
+
+
+def _ranked(chooser: Chooser, choice: Mapping[str, int | None], scorer: Metric) -> list[RankedOperator]:
+    labels = [format.label for format in chooser.formats]
+    return [
+        RankedOperator(
+            address=address,
+            source=chooser.operators[address].source,
+            score=scorer.figure(scored.harms[0]),
+            scores=dict(zip(labels, map(scorer.figure, scored.harms), strict=True)),
+            method="measured" if scored.measured else "estimated",
+            format=None if (level := choice[address]) is None else labels[level],
+            elements=chooser.operators[address].elements,
+            **attrs.asdict(scored.reason),
+        )
+        for address, scored in chooser.scored.items()
+    ]

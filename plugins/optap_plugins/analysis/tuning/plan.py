@@ -1,0 +1,174 @@
+"""What `tune` returns, and how it is written to a run folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+import yaml
+
+import optap
+from optap.features import RunFolder
+
+CONFIG_FILE = "optap.yaml"
+_METRIC_WORDS = {"kl": "KL", "relative_error": "relative error"}
+
+
+@attrs.frozen(kw_only=True)
+class RankedOperator:
+    """One operator. All but `scores` and `format` describe the narrowest of the formats."""
+
+    address: str
+    source: str | None
+    score: float
+    """The harm of rounding this operator alone, in the plan's `score_metric`."""
+    scores: dict[str, float]
+    method: str
+    """``estimated`` or ``measured``."""
+    format: str | None
+    """What the plan gives it; None if it stays as it is."""
+    elements: int
+    tensor: str | None
+    cause: str
+    why: str
+    tensors: dict[str, dict[str, float]]
+
+
+@attrs.frozen(kw_only=True)
+class CurvePoint:
+    """One choice of formats: its cost, and its quality as estimated and as run."""
+
+    kept: int
+    bits: float | None
+    estimate: float | None
+    measured: float | None
+    chosen: bool
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class TunePlan:
+    """Which operators stay in high precision, what that achieves, and the config that does it."""
+
+    operators: list[RankedOperator]
+    """The most harmed first."""
+    config: dict[str, Any]
+    formats: list[str]
+    metric: str
+    score_metric: str
+    output: str | None
+    budget: float | None
+    max_keep: int | None
+    met: bool | None
+    """Whether `value` is within the budget with something rounded; None without a budget."""
+    value: float
+    """The metric on the batches, with `config` attached."""
+    untuned: float
+    """The metric with every operator in the narrowest format."""
+    holdout: float | None
+    bits: float | None
+    runs: int
+    curve: list[CurvePoint]
+
+    @property
+    def ranking(self) -> list[tuple[str, float]]:
+        """Every address with its score, the most harmed first."""
+        return [(operator.address, operator.score) for operator in self.operators]
+
+    @property
+    def keep(self) -> list[str]:
+        """The addresses that stay in the model's own precision."""
+        return [operator.address for operator in self.operators if operator.format is None]
+
+    @property
+    def holdout_met(self) -> bool | None:
+        """Whether the held-out figure is within the budget; None if either is missing."""
+        return None if self.holdout is None or self.budget is None else self.holdout <= self.budget
+
+    @property
+    def verdict(self) -> str:
+        """The result in a few sentences, with what to do if it falls short."""
+        metric, total, kept = metric_words(self.metric), len(self.operators), len(self.keep)
+        if self.output and self.output != "logits" and self.metric in _METRIC_WORDS:
+            metric += f" of output {self.output}"
+        start = f"With all {total} in {self.formats[0]}" if total > 1 else f"In {self.formats[0]}"
+        start = f"{start.replace(' in ', ' operators in ', 1)}, the {metric} is {self.untuned:.3g}."
+        held = "" if self.holdout is None else f" On held-out batches it is {self.holdout:.3g}."
+        if self.budget is None:
+            return f"{start}{held} Give a budget to find the operators to keep."
+        if not self.met:
+            limit = "" if self.max_keep is None else f" with at most {self.max_keep} kept"
+            best = f"With {self._mix()}, it is {self.value:.3g}.{held}"
+            if kept == total and self.value <= self.budget:
+                best = "No run that rounded an operator was within it."
+            return (
+                f"The budget of {self.budget:g} cannot be met{limit}. {start} {best} "
+                "Try a wider format, scales for each row or block, or a larger budget."
+            )
+        if self.holdout_met is False:
+            held += " That is over the budget: tune on more batches, or to a tighter budget."
+        if self.value == self.untuned and not kept and len(self.formats) == 1:
+            return f"{start} That meets the budget of {self.budget:g}, so nothing needs to be kept.{held}"
+        return (
+            f"{start} With {self._mix()}, it is {self.value:.3g}: within the budget of {self.budget:g}.{held}"
+        )
+
+    def _mix(self) -> str:
+        kept = f"{len(self.keep)} kept in high precision"
+        if len(self.formats) == 1:
+            return kept
+        used = [operator.format for operator in self.operators]
+        counts = ", ".join(f"{used.count(label)} in {label}" for label in self.formats if label in used)
+        return f"{counts} and {kept}".removeprefix(" and ") + f" ({self.bits:.2f} bits on average)"
+
+    def _summary(self) -> dict[str, Any]:
+        names = ("verdict", "met", "metric", "score_metric", "output", "budget", "max_keep", "value")
+        names += ("untuned", "holdout", "holdout_met", "formats", "keep", "bits", "runs")  # type: ignore[assignment]
+        return {name: getattr(self, name) for name in names}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as ``optap tune --json`` prints it."""
+        return {
+            **self._summary(),
+            "config": self.config,
+            "operators": [attrs.asdict(operator) for operator in self.operators],
+            "curve": [attrs.asdict(point) for point in self.curve],
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a new run folder with the plan's records, and return the path of the config in it."""
+        check_folder(folder)
+        verdict = {"kind": "verdict", **self._summary(), "operators": len(self.operators)}
+        records: list[dict[str, Any]] = [{"feature": "tune", "values": verdict}]
+        for rank, operator in enumerate(self.operators, start=1):
+            values = {"kind": "operator", "rank": rank, **attrs.asdict(operator)}
+            records.append({"feature": "tune", "address": values.pop("address"), "values": values})
+        records += [{"feature": "tune", "values": {"kind": "curve", **attrs.asdict(p)}} for p in self.curve]
+        with RunFolder.create(folder, config=self.config, details={"analysis": "tune"}) as run:
+            path = run.path / CONFIG_FILE
+            path.write_text(yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8")
+            run.add_operators({"address": one.address, "source": one.source} for one in self.operators)
+            run.write(0, records)
+        return path
+
+    def __repr__(self) -> str:
+        return f"<TunePlan: {self.verdict}>"
+
+    def _repr_html_(self) -> str:
+        from optap_plugins.analysis.tuning.display import to_html
+
+        return to_html(self)
+
+
+def metric_words(metric: str) -> str:
+    return _METRIC_WORDS.get(metric, metric)
+
+
+def check_folder(folder: str | os.PathLike[str]) -> None:
+    """Fail before the work if its result could not be saved, or would replace something."""
+    path = Path(folder).expanduser().absolute()
+    for name in ("manifest.json", "records.jsonl", CONFIG_FILE):
+        if os.path.lexists(path / name):
+            raise optap.OptapError(f"{path} holds {name} already. Choose another folder.")
+    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise optap.OptapError(f"The run folder {path} cannot be written: {nearest} is no writable folder.")

@@ -1,0 +1,126 @@
+"""Real runs of the model over batches, with a format at each operator."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+from torch import nn
+
+import optap
+from optap.tracing import Call, Run, Selector, map_tensors
+from optap_plugins.analysis.tuning.formats import Levels
+from optap_plugins.analysis.tuning.guard import Borrowed
+from optap_plugins.analysis.tuning.metrics import Distance, OwnMetric, Reader, Reference
+from optap_plugins.analysis.tuning.switch import Operator, Switch
+from optap_plugins.examples import Example, split_example
+
+Metric: TypeAlias = Distance | OwnMetric
+
+
+@attrs.define(eq=False)
+class Runner:
+    """Runs the borrowed model under whatever taps it has."""
+
+    model: nn.Module
+    borrowed: Borrowed
+    advance: Callable[[], None]
+    """Called after each batch."""
+
+    def call(self, batch: Example) -> Any:
+        # On copies: a model may write to its input, and autograd cannot save an inference tensor.
+        args, kwargs = map_tensors(split_example(batch), lambda tensor: tensor.detach().clone())
+        return self.model(*args, **kwargs)
+
+    def harm(self, metric: Metric, references: Sequence[Reference]) -> float:
+        self.borrowed.rewind()
+        total = 0.0
+        for reference in references:
+            total += metric.total(self.call(reference.batch), reference)
+            self.advance()
+        return math.inf if math.isnan(total) else total / sum(map(metric.weight, references))
+
+    def figure_under(
+        self, config: Mapping[str, Any], metric: Metric, references: Sequence[Reference]
+    ) -> float:
+        """The metric as the user will see it, with nothing but `config` attached."""
+        with optap.attach(self.model, config):
+            return metric.figure(self.harm(metric, references))
+
+
+class Trials:
+    """Runs under the switch."""
+
+    def __init__(self, runner: Runner, tap: optap.Tap, switch: Switch, selector: Selector) -> None:
+        self.runner = runner
+        self.switch = switch
+        self.operators: dict[str, Operator] = {}
+        self.count = 0
+        self._tap = tap
+        self._start = tap.state_dict()
+        self._selector = selector
+
+    def _set(self, levels: Levels, unlisted: int | None) -> None:
+        self.switch.levels, self.switch.unlisted = levels, unlisted
+        # The count of forwards starts again, so a stochastic format draws as it does under a new tap.
+        self._tap.load_state_dict(self._start)
+
+    @contextlib.contextmanager
+    def unrounded(self, around: Callable[[Call, Run], Any]) -> Iterator[None]:
+        """Start a run in the model's own precision, with a hook on the selected operators."""
+        self._set({}, None)
+        self.runner.borrowed.rewind()
+        with self._tap.around(self._selector, around):
+            yield
+
+    def harm(
+        self, levels: Levels, metric: Metric, references: Sequence[Reference], *, unlisted: int | None
+    ) -> float:
+        self._set(levels, unlisted)
+        self.count += 1
+        return self.runner.harm(metric, references)
+
+    def references(
+        self, batches: Sequence[Example], reader: Reader, *, whole: bool, held_out: bool
+    ) -> list[Reference]:
+        """Run `batches` unrounded. Those that are not `held_out` also show which operators there are."""
+        found: dict[str, Operator] = {} if held_out else self.operators
+
+        def note_source(call: Call, run: Run) -> Any:
+            result = run(in_place=True)
+            if (operator := found.get(call.address)) is not None and operator.source is None:
+                operator.source = call.source
+            return result
+
+        references = []
+        self.switch.found = found
+        with self.unrounded(note_source):
+            for number, batch in enumerate(batches):
+                which = f"{'held-out batch' if held_out else 'batch'} {number}"
+                output = self._first_call(batch, which)
+                references.append(reference := reader.reference(batch, output))
+                if whole:
+                    reference.output = map_tensors(output, torch.clone)  # the model may reuse its buffers
+                elif (
+                    reference.rows is not None and (reference.rows.isnan() | reference.rows.isposinf()).any()
+                ):
+                    raise optap.OptapError(
+                        f"On {which}, the output has a NaN or inf before anything is rounded. "
+                        "`optap nan` finds where it is born."
+                    )
+                self.runner.advance()
+        self.switch.found = None
+        return references
+
+    def _first_call(self, batch: Example, which: str) -> Any:
+        try:
+            return self.runner.call(batch)
+        except optap.OptapError:
+            raise
+        except Exception as error:
+            raise optap.OptapError(
+                f"The model fails on {which}, a {type(batch).__name__}: {type(error).__name__}: {error}\n"
+                "A batch is a tensor, a tuple of arguments or a mapping of keyword arguments."
+            ) from error
