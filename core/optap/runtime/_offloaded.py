@@ -1,12 +1,9 @@
 """The module that `offload` returns."""
 
 import concurrent.futures
-import json
-import os
 import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,7 +12,7 @@ from optap._errors import OptapError
 from optap._torch import is_transformed, share_state
 from optap.runtime._descriptor import Descriptor, is_symbolic
 from optap.runtime._engine import Engine
-from optap.runtime._function import Parts, as_call
+from optap.runtime._function import Parts
 from optap.runtime._futures import Workers
 from optap.runtime._options import Options, checked_timeout
 from optap.runtime._plan import Plan
@@ -123,8 +120,8 @@ class Offloaded(torch.nn.Module):
             run.expire_in(self._label, timeout)
         return run
 
-    def inspect(self, example: Any) -> Inspection:
-        """Run `example` once, neither padded nor split, and keep what the backend computed for each operator."""
+    def inspect(self, /, *args: Any, **kwargs: Any) -> Inspection:
+        """Run a call, neither padded nor split, and keep what the backend computed for each operator."""
         values: dict[tuple[str, int], torch.Tensor] = {}
 
         def run(executable: Any, inputs: Sequence[Descriptor], outputs: Any, parts: Parts) -> Any:
@@ -134,15 +131,12 @@ class Offloaded(torch.nn.Module):
             values.update({(self._prefixed(address), visit): it for (address, visit), it in found.items()})
             return returned
 
-        plan, parts = self._prepare(example, adjust=False)
+        plan, parts = self._prepare(args, kwargs, adjust=False)
         with torch.no_grad():
             return Inspection(self._engine.finish(plan, plan.run(parts, None, run), None), values)
 
-    def profile(self, example: Any, file: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """Run `example` once, and return the backend's time for each node as a Chrome trace.
-
-        Events are named by the address of their operator. With `file`, the trace is also written there.
-        """
+    def profile(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Run a call, and return the time of each node as a Chrome trace, its events named by address."""
         events: list[dict[str, Any]] = []
 
         def run(executable: Any, inputs: Sequence[Descriptor], outputs: Any, parts: Parts) -> Any:
@@ -165,13 +159,10 @@ class Offloaded(torch.nn.Module):
                 )
             return returned
 
-        plan, parts = self._prepare(example, adjust=True)
+        plan, parts = self._prepare(args, kwargs, adjust=True)
         with torch.no_grad():
             plan.run(parts, None, run)
-        trace = {"traceEvents": events, "displayTimeUnit": "ms"}
-        if file is not None:
-            Path(file).write_text(json.dumps(trace), encoding="utf-8")
-        return trace
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
 
     def refresh(self) -> None:
         """Compile again at the next call. Needed after changes that leave no trace, such as through ``.data``."""
@@ -222,8 +213,7 @@ class Offloaded(torch.nn.Module):
     def _take(self, kwargs: dict[str, Any], name: str, default: Any) -> Any:
         return default if name in self._engine.signature.parameters else kwargs.pop(name, default)
 
-    def _prepare(self, example: Any, *, adjust: bool) -> tuple[Plan, Parts]:
-        args, kwargs = as_call(example)
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any], *, adjust: bool) -> tuple[Plan, Parts]:
         return self._engine.prepare(*self._engine.signature.flatten(args, kwargs), len(args), adjust)
 
     def _bound(self, plan: Plan, parts: Parts) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:

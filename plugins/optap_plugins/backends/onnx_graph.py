@@ -25,7 +25,7 @@ from optap_plugins.backends.labels import ExportedCall, Label, ModuleCall, expor
 if TYPE_CHECKING:
     import onnx
 
-__all__ = ["Labels", "OnnxBackend", "OnnxGraph", "bindable", "require"]
+__all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "bindable", "require"]
 
 _FORMAT = 1  # of a translation; raise it when their content changes
 _ROOT = "module."
