@@ -3,11 +3,11 @@
 import attrs
 import pytest
 import torch
-from parallel_models import STATS, batch, by_site, loss_of, net, spread, stats_of, tensors_of
-from ranks import on_ranks
 
 import optap
 from optap.features import RunFolder, local_part
+from parallel_models import STATS, batch, by_site, loss_of, net, spread, stats_of, tensors_of
+from ranks import on_ranks
 
 TENSORS = ["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
 CONFIG = {

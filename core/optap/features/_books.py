@@ -47,6 +47,8 @@ class Books:
         self.first_step = 0
         self.reports = True
         """Whether this rank is the one to say what came to nothing."""
+        self.is_closing = False
+        """The last step waits for nobody: `close` does that, if this rank is not failing."""
         self._config = config
         self._recorder: Recorder | None = None
         self._expects_none = expects_none and self.ledger.rank is None
@@ -93,6 +95,7 @@ class SharedBooks(Books):
         self._team = team
         self._process = os.getpid()
         self._is_live = False
+        self._held: Parcel | None = None  # recorded on idle steps, as by a backward that came late
         self._step = -1  # the latest that has ended here
         self._written = -1
         self._listed: set[object] = set()
@@ -162,6 +165,8 @@ class SharedBooks(Books):
         # The schedules alone decide, since nothing else is sure to be the same on all ranks.
         if any(entry.schedule.due(step) for entry in self._config.entries):
             self._submit(step)
+        elif self.ledger:
+            self._held = self._settle(step)
         elif self._is_live and self._tree.is_pending:
             with self._talking():
                 self._tree.advance()
@@ -169,16 +174,23 @@ class SharedBooks(Books):
             self._written = step
             self._recorder.write(step, [])
 
+    def _settle(self, step: int) -> Parcel:
+        parcel, self._held = self._held, None
+        if parcel is None:
+            return self.ledger.settle(step)
+        parcel.add(self.ledger.settle(step))
+        return parcel
+
     def _submit(self, step: int) -> None:
         parcel = Parcel(step)
         try:
-            parcel = self.ledger.settle(step)
+            parcel = self._settle(step)
             parcel.operators = {(row["model"], row["address"]): row for row in self.operators}
             self.operators.clear()
         finally:  # even if a plugin has failed, or the ranks' rounds would shift against each other
             if self._is_live:
                 with self._talking():
-                    self._tree.submit(parcel)
+                    self._tree.submit(parcel, wait=not self.is_closing)
             elif self._recorder is not None:
                 self._write(parcel)
 
@@ -235,7 +247,8 @@ class SharedBooks(Books):
 
     def _leave(self, silence: Silence | None, *, failed: bool) -> None:
         try:
-            if self.ledger:  # recorded on idle steps, as by a backward that came late
+            self.is_closing = True
+            if self.ledger or self._held:
                 self._submit(max(self._step, 0))
         finally:
             if self._is_live:

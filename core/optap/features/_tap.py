@@ -245,7 +245,7 @@ class Tap:
     def _detach(self, *, quiet: bool, failing: bool) -> None:
         if not self._attached:
             return
-        self._attached = False
+        self._attached, self._books.is_closing = False, True
         models, hooks = list(self._models.values()), list(self._hooks.values())
         unfinished = self._books.ledger or any(tapped.tracer.forwards for tapped in models)
         try:

@@ -64,14 +64,14 @@ class Tree:
     def is_pending(self) -> bool:
         return bool(self._pending)
 
-    def submit(self, parcel: Parcel) -> None:
+    def submit(self, parcel: Parcel, *, wait: bool) -> None:
         self._pending.append(parcel)
         self.submitted += 1
         if len(self._pending) > MOST_PENDING:
             self._finish()
         if self.advance():
             self._misses = 0
-        elif not self._misses:
+        elif wait and not self._misses:
             # Only once: a rank that is behind may be waiting for this one, and then would be on every step.
             self.catch_up()
 
