@@ -103,6 +103,11 @@ def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return module._parameters
 
 
+def own_tensors(module: nn.Module) -> tuple[Mapping[str, torch.Tensor | None], ...]:
+    """The module's own parameters, and its own buffers."""
+    return module._parameters, module._buffers
+
+
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside, if this is the wrapper that ``torch.compile`` returns."""
     return module._modules.get("_orig_mod") if "dynamo_ctx" in vars(module) else None

@@ -1,8 +1,10 @@
 """What tracing costs, as time over a plain forward, beside NNCF and an empty TorchFunctionMode."""
 
+import contextlib
 import copy
 import gc
 import importlib.util
+import warnings
 
 import torch
 from timing import best_times, show
@@ -36,51 +38,59 @@ class Stack(nn.Module):  # NNCF cannot wrap a root nn.Sequential
         return self.blocks(x)
 
 
-def twin(model):
-    """Other modules on the same weights, so that every contestant finds them in the same cache."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-
-
-def with_nncf(model, address):
+def nncf_twin(model, address):
+    """NNCF cannot be detached, so it gets other modules on the same weights."""
     from nncf.torch.function_hook import register_post_function_hook, wrap_model
 
-    model = wrap_model(model)
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    model = wrap_model(copy.deepcopy(model, shared))
     register_post_function_hook(model, address, 0, nn.Identity())
     return model
 
 
 def overhead(title, model, x, address, targets, rounds):
-    plain, idle, one, every, traced = (twin(model) for _ in range(5))
-    idle_tap = optap.attach(idle, {"features": [{"use": "stats", "start": 10**9}]})
-    optap.attach(one).after(address, lambda call, out: None)
-    optap.attach(every).after("*", lambda call, out: None)
+    """All contestants run the same modules: two copies differ by more than the smallest target."""
 
-    def idle_step():
-        idle(x)
-        idle_tap.step()
+    @contextlib.contextmanager
+    def idle():
+        tap = optap.attach(model, {"features": [{"use": "stats", "start": 10**9}]})
+        yield lambda: (model(x), tap.step())
+        with warnings.catch_warnings(action="ignore"):  # that the entry never fired
+            tap.detach()
+
+    @contextlib.contextmanager
+    def hooked(selector):
+        with optap.attach(model) as tap:
+            tap.after(selector, lambda call, out: None)
+            yield lambda: model(x)
 
     def empty_mode():
         with EmptyMode():
-            plain(x)
+            model(x)
+
+    def as_it_is(function):
+        return lambda: contextlib.nullcontext(function)
 
     contestants = {
-        "plain": lambda: plain(x),
-        "attached, nothing due": idle_step,
-        "one operator hooked": lambda: one(x),
-        "an empty hook on every operator": lambda: every(x),
-        "empty TorchFunctionMode": empty_mode,
+        "plain": as_it_is(lambda: model(x)),
+        "attached, nothing due": idle,
+        "one operator hooked": lambda: hooked(address),
+        "an empty hook on every operator": lambda: hooked("*"),
+        "trace, with source lines": as_it_is(lambda: optap.trace(model, x)),
+        "empty TorchFunctionMode": as_it_is(empty_mode),
     }
-    slow = {"trace, with source lines": lambda: optap.trace(traced, x)}
     if importlib.util.find_spec("nncf"):
-        peer = with_nncf(twin(model), address)
-        slow["NNCF with one hook"] = lambda: peer(x)
-    print(title)
-    for group, count in ((contestants, rounds), ({"plain": contestants["plain"], **slow}, rounds // 4)):
-        times = best_times(group, count, twice=True)
-        base = times.pop("plain")
-        for name, time in times.items():
-            show(f"  {name}", time / base, at_most=targets.get(name))
-    show("  plain forward", base * 1e3, unit=" ms")
+        peer = nncf_twin(model, address)
+        contestants["NNCF with one hook"] = as_it_is(lambda: peer(x))
+    times = dict.fromkeys(contestants, float("inf"))
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            with contestant() as function:
+                times |= {name: min(times[name], best_times({name: function}, 4, 1)[name])}
+    plain = times.pop("plain")
+    print(f"{title}: {plain * 1e3:.2f} ms")
+    for name, time in times.items():
+        show(f"  {name}", time / plain, at_most=targets.get(name))
 
 
 def growth():
@@ -106,7 +116,7 @@ def main():
     names = ("attached, nothing due", "one operator hooked", "an empty hook on every operator")
     names += ("trace, with source lines",)
     targets = dict(zip(names, (1.02, 1.05, 2.0, 10), strict=True))
-    overhead("Tiny-op stack", Stack(50), torch.randn(4, 32), "blocks.25.fc1/linear/0", targets, 400)
+    overhead("Tiny-op stack", Stack(50), torch.randn(4, 32), "blocks.25.fc1/linear/0", targets, 60)
     growth()
 
     from transformers import AutoModelForCausalLM
@@ -114,7 +124,7 @@ def main():
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
     targets = dict(zip(names, (1.01, 1.02, 1.25, 3), strict=True))
     address = "model.layers.3.mlp.down_proj/linear/0"
-    overhead("SmolLM2, one token", model.eval(), torch.tensor([[42]]), address, targets, 60)
+    overhead("SmolLM2, one token", model.eval(), torch.tensor([[42]]), address, targets, 12)
 
 
 if __name__ == "__main__":

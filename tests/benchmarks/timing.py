@@ -8,20 +8,14 @@ import torch
 # OpenVINO and NNCF send usage data unless they believe that they run in CI.
 os.environ["CI"] = "true"
 os.environ["NNCF_CI"] = "1"
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
 
 
-def best_times(contestants, rounds=30, warmup=2, twice=False):
-    """The shortest time in seconds of each ``name: function``, taken in turns.
-
-    With `twice`, an untimed call comes first, so that no one pays for the caches that another emptied.
-    """
+def best_times(contestants, rounds=30, warmup=2):
+    """The shortest time in seconds of each ``name: function``, taken in turns."""
     best = dict.fromkeys(contestants, float("inf"))
     for turn in range(warmup + rounds):
         for name, function in contestants.items():
-            if twice:
-                function()
             start = time.perf_counter()
             function()
             if turn >= warmup:

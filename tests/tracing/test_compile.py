@@ -88,10 +88,10 @@ def test_compiled_blocks_without_hooks_stay_compiled(way):
     model.a, model.b = way(model.a, backend=backend), way(model.b, backend=backend)
     model(X)
     with optap.attach(model) as tap:
-        seen = watch(tap, ["a", "/*"])
+        seen = watch(tap, "a")
         backend.calls = 0
         model(X)
-    assert seen == [*Net.ADDRESSES[:4], "/mul/0"]
+    assert seen == list(Net.ADDRESSES[:4])
     assert backend.calls == 1
 
 

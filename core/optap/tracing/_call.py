@@ -15,6 +15,7 @@ from optap.tracing._rules import Op
 from optap.tracing._state import Scope
 from optap.tracing._values import tensors_in
 
+_HOOK_RUNNERS = ("run_hooks", "__torch_function__")
 _NOT_THE_MODEL = ("torch", "optap", "optap_plugins", "contextlib", "functools")
 
 
@@ -116,7 +117,7 @@ class Call:
         """``file:line`` in the model's own code. It comes from the stack, so read it inside the hook."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not (
-            frame.f_code.co_name == "run_hooks" and frame.f_globals["__package__"] == __package__
+            frame.f_code.co_name in _HOOK_RUNNERS and frame.f_globals.get("__package__") == __package__
         ):
             frame = frame.f_back
         while frame is not None:

@@ -21,25 +21,12 @@ class Run(Protocol):
 def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page | None) -> Any:
     """Hooks run paused, so their own operators are never traced; `proceed` runs in `head`."""
     slot = call._slot
-    writes = call._op.in_place or (call.kwargs and ("out" in call.kwargs or "inplace" in call.kwargs))
     selective: list[object] = []
     try:
         state.scope = PAUSED
-        if not (writes or page or slot.around):
-            for hook in slot.before:
-                if hook.active:
-                    hook.function(call)
-            state.scope = head
-            result = proceed(*call.args, **call.kwargs)
-            state.scope = PAUSED
-            for hook in slot.after:
-                if hook.active and (replacement := hook.function(call, result)) is not None:
-                    result = replacement
-            return result
-
         if page is not None:
             selective = _torch.lift_selective_checkpoints()
-        target = _in_place.destination(call) if writes else None
+        target = _in_place.destination(call)
         for hook in slot.before:
             if page is not None:
                 page.run(hook, call)

@@ -19,12 +19,13 @@ class Node:
     rule: ModuleRule
     paths: list[str]  # the first is the one in addresses
     children: list[tuple[str, nn.Module]]
+    runs: bool  # it is no mere container
     parents: list["Node"] = attrs.Factory(list)
     last_step: int = -1  # in which it last ran with hooks
 
     @property
     def has_operators(self) -> bool:
-        return not self.rule.transparent and _torch.has_forward(self.module)
+        return self.runs and not self.rule.transparent
 
 
 class Matcher(Protocol):
@@ -38,28 +39,45 @@ class Matcher(Protocol):
     def opens(self, composite: str) -> bool: ...
 
 
+def _any_takes(patterns: tuple[Pattern, ...], op: str, index: int, visit: int) -> bool:
+    return any(pattern.takes_op(op, index) and pattern.takes_visit(visit) for pattern in patterns)
+
+
 @attrs.frozen
 class Match:
     """The patterns of one selector that bear on one module."""
 
     select: tuple[Pattern, ...]
     exclude: tuple[Pattern, ...]
+    by_visit: bool = attrs.field(init=False)
+    _takes_all: bool = attrs.field(init=False)
 
-    @property
-    def by_visit(self) -> bool:
+    @by_visit.default
+    def _has_visits(self) -> bool:
         return any(pattern.visit is not None for pattern in (*self.select, *self.exclude))
 
-    def takes(self, op: str, index: int, visit: int) -> bool:
-        def among(patterns: tuple[Pattern, ...]) -> bool:
-            return any(pattern.takes_op(op, index) and pattern.takes_visit(visit) for pattern in patterns)
+    @_takes_all.default
+    def _is_whole(self) -> bool:
+        return not self.exclude and any(p.op is None and p.visit is None for p in self.select)
 
-        return among(self.select) and not among(self.exclude)
+    def takes(self, op: str, index: int, visit: int) -> bool:
+        return self._takes_all or (
+            _any_takes(self.select, op, index, visit) and not _any_takes(self.exclude, op, index, visit)
+        )
 
     def opens(self, composite: str) -> bool:
         return any(pattern.opens(composite) for pattern in self.select)
 
     def names(self, op: str, index: int) -> bool:
         return any(pattern.names_op and pattern.takes_op(op, index) for pattern in self.select)
+
+
+def _match_of(
+    select: tuple[Pattern, ...], exclude: tuple[Pattern, ...], numbers: tuple[int, ...]
+) -> Match | None:
+    chosen = tuple(select[number] for number in numbers if number < len(select))
+    barred = tuple(exclude[number - len(select)] for number in numbers if number >= len(select))
+    return Match(chosen, barred) if chosen and all(p.op or p.visit is not None for p in barred) else None
 
 
 class ModuleIndex:
@@ -79,7 +97,8 @@ class ModuleIndex:
             return
         if (node := self.nodes.get(key)) is None:
             rule = self._rules.of_module(module)
-            node = self.nodes[key] = Node(module, rule, [], [] if rule.opaque else _torch.children(module))
+            children = [] if rule.opaque else _torch.children(module)
+            node = self.nodes[key] = Node(module, rule, [], children, _torch.has_forward(module))
         node.paths.append(path)
         self._by_path.setdefault(path, []).append(node)
         if parent is not None:
@@ -116,15 +135,17 @@ class ModuleIndex:
     def match(self, selector: Selector) -> dict[int, Match]:
         """For each module in which `selector` can take an operator, the patterns that decide."""
         if selector not in self._matches:
-            found: dict[Node, tuple[list[Pattern], list[Pattern]]] = {}
-            for side, patterns in enumerate(selector.patterns()):
-                for pattern in patterns:
-                    for node in self._find(pattern):
-                        found.setdefault(node, ([], []))[side].append(pattern)
+            # Modules that the same patterns match share one Match.
+            select, exclude = selector.patterns()
+            numbers: dict[Node, tuple[int, ...]] = {}
+            for number, pattern in enumerate((*select, *exclude)):
+                for node in self._find(pattern):
+                    numbers[node] = (*numbers.get(node, ()), number)
+            shared = {key: _match_of(select, exclude, key) for key in set(numbers.values())}
             self._matches[selector] = {
-                id(node.module): Match(tuple(select), tuple(exclude))
-                for node, (select, exclude) in found.items()
-                if select and node.has_operators and all(p.op or p.visit is not None for p in exclude)
+                id(node.module): match
+                for node, key in numbers.items()
+                if (match := shared[key]) is not None and node.has_operators
             }
         return self._matches[selector]
 

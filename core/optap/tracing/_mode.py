@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from sys import gettrace
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from optap.tracing._call import Call
 from optap.tracing._hooks import run_hooks
 from optap.tracing._plan import Table
 from optap.tracing._rules import Op
-from optap.tracing._state import Paused, Scope, link, state
+from optap.tracing._state import PAUSED, Paused, Scope, link, state
 
 _Opened: TypeAlias = tuple[tuple[Scope, Op], ...]
 _DEBUGGERS = ("bdb", "pdb", "_pydevd", "pydevd", "debugpy")
@@ -36,15 +37,43 @@ class _Mode(TorchFunctionMode):
             for bystander in head.bystanders if type(head) is Paused else ():
                 bystander(args, kwargs, result)
             return result
-        if head.next is None:
-            tracer = head.forward.tracer
-            op = tracer.rules[func]
-            if not (op.counted or op.special or tracer.bystander):
-                return func(*args, **kwargs)
-        if (sys.gettrace() or (_monitoring and _monitoring.get_tool(0))) and _in_debugger():
+        forward, table = head.forward, head.table
+        op = forward.tracer.rules[func]
+        usual = head.next is None and table is not None and not op.special
+        if usual and not (op.counted or forward.tracer.bystander):
+            return func(*args, **kwargs)
+        if (gettrace() or (_monitoring and _monitoring.get_tool(0))) and _in_debugger():
             return func(*args, **kwargs)
         checkpointed = may_be_checkpointed() and _checkpoints.notice(head)
-        return _dispatch(head, head, func, (), checkpointed, args, kwargs)
+        if not (usual and op.counted) or checkpointed or forward.recomputing:
+            return _dispatch(head, head, func, (), checkpointed, args, kwargs)
+
+        # What follows is `_dispatch` and `run_hooks` for the usual call, in one frame: on a small
+        # operator, each further frame shows.
+        name, counts = head.prefix + op.name, head.counts
+        index = counts[name] = counts.get(name, -1) + 1
+        slot = table[name, index, head.visit if table.by_visit else 0]  # type: ignore[index, union-attr]
+        if slot is None:
+            return func(*args, **kwargs)
+        call = Call(slot, head, op, func, args, kwargs)
+        if slot.around or op.in_place or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            return run_hooks(call, head, func, None)
+        try:
+            if slot.before:
+                state.scope = PAUSED
+                for hook in slot.before:
+                    if hook.active:
+                        hook.function(call)
+                state.scope = head
+                args, kwargs = call.args, call.kwargs
+            result = func(*args, **kwargs)
+            state.scope = PAUSED
+            for hook in slot.after:
+                if hook.active and (replacement := hook.function(call, result)) is not None:
+                    result = replacement
+            return result
+        finally:
+            state.scope = head
 
 
 MODE = _Mode()
@@ -146,7 +175,7 @@ def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kw
     count = mode_count()
     on_top = count > 0 and mode_at(count - 1) is MODE
     if scope.watching:
-        push = not (on_top or (count > 1 and any(mode_at(i) is MODE for i in range(count))))
+        push = not (on_top or (count > 1 and _is_on_stack()))
         lift = False
     else:
         # Under someone else's mode it has to stay, and lets every call through.
@@ -164,6 +193,10 @@ def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kw
             _remove_mode()
         elif lift and mode_count() < count:
             push_mode(MODE)
+
+
+def _is_on_stack() -> bool:
+    return any(mode_at(place) is MODE for place in range(mode_count()))
 
 
 def _remove_mode() -> None:

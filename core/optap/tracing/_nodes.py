@@ -22,8 +22,9 @@ class TensorInfo:
 
 
 def info_of(tensor: torch.Tensor, parameter: str | None = None) -> TensorInfo:
-    shape = (tensor.size(0), *[None] * (tensor.ndim - 1)) if tensor.is_nested else tuple(tensor.shape)
-    return TensorInfo(shape, tensor.dtype, parameter)
+    if tensor.is_nested:
+        return TensorInfo((tensor.size(0), *[None] * (tensor.ndim - 1)), tensor.dtype, parameter)
+    return TensorInfo(tuple(tensor.shape), tensor.dtype, parameter)
 
 
 @attrs.define(eq=False)

@@ -29,7 +29,7 @@ class Hook:
     fired: bool = False
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Slot:
     """One address that has hooks."""
 
@@ -67,12 +67,12 @@ class Table(dict[tuple[str, int, int], Slot | None]):
         hooks = [hook for hook, matcher in self._hooks if matcher.takes(*key)]
         slot = None
         if hooks:
-            hooks.sort(key=lambda hook: hook.innermost)
+            kinds: dict[str, tuple[Hook, ...]] = {"before": (), "around": (), "after": ()}
             for hook in hooks:
                 hook.fired = True
+                kinds[hook.kind] += (hook,)
             path = self.node.paths[0]
-            kinds = (tuple(h for h in hooks if h.kind == kind) for kind in ("before", "around", "after"))
-            slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index, *kinds)
+            slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index, *kinds.values())
         if len(self) > 100_000:  # a loop that never leaves its module, or code outside that has no steps
             self.clear()
         self[key] = slot
@@ -116,7 +116,7 @@ class Plan:
 
     def __init__(self, index: ModuleIndex, hooks: Iterable[Hook]) -> None:
         chosen: dict[Node, list[tuple[Hook, Matcher]]] = {}
-        for hook in hooks:
+        for hook in sorted(hooks, key=lambda hook: hook.innermost):
             for key, matcher in hook.select(index).items():
                 chosen.setdefault(index.nodes[key], []).append((hook, matcher))
         needed = _with_ancestors(chosen)
@@ -139,11 +139,7 @@ class Plan:
             if node not in needed and _torch.is_compiled(node.module)
             for inner in index.below(node)
         }
-        self.modules = {
-            key: node.module
-            for key, node in nodes.items()
-            if node not in spared and _torch.has_forward(node.module)
-        }
+        self.modules = {key: node.module for key, node in nodes.items() if node not in spared and node.runs}
         self.complete = not spared
 
 

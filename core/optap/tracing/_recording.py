@@ -2,12 +2,13 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from optap import _torch
 from optap.tracing._call import Call
 from optap.tracing._flow import Flow, Origin, named_tensors
 from optap.tracing._hooks import Run
@@ -32,15 +33,16 @@ class Recording:
         self._flow = Flow()
         self._tracer = Tracer(model, rules)
         self.name = self._tracer.index.name
-        self._parameters = self._names(nn.Module.named_parameters)
-        self._buffers = self._names(nn.Module.named_buffers)
-
-    def _names(self, named: Callable[..., Any]) -> dict[int, str]:
-        found: dict[int, str] = {}
+        self._parameters: dict[int, str] = {}
+        self._buffers: dict[int, str] = {}
         for node in self._tracer.index.nodes.values():
-            for name, tensor in named(node.module, node.paths[0], bool(node.rule.opaque)):
-                found.setdefault(id(tensor), name)
-        return found
+            prefix = node.paths[0] and f"{node.paths[0]}."
+            for names, tensors in zip(
+                (self._parameters, self._buffers), _torch.own_tensors(node.module), strict=True
+            ):
+                for name, tensor in tensors.items():
+                    if tensor is not None:
+                        names.setdefault(id(tensor), prefix + name)
 
     def run(self, selector: Selector, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tracer = self._tracer
@@ -99,25 +101,10 @@ class Recording:
         self, call: Call, infos: list[TensorInfo], tensors: list[torch.Tensor], outputs: list[torch.Tensor]
     ) -> Node:
         waiting = iter(infos)
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return next(waiting)
-            if value is None or value is ... or isinstance(value, _KEPT):
-                return value
-            if isinstance(value, tuple | list):
-                return (list if isinstance(value, list) else tuple)(map(plain, value))
-            if isinstance(value, dict):
-                return {str(key): plain(item) for key, item in value.items()}
-            if isinstance(value, slice):
-                parts = (value.start, value.stop, value.step)
-                return slice(*(info_of(part) if isinstance(part, torch.Tensor) else part for part in parts))
-            return f"<{type(value).__name__}>"
-
         names = (i.parameter for i, t in zip(infos, tensors, strict=True) if id(t) not in self._buffers)
         return Node(
             *(call.address, call.visit, call.module, call.op),
-            *(plain(call.args), plain(call.kwargs)),
+            *(_plain(call.args, waiting), _plain(call.kwargs, waiting) if call.kwargs else {}),
             *(tuple(infos), tuple(map(info_of, outputs))),
             tuple(dict.fromkeys(name for name in names if name is not None)),
             call.source,
@@ -131,6 +118,23 @@ class Recording:
                 found |= dict.fromkeys(self._flow.origins(tensor))
             for tensor in outputs:
                 self._flow.made(tensor, tuple(found))
+
+
+def _plain(value: Any, infos: Iterator[TensorInfo]) -> Any:
+    """`value` without tensors, nor anything that might hold one."""
+    if isinstance(value, torch.Tensor):
+        return next(infos)
+    if isinstance(value, tuple | list):
+        items = [_plain(item, infos) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if value is None or value is ... or isinstance(value, _KEPT):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _plain(item, infos) for key, item in value.items()}
+    if isinstance(value, slice):
+        parts = (value.start, value.stop, value.step)
+        return slice(*(info_of(part) if isinstance(part, torch.Tensor) else part for part in parts))
+    return f"<{type(value).__name__}>"
 
 
 def _positional_names(model: nn.Module) -> Iterator[str]:

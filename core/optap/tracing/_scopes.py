@@ -39,7 +39,18 @@ def enter(
         if scope.table.opaque is None:
             return run_in(scope, function, args, kwargs)
         return _run_scopes([scope], function, args, kwargs)
+    return _enter_all(head, tracers, key, addressed, function, args, kwargs)
 
+
+def _enter_all(
+    head: Scope,
+    tracers: "tuple[Tracer, ...]",
+    key: int,
+    addressed: bool,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     with contextlib.ExitStack() as stack:
         running = {scope.forward.tracer: scope for scope in head if not scope.forward.tracer.is_outside}
         scopes = [_open(s.forward, key, addressed) if t in tracers else s.copy() for t, s in running.items()]

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 
+_CONTAINERS = (tuple, list, dict)
+
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors in nested tuples, lists and dicts, in order."""
     if isinstance(value, torch.Tensor):
         return [value]
     found: list[torch.Tensor] = []
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
             if isinstance(item, torch.Tensor):
                 found.append(item)
-            elif isinstance(item, tuple | list | dict):
+            elif isinstance(item, _CONTAINERS):
                 found += tensors_in(item)
     return found
 
@@ -26,7 +28,7 @@ def map_leaves(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """`value` with each `kind` in it replaced. Containers keep their types; unchanged ones are reused."""
     if isinstance(value, kind):
         return function(value)
-    if not isinstance(value, tuple | list | dict):
+    if not isinstance(value, _CONTAINERS):
         return value
     old = list(value.values() if isinstance(value, dict) else value)
     new = [map_leaves(item, kind, function) for item in old]
