@@ -40,6 +40,11 @@ class Job:
     skip_eval: bool = False
     follower: Follower = attrs.field(init=False)
 
+    def choose_folder(self) -> None:
+        """Take a default folder. Under torchrun, the other ranks learn of it from rank 0."""
+        if os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ:
+            self.out = default_folder(self.script.name)
+
     @contextlib.contextmanager
     def tapped(self, config: Any) -> Iterator[optap.Tap]:
         """A tap that gets every model called inside.
@@ -90,10 +95,6 @@ def script_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def default_folder(name: str) -> Path:
     """A new folder under ``optap-runs``."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        # All ranks must come to the same name without talking, which rules out the time.
-        job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-        return Path("optap-runs", f"{name}-{os.getppid() if job == 'none' else Path(job).name}")
     folder = first = Path("optap-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     copy = 1
     while folder.exists():
@@ -126,11 +127,13 @@ def summarize(job: Job, tap: optap.Tap) -> None:
             "the script called no torch.nn.Module that optap could see. It does not see into other "
             "processes or into a function under torch.compile: there, use optap.attach."
         )
-    elif os.environ.get("RANK", "0") == "0":
+    elif not tap.rank:
         listed = ", ".join(map(printable, names[:6])) + f" and {len(names) - 6:,} more" * (len(names) > 6)
         unit = _UNITS[follower.clock.step_on]
         _say(f"tapped {listed}. {_count(tap.current_step, 'step')} finished, one for each {unit}.")
-        if follower.clock.step_on == "optimizer" and not follower.clock.any_optimizer_step:
+        if follower.clock.step_on == "optimizer" and not (
+            follower.clock.any_optimizer_step or job.script.status
+        ):
             _say("the optimizer never stepped. For a step on each call, use --step-on forward.")
         elif follower.eval_calls:
             passes = _count(follower.eval_calls, "evaluation call")
@@ -149,7 +152,7 @@ def run(config: str, job: Job) -> None:
     ./optap-runs. The exit status is the script's.
     """
     if job.out is None and not job.resume:
-        job.out = default_folder(job.script.name)
+        job.choose_folder()
     process, tap = os.getpid(), None
     try:
         with job.tapped(config) as tap:

@@ -336,6 +336,18 @@ def test_a_submodule_called_before_its_owner_ever_ran_belongs_to_it():
     assert where(tap, "encoder.0/linear/0") == where(tap) == [("Net", 0), ("Net", 1)]
 
 
+def test_the_encoder_call_of_a_generation_goes_with_the_forward_after_it():
+    with following() as tap, torch.no_grad():
+        model = Net()
+        for x in inputs(2):
+            model.head(x)
+            model(x)
+            model(x)
+    norms = [r["values"]["l1_norm"] for r in tap.records if r["address"] == "head/linear/0"]
+    assert steps(tap) == [0, 1, 2, 3]
+    assert norms[0] > norms[1] and norms[2] > norms[3]
+
+
 def test_a_method_that_calls_a_submodule_twice_is_one_step():
     with following() as tap, torch.no_grad():
         model = Net()
@@ -369,7 +381,7 @@ def test_a_model_that_ran_alone_joins_the_model_that_is_built_around_it():
         whole(torch.randn(3, 4))
         backbone(torch.randn(3, 4))
     assert where(tap) == [("Net", 0)]
-    assert where(tap, "0.head/linear/0") == [("Sequential", 1)]
+    assert where(tap, "0.head/linear/0") == [("Sequential", 1), ("Sequential", 2)]
 
 
 def test_a_wrapper_changes_neither_name_nor_addresses():
@@ -398,6 +410,16 @@ def test_a_loss_made_afresh_keeps_one_name_and_is_freed():
         gc.collect()
         assert sum(loss() is not None for loss in losses) == 1
     assert where(tap, "/mse_loss/0", "gradient") == [("MSELoss", step) for step in range(20)]
+
+
+def test_a_wrapper_made_afresh_around_the_same_weights_keeps_one_name():
+    with following() as tap:
+        model = Net()
+        optimizer = sgd(model)
+        for x in inputs(6):
+            nn.Sequential(model, nn.Tanh())(x).sum().backward()
+            optimizer.step()
+    assert where(tap, "0.head/linear/0", "gradient") == [("Sequential", step) for step in range(6)]
 
 
 def test_two_losses_of_one_class_both_give_their_gradients():

@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from optap_plugins.cli.autotap import heap
+from optap_plugins.cli.autotap.roster import Model
 
 StepOn: TypeAlias = Literal["auto", "optimizer", "backward", "forward"]
 
@@ -44,7 +45,8 @@ class Clock:
     def _begin(self) -> None:
         self._due = False
         self._called: set[int] = set()
-        self._models: set[object] = set()
+        self._models: set[Model] = set()
+        self._whole: set[Model] = set()  # the models that were called as a whole
         self._method: FrameType | None = None
         self._differentiable = False
         self._backward = False
@@ -84,12 +86,14 @@ class Clock:
                 else:
                     self._any_weights = True
 
-    def on_call(self, module: nn.Module, model: object, has_weights: bool, method: FrameType | None) -> None:
+    def on_call(self, module: nn.Module, model: Model, is_whole: bool, method: FrameType | None) -> None:
         """An outermost call of `module` begins. For a submodule, `method` is its owner's that calls it."""
         # Beside a real model, a loss or a data transform says nothing about steps.
-        if has_weights or not self._any_weights:
+        if model.has_weights or not self._any_weights:
             if self._due or self._is_over(module, model, method):
                 self._end()
+            if is_whole:
+                self._whole.add(model)
             if not self._called:
                 self._scale = self._read_scale()
             self._called.add(id(module))
@@ -99,7 +103,7 @@ class Clock:
             self._method = method if self.step_on == "forward" else None
         self._busy = True
 
-    def _is_over(self, module: nn.Module, model: object, method: FrameType | None) -> bool:
+    def _is_over(self, module: nn.Module, model: Model, method: FrameType | None) -> bool:
         is_again = id(module) in self._called
         if self.step_on == "optimizer":
             # A GradScaler that skips a step lowers its scale, and calls no optimizer.
@@ -108,9 +112,10 @@ class Clock:
             return self._backward
         if method is not None and method is self._method:
             return False
-        # With gradients on, several models may feed one backward.
+        # With gradients on, several calls may feed one backward.
         apart = not (self._differentiable or torch.is_grad_enabled())
-        return is_again or (apart and bool(self._models) and model not in self._models)
+        is_next = model in self._whole or (bool(self._models) and model not in self._models)
+        return is_again or (apart and is_next)
 
     def _read_scale(self) -> float:
         return sum(scaler.get_scale() for scaler in self._scalers if scaler.is_enabled())

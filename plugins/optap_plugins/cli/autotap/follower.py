@@ -23,7 +23,7 @@ import optap
 from optap.tracing import eager_unless_inlined
 from optap_plugins.cli.autotap import heap
 from optap_plugins.cli.autotap.clock import Clock, StepOn
-from optap_plugins.cli.autotap.roster import Model, Roster
+from optap_plugins.cli.autotap.roster import Model, Roster, unwrapped
 
 _LIBRARIES = ("torch.", "optap.")
 _WATCHED = 8  # weights of a model, whose gradients show that a backward has run
@@ -127,8 +127,8 @@ class Follower:
             module = self.roster.stand_in(module)
         root = model.reference()
         assert root is not None
-        method = None if type(module) is model.kind or module is root else self._method_of(model, caller)
-        self.clock.on_call(module, model, model.has_weights, method)
+        is_whole = module is root or module is unwrapped(root)
+        self.clock.on_call(module, model, is_whole, None if is_whole else self._method_of(model, caller))
         self._may_release = True
         if model.has_weights:
             self._evaluating = self._is_evaluation(module, root)

@@ -25,7 +25,7 @@ class Model:
     kind: type
     """The class inside any wrappers."""
     reference: "weakref.ref[nn.Module]"
-    has_weights: bool
+    weights: frozenset[int]
     site: object
     """The line that first called it."""
     is_tapped: bool = False
@@ -34,9 +34,18 @@ class Model:
     members: list[int] = attrs.Factory(list)
 
     @property
+    def has_weights(self) -> bool:
+        return bool(self.weights)
+
+    @property
     def may_be_dropped(self) -> bool:
         """One that keeps coming back is not worth letting go again."""
         return self.is_tapped and not self.awaits_backward and self.returns < _RETURNS
+
+
+def _own_class(module: nn.Module) -> type:
+    """``fully_shard`` wraps nothing: it gives the module a new class, derived from its own."""
+    return next(c for c in type(module).__mro__ if all(b.__name__ != "FSDPModule" for b in c.__mro__))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -91,10 +100,10 @@ class Roster:
                 name = old.name if unwrapped(member) is inner else name
                 self.release(old)
                 self._forget(old)
-        has_weights = next(root.parameters(), None) is not None
-        self._make_room(type(inner), has_weights, site)
-        name = name or self._new_name(inner, has_weights)
-        model = Model(name, type(inner), weakref.ref(root), has_weights, site)
+        weights = frozenset(map(id, root.parameters()))
+        inherited = self._make_room(type(inner), weights, site)
+        name = name or inherited or self._new_name(inner, bool(weights))
+        model = Model(name, type(inner), weakref.ref(root), weights, site)
         self._models.append(model)
         return model
 
@@ -135,17 +144,24 @@ class Roster:
         self._looks[kind] += owner is module
         return owner
 
-    def _make_room(self, kind: type, has_weights: bool, site: object) -> None:
-        """A new model is often the successor of one of its class, which only the tap still holds."""
-        rivals = [m for m in self._models if m.kind is kind and (has_weights or m.site == site)]
-        for age, model in enumerate(reversed(rivals)):
-            if has_weights and (model.may_be_dropped or age >= _WAITING):
+    def _make_room(self, kind: type, weights: frozenset[int], site: object) -> str | None:
+        """A new model is often the successor of one of its class, which only the tap still holds.
+
+        One that the same line made afresh, with the same weights or none, hands on its name.
+        """
+        name = None
+        for age, model in enumerate(reversed([model for model in self._models if model.kind is kind])):
+            # The ids of a model that the tap has let go may have been used again.
+            is_twin = (model.site, model.weights) == (site, weights) and (model.is_tapped or not weights)
+            if is_twin and (not model.awaits_backward or age >= _WAITING):
                 self.release(model)
-            elif not has_weights and (not model.awaits_backward or age >= _WAITING):
+                self._forget(model)
+                name = model.name
+            elif weights and (model.may_be_dropped or age >= _WAITING):
                 self.release(model)
-                self._forget(model)  # which frees its name
         for model in [model for model in self._models if model.reference() is None]:
             self._forget(model)
+        return name
 
     def _forget(self, model: Model) -> None:
         self._models.remove(model)
@@ -154,8 +170,8 @@ class Roster:
                 del self._members[key]
 
     def _new_name(self, module: nn.Module, has_weights: bool) -> str:
-        # Other weights make another model. A module without any takes over the name of its predecessor.
+        # Other weights make another model, so such a name is never given again.
         taken = {model.name for model in self._models}.union(self.names if has_weights else ())
-        base = type(module).__name__
+        base = _own_class(module).__name__
         names = itertools.chain([base], (f"{base}#{n}" for n in itertools.count(2)))
         return next(name for name in names if name not in taken)
