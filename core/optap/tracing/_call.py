@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from optap.tracing import _roles
 from optap.tracing._plan import Slot
@@ -138,5 +139,8 @@ def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], t
     """The place among `tensors` of each input that has a role, and the weight's parameter."""
     found = _roles.candidates(call._op, call.args, call.kwargs)
     parameters = {place: call.parameter_of(tensors[place]) for _, place in found}
+    for keyword, place in found:
+        if keyword == "weight" and parameters[place] is None and is_parametrized(call.owner, "weight"):
+            parameters[place] = tensors[place]
     roles = _roles.assign(call._op, found, {place: p is not None for place, p in parameters.items()})
     return roles, parameters[roles["weight"]] if "weight" in roles else None
