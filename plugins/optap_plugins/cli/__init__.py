@@ -10,6 +10,7 @@ def optap_register_commands(register: Register) -> None:
     register("run", "optap_plugins.cli.run:run")
     register("demo", "optap_plugins.cli.demo:demo")
     register("check", "optap_plugins.cli.check:check")
+    register("compare", "optap_plugins.cli.compare:compare")
     register("ops", "optap_plugins.cli.ops:ops")
     register("offload", "optap_plugins.cli.offload:offload")
     register("tune", "optap_plugins.cli.tune:tune")

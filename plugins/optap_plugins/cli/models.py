@@ -72,7 +72,7 @@ class ModelSource:
             )
         loaders = {known.rpartition(":")[2].casefold() for known in optap.plugins.names("model_loader")}
         # What the user's code prints must not end up in a command's JSON.
-        with contextlib.redirect_stdout(sys.stderr), _blamed(self.spec):
+        with contextlib.redirect_stdout(sys.stderr), blamed(self.spec):
             if loader.casefold() in loaders:
                 model, example, batches = self._from_loader(loader, what, texts)
             else:
@@ -132,17 +132,17 @@ def load_model(
 
 
 @contextlib.contextmanager
-def _blamed(spec: str) -> Iterator[None]:
-    """A model that does not load is a usage error: the exit status 1 of a crash would claim a finding."""
+def blamed(spec: str, outcome: str = "did not load") -> Iterator[None]:
+    """A model that fails is a usage error: the exit status 1 of a crash would claim a finding."""
     try:
         yield
-    except optap.OptapError:
+    except (optap.OptapError, click.ClickException):
         raise
     except (Exception, SystemExit) as error:
         ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen importlib")
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
         lines = traceback.format_list(frames) + traceback.format_exception_only(error)
-        raise optap.ConfigError(f"{spec} did not load:\n{''.join(lines).rstrip()}") from error
+        raise optap.ConfigError(f"{spec} {outcome}:\n{''.join(lines).rstrip()}") from error
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -157,7 +157,7 @@ def _read_lines(path: Path) -> list[str]:
     raise optap.ConfigError(f"{path} holds no text.")
 
 
-class _Dtype(click.ParamType):
+class _Dtype(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer clicks
     name = "dtype"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> torch.dtype:
@@ -174,7 +174,7 @@ DTYPE = _Dtype()
 """A click type for ``float16``, ``bf16`` and the like."""
 
 
-def _check_device(ctx: click.Context, param: click.Parameter, value: str | None) -> torch.device | None:
+def check_device(ctx: click.Context, param: click.Parameter, value: str | None) -> torch.device | None:
     try:
         return None if value is None else torch.empty(0, device=value).device
     except Exception as error:  # torch raises a different type for each kind of missing device
@@ -192,7 +192,7 @@ def model_options(
     count = click.IntRange(min=1)
     options: dict[str, dict[str, Any]] = {
         "dtype": {"type": DTYPE, "help": "Load the model in float32, bfloat16, float16 or float64."},
-        "device": {"callback": _check_device, "metavar": "DEVICE", "help": "Move the model there."},
+        "device": {"callback": check_device, "metavar": "DEVICE", "help": "Move the model there."},
     }
     if meta:
         options["meta"] = {"is_flag": True, "help": "Load no weights: for a model too large to load."}

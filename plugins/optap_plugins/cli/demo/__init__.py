@@ -12,6 +12,9 @@ from optap_plugins.cli.run import default_folder
 
 STEPS = [
     "training",
+    "nan",
+    "compare",
+    "tune",
 ]
 
 

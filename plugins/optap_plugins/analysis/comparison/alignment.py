@@ -1,0 +1,88 @@
+"""Pair the calls of two runs, within each visit of each module."""
+
+import difflib
+from collections import defaultdict
+
+import attrs
+
+from optap_plugins.analysis.comparison.arguments import differing_options
+from optap_plugins.analysis.comparison.tape import Step, Tape
+
+_MOST_CELLS = 250_000
+
+
+@attrs.frozen
+class Pair:
+    reference: Step
+    candidate: Step
+    firm: bool
+    """Both modules ran the same operators, casts aside. Any other pair is a guess that must prove itself."""
+
+
+def align(reference: Tape, candidate: Tape) -> list[Pair]:
+    """In the reference's order."""
+    theirs = _by_module(candidate)
+    pairs = []
+    for key, ours in _by_module(reference).items():
+        pairs += _align_module(reference, ours, candidate, theirs.get(key, []))
+    return sorted(pairs, key=lambda pair: pair.reference.number)
+
+
+def _by_module(tape: Tape) -> dict[tuple[str, int], list[Step]]:
+    groups = defaultdict(list)
+    for step in tape.steps:
+        groups[step.module, step.visit].append(step)
+    return groups
+
+
+def _kind(tape: Tape, step: Step) -> tuple[str, bool]:
+    return step.op.removesuffix("_"), tape.values[step.outputs[0]].dtype.is_floating_point
+
+
+def _align_module(reference: Tape, ours: list[Step], candidate: Tape, theirs: list[Step]) -> list[Pair]:
+    for skip_casts in (False, True):
+        left = [step for step in ours if not (skip_casts and step.is_cast)]
+        right = [step for step in theirs if not (skip_casts and step.is_cast)]
+        if [_kind(reference, step) for step in left] == [_kind(candidate, step) for step in right]:
+            pairs = [Pair(a, b, True) for a, b in zip(left, right, strict=True)]
+            if skip_casts:
+                casts = [[step for step in side if step.is_cast] for side in (ours, theirs)]
+                pairs += _guess(reference, casts[0], candidate, casts[1])
+            return pairs
+    return _guess(reference, ours, candidate, theirs)
+
+
+def is_same_line(a: Step, b: Step) -> bool:
+    """Only the file's name counts: a saved run may come from another machine."""
+    ends = [(step.source or "").replace("\\", "/").rpartition("/")[2] for step in (a, b)]
+    return bool(ends[0]) and ends[0] == ends[1]
+
+
+def _guess(reference: Tape, ours: list[Step], candidate: Tape, theirs: list[Step]) -> list[Pair]:
+    """The pairing in order that agrees best in source lines, shapes and options."""
+    left, right = [_kind(reference, step) for step in ours], [_kind(candidate, step) for step in theirs]
+    if len(ours) * len(theirs) > _MOST_CELLS:  # a long loop in one module
+        blocks = difflib.SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks()
+        return [Pair(ours[i + k], theirs[j + k], False) for i, j, size in blocks for k in range(size)]
+
+    def score(i: int, j: int) -> int:
+        if left[i] != right[j]:
+            return 0
+        a, b = ours[i], theirs[j]
+        line, shapes = is_same_line(a, b), reference.shapes(a.outputs) == candidate.shapes(b.outputs)
+        return 4 * line + 2 * shapes + (not differing_options(a.options, b.options)) if line or shapes else 0
+
+    best = [[0] * (len(theirs) + 1) for _ in range(len(ours) + 1)]
+    for i in reversed(range(len(ours))):
+        for j in reversed(range(len(theirs))):
+            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + score(i, j))
+    pairs, i, j = [], 0, 0
+    while i < len(ours) and j < len(theirs):
+        if (gain := score(i, j)) and best[i][j] == best[i + 1][j + 1] + gain:
+            pairs.append(Pair(ours[i], theirs[j], False))
+            i, j = i + 1, j + 1
+        elif best[i][j] == best[i + 1][j]:
+            i += 1
+        else:
+            j += 1
+    return pairs

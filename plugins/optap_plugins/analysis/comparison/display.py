@@ -1,0 +1,152 @@
+"""A comparison for people: as text, and as HTML for notebooks."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from optap_plugins.analysis.comparison.distance import Distance
+from optap_plugins.terminal import printable
+
+if TYPE_CHECKING:
+    from optap_plugins.analysis.comparison.result import Comparison, Row, Unpaired
+
+COLUMNS = ("operator", "dtype", "status", "own", "explained", "rel L2", "max abs", "cosine")
+_LEFT = 3
+_SHOWN = 8
+
+
+def _label(call: "Row | Unpaired") -> str:
+    visit = f"@{call.visit}" if call.visit else ""
+    return f"{call.address}{visit}{' (backward)' if getattr(call, 'phase', '') == 'backward' else ''}"
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def _is_float(row: "Row") -> bool:
+    return "float" in row.dtype or "complex" in row.dtype
+
+
+def _size(row: "Row", error: Distance | None) -> str:
+    if error is not None and error.mismatches and not _is_float(row):
+        return f"{error.mismatches:,} differ"
+    return _number(error and error.rel_l2)
+
+
+def cells(row: "Row") -> list[str]:
+    error = row.error
+    return [
+        _label(row),
+        row.dtype,
+        row.reason or row.status,
+        _size(row, row.own),
+        _number(row.explained if _is_float(row) else None),
+        _size(row, error),
+        _number(error and error.max_abs),
+        "-" if error is None else f"{error.cosine:.6f}",
+    ]
+
+
+def headline(result: "Comparison") -> str:
+    if suspects := result.suspects:
+        return f"Culprit: {_label(suspects[0])}"
+    if result.hidden:
+        return "No culprit, but the results differ by more than the operators that were seen explain."
+    checked = sum(row.status == "ok" for row in result.rows)
+    if not checked:
+        return "No culprit, and no operator was checked by itself."
+    if all(row.error is not None and not row.error.max_abs for row in result.rows):
+        return f"No culprit: all {len(result.rows):,} rows are equal."
+    return f"No culprit: rounding explains the own error in all {checked:,} rows that were checked."
+
+
+def _finding(result: "Comparison") -> list[str]:
+    if not (suspects := result.suspects):
+        return []
+    row = suspects[0]
+    lines = [f"at {row.source}"] if row.source else []
+    lines.append(row.detail or "")
+    if row.own is not None and row.explained and _is_float(row):
+        own = f"Its own error is {row.own.rel_l2:.1e}"
+        if row.own.rel_l2 > row.explained:
+            lines.append(f"{own}, where rounding explains {row.explained:.1e}.")
+        else:
+            lines.append(f"{own} over the whole tensor, and up to {row.own.max_abs:.1e} in an element.")
+    return [*lines, f"Next: {row.advice}"]
+
+
+def _facts(result: "Comparison") -> list[str]:
+    lines = [f"Reference: {result.reference}. Candidate: {result.candidate}."]
+    ranked = sorted(result.outputs.items(), key=lambda item: -item[1].rel_l2 if item[1] else -float("inf"))
+    for name, error in ranked[:3]:
+        figures = "the shapes differ"
+        if error is not None:
+            figures = (
+                f"rel L2 {_number(error.rel_l2)}, max abs {_number(error.max_abs)}, cosine {error.cosine:.6f}"
+            )
+        lines.append(f"Result {name}: {figures}.")
+    for side, calls in (("reference", result.only_reference), ("candidate", result.only_candidate)):
+        if calls:
+            more = f" and {len(calls) - 3:,} more" if len(calls) > 3 else ""
+            lines.append(f"Only in the {side}: {', '.join(map(_label, calls[:3]))}{more}.")
+    return lines + [f"Note: {note}" for note in result.notes]
+
+
+def highlights(result: "Comparison") -> tuple[str, list["Row"]]:
+    """The suspects, or else the rows in which rounding costs most."""
+    if suspects := result.suspects:
+        more = f", the first {_SHOWN} of {len(suspects):,}" if len(suspects) > _SHOWN else ""
+        return f"Suspects{more}", suspects[:_SHOWN]
+    rounded = [row for row in result.rows if row.own is not None and row.own.rel_l2 and _is_float(row)]
+    if not any(row.error and row.error.max_abs for row in result.rows):
+        rounded = []
+    return "Largest own errors", sorted(rounded, key=lambda row: -row.own.rel_l2 if row.own else 0)[:5]
+
+
+def as_text(result: "Comparison", *, every_row: bool = False) -> str:
+    title, rows = ("All rows", result.rows) if every_row else highlights(result)
+    lines = [headline(result), *(f"  {line}" for line in _finding(result)), ""]
+    for fact in _facts(result):
+        lines += textwrap.wrap(
+            fact, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    if rows:
+        table = [list(COLUMNS), *([printable(cell) for cell in cells(row)] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["", f"{title}:"]
+        for line in table:
+            pairs = enumerate(zip(line, widths, strict=True))
+            lines.append(
+                "  ".join(it.ljust(width) if at < _LEFT else it.rjust(width) for at, (it, width) in pairs)
+            )
+    return "\n".join(map(printable, lines))
+
+
+def _html_table(rows: Sequence["Row"]) -> str:
+    def line(tag: str, texts: Sequence[str], row: "Row | None" = None) -> str:
+        mark = ' style="background:rgba(220,50,47,.18)"' if row and row.status == "suspect" else ""
+        hint = html.escape(" ".join(filter(None, (row.source, row.detail)))) if row else ""
+        inner = "".join(
+            f'<{tag} style="text-align:{"left" if at < _LEFT else "right"}">{html.escape(text)}</{tag}>'
+            for at, text in enumerate(texts)
+        )
+        return f'<tr title="{hint}"{mark}>{inner}</tr>'
+
+    body = "".join(line("td", cells(row), row) for row in rows)
+    return f"<table><thead>{line('th', COLUMNS)}</thead><tbody>{body}</tbody></table>"
+
+
+def as_html(result: "Comparison") -> str:
+    title, rows = highlights(result)
+    parts = [f"<p><strong>{html.escape(headline(result))}</strong></p>"]
+    parts += [
+        f"<p>{'<br>'.join(map(html.escape, it))}</p>" for it in (_finding(result), _facts(result)) if it
+    ]
+    if rows:
+        parts += [f"<p>{title}:</p>", _html_table(rows)]
+    shown = result.rows[:2000]  # a notebook stores what it shows
+    count = f"All {len(shown):,}" if len(shown) == len(result.rows) else f"The first {len(shown):,}"
+    parts.append(f"<details><summary>{count} rows</summary>{_html_table(shown)}</details>")
+    return f"<div>{''.join(parts)}</div>"

@@ -1,0 +1,174 @@
+"""From two tapes to a `Comparison`."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from optap_plugins.analysis.comparison.alignment import Pair
+from optap_plugins.analysis.comparison.backward import walk_backward
+from optap_plugins.analysis.comparison.causes import ADVICE, Cause
+from optap_plugins.analysis.comparison.distance import Distance, distance, largest_error
+from optap_plugins.analysis.comparison.forward import Finding, Walk
+from optap_plugins.analysis.comparison.judging import floor_of
+from optap_plugins.analysis.comparison.result import Comparison, Row, Unpaired
+from optap_plugins.analysis.comparison.store import is_plain
+from optap_plugins.analysis.comparison.tape import Tape, dtype_name
+
+
+def conclude(
+    walk: Walk,
+    pairs: list[Pair],
+    untapped: dict[str, torch.Tensor] | None,
+    names: tuple[str, str],
+    tick: Callable[[], None],
+) -> Comparison:
+    reference, candidate = walk.reference, walk.candidate
+    notes: list[str] = []
+    outputs = _paired_outputs(reference, candidate, notes)
+    walk.run(pairs, [(reference.outputs[a], candidate.outputs[b]) for a, b in outputs.items()], tick)
+    errors = {a: walk.error_of([candidate.outputs[b]], [reference.outputs[a]]) for a, b in outputs.items()}
+    forward = _in_order(walk)
+    _blame_nonfinite(walk, forward, errors)
+    rows = [_row(walk, finding, "forward") for finding in forward]
+    if reference.has_gradients:
+        rows += [_row(walk, finding, "backward") for finding in walk_backward(walk, tick)]
+
+    hidden = False
+    if untapped is not None and all(b in untapped and is_plain(untapped[b]) for b in outputs.values()):
+        seen = largest_error(errors.values())
+        errors = {
+            a: distance(untapped[b], reference.store.get(reference.outputs[a])) for a, b in outputs.items()
+        }
+        real = largest_error(errors.values())
+        dtypes = [it.dtype for it in untapped.values()] + [
+            reference.values[n].dtype for n in reference.outputs.values()
+        ]
+        floor = max([walk.tolerance, *(4 * floor_of(dtype) for dtype in dtypes)])
+        hidden = real > 10 * max(seen, floor)
+        if hidden or seen > 10 * max(real, floor):
+            notes.append(
+                f"The error of the results is {real:.1e} in an ordinary run, and {seen:.1e} when the "
+                "operators are exposed. That turns off fusion, compilation and fast paths, so the rows "
+                f"describe another computation{': look for the fault in those' if hidden else ''}."
+            )
+    notes += _notes(walk, rows)
+    ours, theirs = {pair.reference for pair in walk.matched}, {pair.candidate for pair in walk.matched}
+    only = [
+        [
+            Unpaired(step.address, step.visit, step.source)
+            for step in tape.steps
+            if step not in paired and walk.selector.matches(step.address, step.visit)
+        ]
+        for tape, paired in ((reference, ours), (candidate, theirs))
+    ]
+    return Comparison(
+        reference=names[0],
+        candidate=names[1],
+        rows=rows,
+        outputs=errors,
+        only_reference=only[0],
+        only_candidate=only[1],
+        notes=notes,
+        hidden=hidden or (walk.unexplained is not None and not any(row.reason for row in rows)),
+    )
+
+
+def _paired_outputs(reference: Tape, candidate: Tape, notes: list[str]) -> dict[str, str]:
+    """By name; or in order, as for a tuple against a mapping."""
+    shared = {name: name for name in reference.outputs if name in candidate.outputs}
+    if not shared and len(reference.outputs) == len(candidate.outputs):
+        shared = dict(zip(reference.outputs, candidate.outputs, strict=True))
+    elif alone := sorted(reference.outputs.keys() ^ candidate.outputs.keys()):
+        notes.append(f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}")
+    if not reference.outputs:
+        notes.append("The model returns no tensor, nor a tuple, mapping or dataclass of them.")
+    return {a: b for a, b in shared.items() if reference.store.is_comparable(reference.outputs[a])}
+
+
+def _in_order(walk: Walk) -> list[Finding]:
+    """In the candidate's order. A call that it lacks comes after the last pair before that."""
+
+    def place(finding: Finding) -> float:
+        if finding.candidate is not None:
+            return finding.candidate.number
+        number = finding.reference.number if finding.reference else 0
+        return (
+            max((it.candidate.number for it in walk.matched if it.reference.number < number), default=-1)
+            + 0.5
+        )
+
+    return sorted(walk.findings, key=place)
+
+
+def _blame_nonfinite(walk: Walk, findings: list[Finding], errors: dict[str, Distance | None]) -> None:
+    """A NaN that reaches the result is never mere rounding, even if each operator did right by its inputs."""
+
+    def is_lost(error: Distance | None) -> bool:
+        return error is not None and math.isinf(error.max_abs)
+
+    if any(map(is_lost, errors.values())) and not any(it.cause for it in findings):
+        for finding in findings:
+            if is_lost(finding.error):
+                detail = (
+                    "It is the first to give NaN or infinity on one side only, as after an underflow to 0."
+                )
+                finding.cause = Cause("nonfinite", detail)
+                return
+
+
+def _row(walk: Walk, finding: Finding, phase: Literal["forward", "backward"]) -> Row:
+    step = finding.candidate or finding.reference
+    assert step is not None
+    value = (walk.candidate if finding.candidate else walk.reference).values[step.outputs[0]]
+    verdict, cause = finding.verdict, finding.cause
+    return Row(
+        address=step.address,
+        visit=step.visit,
+        phase=phase,
+        reference_address=None if finding.reference is None else finding.reference.address,
+        source=step.source,
+        dtype=dtype_name(value.dtype),
+        shape=value.shape,
+        error=finding.error,
+        own=verdict.own,
+        explained=verdict.explained,
+        status="suspect" if cause else "unchecked" if verdict.unchecked else "ok",
+        reason=cause.reason if cause else None,
+        detail=cause.detail if cause else verdict.unchecked,
+        advice=ADVICE[cause.reason] if cause else None,
+    )
+
+
+def _notes(walk: Walk, rows: list[Row]) -> list[str]:
+    notes = []
+    if walk.precision is not None:
+        notes.append(
+            f"The runtime computes in {dtype_name(walk.precision)}, a lower precision than the module's."
+        )
+    if not walk.matched:
+        notes.append(
+            "No operator has a counterpart, so only the results were checked. Do the module names agree?"
+        )
+    if walk.unexplained is not None:
+        notes.append(walk.unexplained)
+    if unchecked := [row for row in rows if row.status == "unchecked"]:
+        notes.append(
+            f"Not checked: {len(unchecked):,} of {len(rows):,} rows. The first is {unchecked[0].address}: "
+            f"{unchecked[0].detail}."
+        )
+    if walk.first_flip is not None:
+        notes.append(
+            f"{walk.first_flip.address} is the first whose indices or booleans flip with its inputs. "
+            "Accumulated errors after it can be large."
+        )
+    for finding in walk.findings:
+        step, error = finding.candidate, finding.error
+        if step and step.seed is not None and error and error.rel_l2 > 0.2 and not finding.cause:
+            notes.append(
+                f"{step.address} seems to draw other numbers from the same seed, as for another device, "
+                "dtype or layout. Accumulated errors after it mean little; own errors still hold."
+            )
+            break
+    return notes

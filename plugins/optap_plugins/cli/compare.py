@@ -1,0 +1,139 @@
+"""``optap compare``: find the operator at which two runs part."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+import torch
+
+import optap
+from optap.features import to_json
+from optap_plugins import analysis
+from optap_plugins.analysis.comparison.display import as_text
+from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, blamed, check_device, model_options
+from optap_plugins.cli.offload import parse_options
+from optap_plugins.examples import move_example
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _load(source: ModelSource) -> Loaded:
+    torch.manual_seed(0)  # so that random weights and examples are the same each time, in any process
+    return source.load()
+
+
+def _candidate(
+    model: ModelSource,
+    reference: Loaded,
+    spec: str | None,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+) -> torch.nn.Module | Path:
+    if spec is not None and (Path(spec).exists() or ":" not in spec):
+        if dtype or device:
+            raise click.UsageError(
+                f"{spec} is no MODEL, so it takes no --candidate-dtype or --candidate-device."
+            )
+        return Path(spec)
+    if not (spec or dtype or device):
+        return reference.model
+    source = attrs.evolve(
+        model, spec=spec or model.spec, dtype=dtype or model.dtype, device=device or model.device
+    )
+    # Loaded anew and not cast: a loader may keep some layers and buffers in float32.
+    candidate = _load(source).model
+    if spec is None and model.dtype is None:
+        candidate.load_state_dict(reference.model.state_dict(), strict=False)
+    return candidate
+
+
+@click.command(short_help="Find the operator at which two runs part.")
+@model_options()
+@click.argument("candidate", required=False)
+@click.option("--candidate-dtype", type=DTYPE, help="Load the candidate in this dtype.")
+@click.option("--candidate-device", callback=check_device, metavar="DEVICE", help="Move the candidate there.")
+@click.option("-c", "--config", metavar="FILE", help="Run the candidate under this config.")
+@click.option("--autocast", type=DTYPE, help="Run the candidate under autocast to bf16 or fp16.")
+@click.option("--backend", metavar="NAME", help="Offload the candidate to this runtime.")
+@click.option(
+    "--option",
+    "options",
+    multiple=True,
+    callback=parse_options,
+    metavar="KEY=VALUE",
+    help="An option of the backend, such as precision=bf16.",
+)
+@click.option("--gradients", is_flag=True, help="Also compare the backward pass.")
+@click.option("--select", multiple=True, metavar="SELECTOR", help="Check only these operators.")
+@click.option("--exclude", multiple=True, metavar="SELECTOR", help="Do not check these.")
+@click.option("--tolerance", type=click.FloatRange(min=0), default=0.0, help="Own errors up to this pass.")
+@click.option(
+    "--memory-mb",
+    type=click.FloatRange(min=0),
+    default=2000.0,
+    show_default=True,
+    help="Spill to disk past this.",
+)
+@click.option("--save", type=_FOLDER, metavar="DIR", help="Compare nothing: save this run, as a candidate.")
+@click.option(
+    "-o", "--out", type=_FOLDER, metavar="DIR", help="Write the rows and the verdict to a run folder."
+)
+@click.option("--all", "every_row", is_flag=True, help="Print every row.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every row.")
+def compare(
+    model: ModelSource,
+    candidate: str | None,
+    candidate_dtype: torch.dtype | None,
+    candidate_device: torch.device | None,
+    backend: str | None,
+    options: dict[str, Any],
+    select: tuple[str, ...],
+    exclude: tuple[str, ...],
+    tolerance: float,
+    save: Path | None,
+    out: Path | None,
+    every_row: bool,
+    as_json: bool,
+    **shared: Any,
+) -> None:
+    """Compare a candidate with the reference MODEL, operator by operator.
+
+    CANDIDATE is another MODEL, a config, or a folder that --save wrote. Without it, the candidate is
+    MODEL as --candidate-dtype, --candidate-device, --config, --autocast and --backend change it.
+    The exit status is 1 if more than rounding sets the two apart.
+    """
+    if options and backend is None:
+        raise click.UsageError("--option needs --backend.")
+    other = candidate or candidate_dtype or candidate_device or backend
+    if save is not None and (other or out or select or exclude or tolerance):
+        raise click.UsageError(
+            "--save records MODEL alone, as --dtype, --device, --config, --autocast and --gradients have it."
+        )
+    if not (save or other or shared["config"] or shared["autocast"]):
+        raise click.UsageError(
+            "There is nothing to compare MODEL with. Give a CANDIDATE, or one of --candidate-dtype, "
+            "--candidate-device, --config, --autocast and --backend. --dtype and --device change both sides."
+        )
+    reference = _load(model)
+    # What the models print must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr), blamed("The comparison", "failed"):
+        if save is not None:
+            folder = analysis.save_run(reference.model, reference.example, save, **shared)
+        else:
+            theirs = _candidate(model, reference, candidate, candidate_dtype, candidate_device)
+            if backend is not None:
+                if isinstance(theirs, Path):
+                    raise click.UsageError(f"{candidate} is no MODEL, so it cannot be offloaded.")
+                example = move_example(reference.example, dtype=candidate_dtype, device=candidate_device)
+                theirs = optap.offload(theirs, example, backend=backend, backend_options=options)
+            limits: dict[str, Any] = {"select": select or "*", "exclude": exclude, "tolerance": tolerance}
+            result = analysis.compare(reference.model, theirs, reference.example, out=out, **limits, **shared)
+    if save is not None:
+        said = f"Saved the run in {click.format_filename(folder)}. Give it to optap compare as CANDIDATE."
+        click.echo(to_json({"saved": folder}) if as_json else said)
+        return
+    click.echo(to_json(result.to_dict()) if as_json else as_text(result, every_row=every_row))
+    sys.exit(not result.ok)
