@@ -10,6 +10,7 @@ from torch import nn
 from optap.features._entry import Running
 from optap.tracing import Call, Handle, Run
 from optap.tracing._index import Match, ModuleIndex
+from optap.tracing._outside import Outside
 from optap.tracing._plan import Hook
 from optap.tracing._selectors import SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
@@ -60,6 +61,16 @@ class FeatureTap:
         return self._entry.ledger.rank
 
     @property
+    def is_outside(self) -> bool:
+        """Whether this is no model, but the code in a block of `Tap.outside`."""
+        return isinstance(self.model, Outside)
+
+    @property
+    def shared(self) -> dict[Any, Any]:
+        """One dict for this entry's instances on all of the tap's models."""
+        return self._entry.ledger.shared.setdefault(self._entry.index, {})
+
+    @property
     def current_step(self) -> int:
         return self._tracer.step
 
@@ -71,6 +82,25 @@ class FeatureTap:
 
     def around(self, selector: SelectorLike, hook: Callable[[Call, Run], Any]) -> Handle:
         return self._add("around", selector, hook)
+
+    def before_forward(self, hook: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]) -> Handle:
+        """Call ``hook(module, args, kwargs)`` as an outermost call of the model, or of a part of it, begins.
+
+        It only looks on, only while the feature has hooks on operators, and not in recomputation.
+        """
+        return self._tell(self._tracer.before_forward, hook)
+
+    def after_forward(self, hook: Callable[[nn.Module, Any], object]) -> Handle:
+        """As `before_forward`, but ``hook(module, output)`` is called when that call has returned."""
+        return self._tell(self._tracer.after_forward, hook)
+
+    def _tell(self, hooks: list[Callable[..., object]], hook: Callable[..., object]) -> Handle:
+        def when_due(*args: Any) -> None:
+            if self._due:
+                hook(*args)
+
+        hooks.append(when_due)
+        return Handle(lambda: hooks.remove(when_due))
 
     def record(
         self, address: str, values: Mapping[str, Any], *, tensor: str | None = None, visit: int = 0

@@ -39,6 +39,7 @@ class Ledger:
         self.rank = rank
         self._team = frozenset(merges_with)
         self._lock = threading.Lock()  # backward may run in one thread for each device
+        self.shared: dict[int, dict[Any, Any]] = {}  # by entry, for its instances on the tap's models
         self._rows: list[tuple[Key, dict[str, Any]]] = []
         self._shares: dict[tuple[Key, type, tuple[Any, ...] | None], _Share] = {}
         self._weights: set[tuple[Key, object]] = set()

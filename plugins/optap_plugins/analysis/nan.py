@@ -1,0 +1,89 @@
+"""`find_nan`: run a model once, and name the operator at which a NaN or an overflow is born."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+import optap
+from optap_plugins.examples import Example, call_model
+from optap_plugins.features.nonfinite_text import render
+
+
+@attrs.frozen
+class NanReport:
+    """What `find_nan` found. Print it for the same in words."""
+
+    findings: list[dict[str, Any]]
+    """The records of the ``nonfinite`` feature, in the order in which they were found."""
+
+    @property
+    def culprit(self) -> str | None:
+        """The address of the first finding."""
+        return self.findings[0]["address"] if self.findings else None
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(render, self.findings)) or "No NaN and no overflow."
+
+
+def find_nan(
+    model: nn.Module,
+    example: Example,
+    *,
+    loss: Callable[[Any], torch.Tensor] | None = None,
+    select: str | Sequence[str] = "*",
+    out: str | os.PathLike[str] | None = None,
+) -> NanReport:
+    """Run `model` on `example`, and report where non-finite values are born.
+
+    The model's gradients and buffers are left as they were.
+
+    Args:
+        model: Any module, in the mode (training or evaluation) that it is to be checked in.
+        example: A tensor, a tuple of arguments or a mapping of keyword arguments.
+        loss: Makes one number of the model's output. With it, the loss and the backward are checked too.
+        select: The operators to check. Default: all.
+        out: A run folder for the findings, and for the inputs of each call that is found.
+    """
+    entry = {"use": "nonfinite", "select": select, "action": "record", "save": out is not None}
+    with optap.attach(model, {"features": [entry]}, out=out) as tap, _left_as_it_was(model):
+        with torch.set_grad_enabled(loss is not None):
+            output = call_model(model, example)
+            if loss is not None:
+                with tap.outside("loss"):
+                    value = loss(output)
+                _check(value)
+                value.backward()
+    return NanReport(tap.records)
+
+
+def _check(value: Any) -> None:
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        got = f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
+        raise optap.OptapError(f"loss must return a tensor of one element, and returned one of {got}.")
+    if not value.requires_grad:
+        raise optap.OptapError(
+            "The loss depends on nothing that requires a gradient, so there is no backward to check. "
+            "Call requires_grad_() on the model or on an input, or leave loss out."
+        )
+
+
+@contextlib.contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """A NaN would otherwise stay behind in gradients and in running statistics."""
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+    try:
+        for weight, _ in gradients:
+            weight.grad = None
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        for buffer, old in buffers:
+            if buffer.shape == old.shape and not buffer.is_meta and not torch.equal(buffer, old):
+                buffer.data.copy_(old)

@@ -1,0 +1,125 @@
+"""``optap nan``."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import optap
+from optap.features import to_json
+from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, script_options
+from optap_plugins.features.nonfinite_findings import NonFiniteError
+from optap_plugins.features.nonfinite_text import render
+from optap_plugins.terminal import printable
+
+_SHOWN = 5
+
+
+@click.command(context_settings=SCRIPT_SETTINGS, short_help="Name where a script's NaN or overflow is born.")
+@click.option("--stop", is_flag=True, help="End the script at the first finding, with a traceback.")
+@click.option("--save", is_flag=True, help="Save the inputs of each call that is found, to replay it.")
+@click.option(
+    "--loss-scaling/--no-loss-scaling",
+    default=None,
+    help="Whether gradients overflow on purpose. Default: while a GradScaler has a scale above 1.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and send the script's output to stderr.")
+@script_options
+def nan(job: Job, stop: bool, save: bool, loss_scaling: bool | None, as_json: bool) -> None:
+    """Run an unedited SCRIPT, and name the operator at which a NaN or an overflow is born.
+
+    It checks every model, the code around them (the loss, the optimizer) and the backward. All that
+    follows SCRIPT is the script's own. The exit status is 1 for a finding, and otherwise the script's.
+    """
+    if job.skip_eval:
+        raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
+    if save and job.out is None and not job.resume:
+        job.choose_folder()
+    entry = {"use": "nonfinite", "action": "raise" if stop else "warn", "save": save}
+    config = {"features": [entry | {"loss_scaling": loss_scaling}]}
+    process, stdout = os.getpid(), sys.stdout
+    with _output_to_stderr() if as_json else contextlib.nullcontext(), _brief_warnings():
+        # On an accelerator, the last calls are examined only as the tap ends.
+        with contextlib.suppress(NonFiniteError), job.tapped(config) as tap, tap.outside():
+            job.script.run()
+    sys.stdout, status = stdout, job.script.status or 0
+    if os.getpid() != process:  # a child that the script forked
+        sys.exit(status)
+    findings = _distinct(tap.records)
+    if not tap.rank:
+        if as_json:
+            folder = tap.folder and str(tap.folder)
+            facts = {"models": list(job.follower.roster.names), "script_status": status, "folder": folder}
+            click.echo(to_json({"findings": findings, **facts}, indent=2))
+        else:
+            _show(findings, job, tap)
+    sys.exit(1 if findings else status)
+
+
+next(option for option in nan.params if option.name == "skip_eval").hidden = True  # type: ignore[attr-defined]
+
+
+def _distinct(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The first record of each finding."""
+    first: dict[object, dict[str, Any]] = {}
+    for record in records:
+        values = record["values"]
+        first.setdefault((record.get("model"), record["address"], values["phase"], values["kind"]), record)
+    return list(first.values())
+
+
+def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
+    for finding in findings[:_SHOWN]:
+        click.echo(f"\n{render(finding)}")
+    if len(findings) > _SHOWN:
+        click.echo(f"\n{len(findings) - _SHOWN:,} more: --json lists all. Mend the first one first.")
+    if not findings:
+        models = list(map(printable, job.follower.roster.names))
+        listed = ", ".join(models[:6]) + f" and {len(models) - 6:,} more" * (len(models) > 6)
+        click.echo(
+            f"No NaN and no overflow in {f'{listed} or in the code around' if models else 'the script'}."
+        )
+        if not models:
+            click.echo("optap: it called no torch.nn.Module in this process.", err=True)
+    if job.script.status and not isinstance(job.script.error, NonFiniteError):
+        click.echo(f"optap: the script ended with status {job.script.status}.", err=True)
+    if tap.folder is not None:
+        click.echo(f"optap: the run folder is {printable(str(tap.folder))}", err=True)
+
+
+@contextlib.contextmanager
+def _brief_warnings() -> Iterator[None]:
+    """While the script runs, a finding is one line on stderr. The whole of it comes at the end."""
+    show = warnings.showwarning
+
+    def briefly(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+        if issubclass(category, optap.OptapWarning) and "nonfinite_findings" in rest[0]:
+            click.echo(f"optap: {str(message).splitlines()[0]}", err=True)
+        else:
+            show(message, category, *rest, **more)
+
+    warnings.showwarning = briefly
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """By descriptor, which also catches native code and child processes."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,106 @@
+"""Turn a verdict into a record, and into a warning or an error."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import attrs
+import safetensors
+
+import optap
+from optap_plugins.features import nonfinite_replay as replay
+from optap_plugins.features.nonfinite_calls import Cause, Operation
+from optap_plugins.features.nonfinite_judge import Verdict
+from optap_plugins.features.nonfinite_text import explain, render
+
+_INPUTS = 16  # listed in a record: an optimizer's call may have thousands
+
+
+class NonFiniteError(optap.OptapError):
+    """A NaN or an overflow was born, under ``action: raise``. `finding` is its record."""
+
+    def __init__(self, message: str, finding: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.finding = finding
+
+
+@attrs.define
+class Findings:
+    action: str
+    save: bool
+    repeats: int
+    _steps: Counter[object] = attrs.Factory(Counter)
+    _last: dict[object, int] = attrs.Factory(dict)
+
+    def report(self, verdict: Verdict) -> None:
+        call, tap = verdict.call, verdict.call.tap
+        is_named = verdict.kind in ("input", "weight") and verdict.name is not None
+        key = tap.name, verdict.name if is_named else call.address, verdict.kind, verdict.gradient is None
+        is_first = key not in self._last
+        is_recorded = self._last.get(key) != tap.current_step and self._steps[key] < self.repeats
+        if not (is_recorded or self.action == "raise"):
+            return
+        values = _values(verdict)
+        if is_first and self.save and tap.folder is not None and call.inputs:
+            try:
+                values["file"] = replay.save(call, tap.folder, backward=verdict.gradient is not None)
+            except (OSError, ValueError, safetensors.SafetensorError) as error:
+                _warn(f"nonfinite could not save the inputs of {call.address}: {error}.")
+        if is_recorded:
+            self._last[key] = tap.current_step
+            self._steps[key] += 1
+            tap.record(call.address, values, visit=call.visit)
+        record = {"step": tap.current_step, "feature": "nonfinite", **_place(call), "values": values}
+        if self.action == "raise":
+            raise NonFiniteError(render(record), record)
+        if self.action == "warn" and is_first:
+            _warn(render(record))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, optap.OptapWarning, stacklevel=2)
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _place(call: Operation) -> dict[str, Any]:
+    return _present(model=call.tap.name, address=call.address, visit=call.visit or None)
+
+
+def _origin(cause: Cause | None, call: Operation) -> dict[str, Any] | None:
+    if cause is None or cause.birth is None:
+        return None
+    birth = cause.birth
+    facts = {"kind": cause.reason, **_place(birth), "op": birth.op, "source": birth.source}
+    return facts | _present(name=cause.name, is_here=birth is call or None)
+
+
+def _values(verdict: Verdict) -> dict[str, Any]:
+    call = verdict.call
+    if verdict.gradient is None:
+        result = min(call.outputs, key=lambda held: (held.is_finite, not held.has_nan)).describe()
+    else:
+        result = verdict.gradient[1].describe() | {"of_input": verdict.gradient[0]}
+    is_born_here = verdict.kind in ("nan", "overflow") and not (verdict.origin or verdict.gradient)
+    values = {
+        "kind": verdict.kind,
+        "phase": "forward" if verdict.gradient is None else "backward",
+        "op": call.op,
+        "source": call.source,
+        "dtype": result["dtype"],
+        "inputs": [
+            held.describe() | _present(name=call.names.get(place))
+            for place, held in enumerate(call.inputs[:_INPUTS])
+        ],
+        "result": result,
+    } | _present(
+        gradients=verdict.gradient and [held.describe() for held in call.gradients.values()],
+        name=verdict.name,
+        origin=_origin(verdict.origin, call),
+        reached=verdict.reached,
+        wide_amax=replay.wide_amax(call) if is_born_here else None,
+    )
+    values["message"], values["advice"] = explain(values)
+    return values

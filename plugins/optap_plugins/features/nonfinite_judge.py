@@ -1,0 +1,224 @@
+"""Tell the operator at which a non-finite value is born from those that pass it on, and harm from intent.
+
+A value that may be intended gets a `Cause`, which travels with the memory that holds it. It becomes
+a finding only if it makes a NaN, or reaches the model's output, the loss or a gradient.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import attrs
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from optap_plugins.features import nonfinite_operators as operators
+from optap_plugins.features.nonfinite_calls import SETTLED, Cause, Operation
+from optap_plugins.features.nonfinite_values import Held, readable
+
+Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "weight", "gradient"]
+Reached: TypeAlias = Literal["output", "loss", "gradient"]
+
+# Of several causes, the first in this order explains a result.
+_ORDER = ("settled", "weight", "input", "uninitialized", "constant", "pole", "mask")
+
+
+@attrs.frozen
+class Verdict:
+    kind: Kind
+    call: Operation
+    name: str | None = None
+    origin: Cause | None = None
+    reached: Reached | None = None
+    gradient: tuple[int, Held] | None = None  # of an input, by its place: the finding is in backward
+
+
+class Judge:
+    """One for all models of a tap, since values pass from one to the next. Calls come in their order."""
+
+    def __init__(self, report: Callable[[Verdict], None], *, keep: bool, loss_scaling: bool | None) -> None:
+        self._report = report
+        self._keep = keep
+        self._loss_scaling = loss_scaling
+        self._causes: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
+        self.arguments: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._spoiled = -1  # the last step that had a settled value: any of unknown origin may be its
+
+    def knows_causes(self) -> bool:
+        return bool(self._causes)
+
+    def forward(self, call: Operation) -> None:
+        bad = [held for held in call.outputs if not held.is_finite]
+        verdict = None
+        if bad:
+            cause, verdict = self._explain(call, max(bad, key=lambda held: held.has_nan))
+            if verdict is None and cause is not SETTLED and operators.is_loss(call, bad[0]):
+                verdict = _harm(cause, "loss")
+            call.cause = SETTLED if verdict else cause
+            for held in bad:
+                if held.storage is not None and (call.in_place or not _is_view(call, held)):
+                    self._causes[held.storage] = call.cause
+        elif self._causes:
+            self._note_finite(call)
+        if call.cause is SETTLED:
+            self._spoiled = call.tap.current_step
+        try:
+            if verdict is not None and not call.recomputing:
+                call.names = self._names(call)
+                self._report(verdict)
+        finally:
+            if call.is_watched or (call.cause is not None and call.cause.birth is call):
+                call.release(keep=self._keep)
+
+    def _note_finite(self, call: Operation) -> None:
+        if call.is_watched:  # an infinity that a finite result hides can still spoil the backward
+            causes = [self._known(held) for held in call.operands if self._known(held) and not held.is_finite]
+            call.cause = _first([cause for cause in causes if cause is not None])
+        for held in call.outputs if call.in_place else ():
+            if held.storage is not None and held.tensor is not None:
+                if held.tensor.nbytes >= held.storage.nbytes():
+                    self._causes.pop(held.storage, None)
+
+    def _known(self, held: Held) -> Cause | None:
+        return None if held.storage is None else self._causes.get(held.storage)
+
+    def _explain(self, call: Operation, output: Held) -> tuple[Cause, Verdict | None]:
+        if any(self._known(held) is SETTLED and not held.is_finite for held in call.operands):
+            return SETTLED, None
+        causes = {held: self._cause_of(call, held) for held in call.operands if not held.is_finite}
+        inherited = _first(list(causes.values()))
+        if inherited is SETTLED:
+            return SETTLED, None
+        for held, cause in causes.items():
+            if cause.reason in ("input", "weight") and _misuses(call, held, cause):
+                return SETTLED, Verdict(cause.reason, call, cause.name, cause.earlier)  # type: ignore[arg-type]
+        if call.op in operators.ALLOCATORS:
+            return Cause("uninitialized", call), None
+        if output.has_nan:
+            if carrier := _first([cause for held, cause in causes.items() if held.has_nan]):
+                return carrier, None
+            if operators.is_literal(call, output):
+                return Cause("constant", call), None
+            if inherited is not None and inherited.reason == "uninitialized":
+                return inherited, None
+            return SETTLED, Verdict("nan", call, origin=inherited)
+        if operators.is_literal(call, output):
+            return inherited or Cause("mask" if output.only_minus_inf else "constant", call), None
+        how = operators.new_infinity(call, output)
+        if how == "overflow":
+            return SETTLED, Verdict("overflow", call)
+        return _first([*causes.values(), *([Cause(how, call)] if how else [])]) or SETTLED, None
+
+    def _cause_of(self, call: Operation, held: Held) -> Cause:
+        known = self._known(held)
+        if known is not None and known.reason in ("input", "weight") and known.name is not None:
+            return known
+        if (name := self._weights(call).get(id(held.storage))) is not None:
+            reason: Literal["input", "weight"] = "weight"
+        else:
+            reason, name = "input", self._argument(call, held)
+            if known is not None and (name is None or known.reason not in ("constant", "input")):
+                return known
+            if name is None and self._spoiled == call.tap.current_step:
+                return SETTLED
+        if held.is_pure_mask:
+            return known or Cause("mask", call, name)
+        return Cause(reason, call, name, known)
+
+    def _argument(self, call: Operation, held: Held) -> str | None:
+        return None if held.storage is None or call.tap.is_outside else self.arguments.get(held.storage)
+
+    def _weights(self, call: Operation) -> dict[int, str]:
+        """The names of the model's parameters and buffers, by their memory."""
+        model = call.tap.model
+        tensors = ((name, readable(t)) for name, t in (*model.named_buffers(), *model.named_parameters()))
+        return {id(tensor.untyped_storage()): name for name, tensor in tensors if tensor is not None}
+
+    def _names(self, call: Operation) -> dict[int, str]:
+        weights = self._weights(call)
+        names = (weights.get(id(held.storage)) or self._argument(call, held) for held in call.inputs)
+        return {place: name for place, name in enumerate(names) if name is not None}
+
+    def returned(self, output: Held) -> None:
+        """A model has returned `output`. Masked logits are a proper result."""
+        cause = self._known(output)
+        if cause is None or cause is SETTLED or cause.reason == "mask" or output.is_finite:
+            return
+        if cause.reason in ("input", "weight") and output.only_minus_inf:
+            return
+        assert output.storage is not None and cause.birth is not None
+        self._causes[output.storage] = SETTLED
+        self._spoiled = cause.birth.tap.current_step
+        self._report(_harm(cause, "output"))
+
+    def differentiated(self, call: Operation, gradient: Held) -> None:
+        """The gradient of a result of one number has come: unless it is zero, the loss depends on that."""
+        cause = call.cause
+        if cause is None or cause is SETTLED or all(held.is_finite for held in call.outputs):
+            return
+        if gradient.range != (0, 0) and self._spoiled != call.tap.current_step:
+            self._spoiled = call.tap.current_step
+            self._report(_harm(cause, "loss"))
+
+    def backward(self, call: Operation, place: int, gradient: Held) -> None:
+        """`gradient` is the call's share of the gradient of one of its inputs."""
+        if gradient.is_finite:
+            return
+        was_spoiled, self._spoiled = self._spoiled == call.tap.current_step, call.tap.current_step
+        cause, at = call.cause, (place, gradient)
+        if cause is SETTLED:
+            return
+        if not all(held.is_finite for held in call.gradients.values()):
+            if not (was_spoiled or self._is_scaling()):
+                self._report(Verdict("gradient", call, gradient=at))
+        elif cause is not None and any(held.has_nan for held in (*call.operands, *call.outputs)):
+            self._report(_harm(cause, "gradient"))
+        elif cause is not None or operators.is_singular(call, gradient):
+            self._report(Verdict("nan" if gradient.has_nan else "inf", call, origin=cause, gradient=at))
+        elif not all(held.is_finite for held in call.operands):
+            names = (self._weights(call).get(_memory(held)) for held in call.operands if not held.is_finite)
+            name = next(filter(None, names), None)
+            if name or not was_spoiled:
+                self._report(Verdict("weight" if name else "input", call, name, gradient=at))
+        elif not self._is_scaling():
+            self._report(Verdict("nan" if gradient.has_nan else "overflow", call, gradient=at))
+
+    def _is_scaling(self) -> bool:
+        """Whether a loss scaler is probing for the largest scale, and will skip this step."""
+        if self._loss_scaling is not None:
+            return self._loss_scaling
+        if not self._scalers:
+            # torch has no register of scalers. By type, as isinstance wakes up proxies and lazy modules.
+            self._scalers.update(found for found in gc.get_objects() if issubclass(type(found), GradScaler))
+        return any(scaler.is_enabled() and scaler.get_scale() > 1 for scaler in self._scalers)
+
+
+def _memory(held: Held) -> int:
+    return 0 if held.tensor is None else id(held.tensor.untyped_storage())
+
+
+def _first(causes: list[Cause]) -> Cause | None:
+    return min(causes, key=lambda cause: _ORDER.index(cause.reason), default=None)
+
+
+def _is_view(call: Operation, output: Held) -> bool:
+    return any(held.storage is output.storage for held in call.inputs)
+
+
+def _misuses(call: Operation, held: Held, cause: Cause) -> bool:
+    """Whether the call computes with a non-finite input or weight, and does not just move or mask with it."""
+    if call.op in operators.MOVES or (call.tap.is_outside and cause.name is None):
+        return False
+    is_trained = held.is_parameter and call.op not in operators.SOFTMAXES
+    return is_trained or not (held.only_minus_inf and call.op in operators.MASK_USES)
+
+
+def _harm(cause: Cause, reached: Reached) -> Verdict:
+    """The finding for a value that has waited, at the place of its birth."""
+    assert cause.birth is not None
+    if cause.reason in ("input", "weight", "uninitialized"):
+        return Verdict(cause.reason, cause.birth, cause.name, cause.earlier, reached)  # type: ignore[arg-type]
+    kind: Kind = "nan" if any(held.has_nan for held in cause.birth.outputs) else "inf"
+    return Verdict(kind, cause.birth, cause.name, cause, reached)

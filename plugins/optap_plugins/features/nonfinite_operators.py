@@ -1,0 +1,162 @@
+"""What operators mean for non-finite values: which only move them, and how an infinity comes about."""
+
+import math
+from typing import Literal
+
+import torch
+
+from optap_plugins.features.nonfinite_calls import Operation
+from optap_plugins.features.nonfinite_values import Held
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(f"{name}{ending}" for name in text.split() for ending in ("", "_"))
+
+
+# Their results share their input's memory, and their backward adds nothing up.
+VIEWS = _names(
+    """view view_as transpose t T mT permute movedim squeeze unsqueeze unflatten select narrow detach data
+    split chunk unbind"""
+)
+CASTS = _names("to type type_as float double half bfloat16 copy as_tensor asarray tensor new_tensor")
+MOVES = CASTS | _names(
+    """getitem setitem reshape reshape_as flatten ravel contiguous clone cpu cuda pin_memory expand expand_as
+    broadcast_to broadcast_tensors repeat repeat_interleave tile cat stack hstack vstack pad roll flip triu
+    tril gather scatter index_select index_copy index_put index_fill masked_fill masked_select masked_scatter
+    where unfold diagonal as_strided sort topk"""
+)
+# A mask of -inf is made for these.
+SOFTMAXES = _names("softmax log_softmax softmin gumbel_softmax scaled_dot_product_attention")
+MASK_USES = SOFTMAXES | _names(
+    "add sub baddbmm logsumexp logaddexp max min amax amin maximum minimum clamp clamp_min clamp_max"
+)
+ALLOCATORS = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize")
+FILLS = _names(
+    """full full_like new_full fill fill_diagonal masked_fill index_fill scatter setitem where pad threshold
+    nan_to_num scalar_tensor"""
+)
+# They never read their first tensor.
+BLIND = ALLOCATORS | _names(
+    "copy fill zero normal uniform bernoulli full_like zeros_like ones_like new_full new_zeros new_ones new_tensor"
+) - {"normal", "bernoulli", "fill"}
+SHAPED_BY_SECOND = _names("to type_as expand_as reshape_as")
+
+# They never overflow: an infinity is their true value.
+_POLES = _names(
+    """log log2 log10 log1p xlogy atanh logit erfinv special_ndtri special_entr special_xlog1py lgamma digamma
+    logdet slogdet ctc_loss kl_div"""
+)
+# An infinity is their true value where an operand is zero, and an overflow elsewhere.
+_DIVISIONS = _names("div reciprocal rsqrt pow float_power floor_divide addcdiv _foreach_div _foreach_addcdiv")
+_ELEMENTWISE = CASTS | _DIVISIONS | _names("add sub mul exp exp2 expm1 square addcmul log_softmax")
+_ADDS_TO_FIRST = _names("baddbmm addmm")
+_REDUCTIONS = _names("sum mean nansum nanmean cross_entropy binary_cross_entropy_with_logits kl_div")
+# Their gradient does not exist at some ordinary inputs, such as a vector of zeros.
+_KINKED = _names("std var_mean std_mean norm linalg_norm linalg_vector_norm atan2 hypot angle cdist")
+
+
+def reads(op: str, inputs: list[Held], kwargs: dict[str, object]) -> list[Held]:
+    """The inputs whose values can show in the result."""
+    if op in SHAPED_BY_SECOND:
+        return inputs[:1]
+    return inputs[1:] if op in BLIND or (op in _ADDS_TO_FIRST and kwargs.get("beta") == 0) else inputs
+
+
+def is_loss(call: Operation, output: Held) -> bool:
+    """Whether `output` sums a computation up in one number, so that nothing can be left out of it later."""
+    return not output.shape and (call.op in _REDUCTIONS or call.op.endswith("_loss"))
+
+
+def is_literal(call: Operation, output: Held) -> bool:
+    """Whether the code itself spells out the non-finite value, as in ``masked_fill(mask, -inf)``."""
+    if call.op in CASTS:
+        return not call.operands and (output.has_nan or _lists_infinity(call.arguments))
+    written = [value for value in call.scalars if not math.isfinite(value)]
+    if output.has_nan:
+        return call.op in FILLS and any(map(math.isnan, written))
+    return bool(written) and (call.op in FILLS or call.op in _ELEMENTWISE)
+
+
+def _lists_infinity(value: object) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_lists_infinity, value))
+    if hasattr(value, "__array__"):
+        return bool(torch.as_tensor(value).isinf().any())
+    return isinstance(value, float) and math.isinf(value)
+
+
+def new_infinity(call: Operation, output: Held) -> Literal["overflow", "pole", "mask"] | None:
+    """How the infinities in `output` came about; None if the inputs' own account for them."""
+    inherits = not all(held.is_finite for held in call.operands)
+    if call.op in _POLES:
+        return None if inherits else "pole"
+    values, aligned = output.values, _aligned(call, output)
+    if values is None or aligned is None:
+        if inherits:
+            return None
+        return "pole" if call.op in _DIVISIONS and _may_be_zero(call) else "overflow"
+    fresh = values.isinf()
+    for operand in aligned:
+        fresh &= operand.isfinite()
+    if not fresh.any():
+        return None
+    if call.op in _DIVISIONS:
+        for operand in aligned:
+            fresh &= operand != 0
+        if 0 in call.scalars or not fresh.any():
+            return "pole"
+    if output.only_minus_inf:
+        for operand in aligned:
+            fresh &= ~_is_mask_value(operand, output.dtype)
+        if not fresh.any() or output.is_pure_mask:
+            return "mask"
+    return "overflow"
+
+
+def _aligned(call: Operation, output: Held) -> list[torch.Tensor] | None:
+    """The operands of which each element bears on the same element of the result, if that is known."""
+    if call.op in _ADDS_TO_FIRST and all(held.is_finite for held in call.operands[-2:]):
+        operands = call.operands[:-2]
+    elif call.op in _ELEMENTWISE and not output.dtype.is_complex and output.tensor is not None:
+        operands = call.operands
+    else:
+        return None
+    aligned = []
+    for held in operands:
+        if held.tensor is None or not held.is_intact or output.tensor is None:
+            return None
+        try:
+            values = held.tensor if held.values is None else held.values
+            aligned.append(values.to(output.tensor.device).expand(output.shape))
+        except RuntimeError:  # shards, or the mapped axes of vmap
+            return None
+    return aligned
+
+
+def _may_be_zero(call: Operation) -> bool:
+    return any(low <= 0 <= high for low, high in (held.range or (0, 0) for held in call.operands))
+
+
+def _is_mask_value(operand: torch.Tensor, result: torch.dtype) -> torch.Tensor:
+    """Where `operand` holds a stand-in for -inf: its type's lowest number give or take a score, or -1e9."""
+    if not operand.is_floating_point():
+        return torch.zeros_like(operand, dtype=torch.bool)
+    found = operand <= 0.99 * torch.finfo(operand.dtype).min
+    if result is torch.float16 and operand.dtype is not torch.float16:
+        found |= operand <= -0.99e9
+    return found
+
+
+def is_singular(call: Operation, gradient: Held) -> bool:
+    """Whether the operator has no finite derivative at its input, so that no loss scale can help."""
+    op = call.op.removesuffix("_")
+    if op in _KINKED:
+        return gradient.has_nan
+    low, high = (call.operands[0].range if call.operands else None) or (math.nan, math.nan)
+    if op == "sqrt" or (op == "pow" and (not call.scalars or call.scalars[0] < 1)):
+        return low <= 0 <= high
+    if op in ("acos", "asin", "acosh"):
+        return low == 1 if op == "acosh" else max(-low, high) == 1
+    return False

@@ -1,0 +1,144 @@
+"""A finding in words: what happened, and what to do next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from optap_plugins.features import nonfinite_operators as operators
+from optap_plugins.terminal import printable
+
+_PLACES = {"output": "the model's output", "loss": "the loss", "gradient": "a gradient"}
+_ORIGINS = {
+    "mask": "a mask",
+    "pole": "an exact infinity",
+    "constant": "a constant",
+    "uninitialized": "uninitialised memory",
+    "input": "an input",
+    "weight": "a weight",
+}
+_DOMAINS = {
+    "sqrt rsqrt": "Keep its input above zero: clamp it, or add an epsilon that this type can hold.",
+    "log log2 log10 log1p xlogy": "Keep its input above zero: clamp it, or use log_softmax or logsigmoid.",
+    "div reciprocal addcdiv _foreach_addcdiv _foreach_div normalize": (
+        "Keep the divisor away from zero, with an epsilon that this type can hold."
+    ),
+    "pow": "Keep the base above zero where the exponent is negative or a fraction.",
+    "acos asin atanh logit": "Clamp its input to just inside its domain.",
+    "mean nanmean std var": "Check that what it reduces is not empty, or constant, or a single element.",
+    "cross_entropy nll_loss": "Check that the batch has a target that is neither ignored nor masked.",
+}
+_WHERE = " A torch.where on the result does not protect the gradient: make the input safe."
+
+
+def _domain(op: str) -> str:
+    hints = (hint for ops, hint in _DOMAINS.items() if op.removesuffix("_") in ops.split())
+    return next(hints, "Check the ranges of its inputs against what it is defined for.")
+
+
+def _widen(values: Mapping[str, Any]) -> str:
+    if values["op"] in operators.CASTS:
+        return "Keep this tensor in a wider type, or scale it down before the cast."
+    if values["dtype"] == "float16":
+        return "Run this operator in float32 or bfloat16, or scale down its weight or input."
+    return "Look for what made its inputs this large, or use a stable form such as logsumexp."
+
+
+def explain(values: Mapping[str, Any]) -> tuple[str, str]:
+    """The ``message`` and the ``advice`` for a finding's other values."""
+    kind, op, name, origin = values["kind"], values["op"], values.get("name"), values.get("origin")
+    backward = values["phase"] == "backward"
+    who = f"The backward of {op}" if backward else op
+    end = f", and that reaches {_PLACES[values['reached']]}." if "reached" in values else "."
+    if kind == "weight":
+        advice = "Check the checkpoint and any cast of it, or the optimizer step that last wrote it."
+        return f"The weight {name} is not finite when {op} reads it{end}", advice
+    if kind == "input" and name:
+        return (
+            f"The input {name} is not finite when {op} reads it{end}",
+            "Check the data and its preprocessing.",
+        )
+    if kind == "input":
+        advice = "It comes from data, from an operator that is not selected, or from a kernel outside torch."
+        return f"An input of {op} is not finite, and no tapped operator made it{end}", advice
+    if kind == "uninitialized":
+        advice = "Fill all of it, or allocate it with zeros. If a custom kernel fills it, look there."
+        return f"The memory from {op} is read before it is written{end}", advice
+    if kind == "gradient":
+        advice = (
+            "Look at what uses its result: the loss (tap.outside() and optap nan cover that), operators that "
+            "are not selected, the backward of an autograd.Function, or a sum of gradients that overflows."
+        )
+        return f"The gradient that comes back to {op} is not finite already.", advice
+    if kind == "overflow":
+        if backward:
+            advice = (
+                "Scale the loss down, use a wider type here, or look for what makes the gradient so large."
+            )
+            return f"{who} overflows {values['dtype']}.", advice
+        limit = torch.finfo(getattr(torch, values["dtype"])).max
+        size = f": its result reaches {values['wide_amax']:.3g}" if "wide_amax" in values else ""
+        return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}.", _widen(values)
+
+    what = "a NaN" if kind == "nan" else "an infinite gradient" if backward else "an infinity"
+    if origin is None:
+        if "wide_amax" in values and values["dtype"] != "float64":
+            advice = (
+                f"Run it in a wider type than {values['dtype']}: a value inside overflows or rounds to zero."
+            )
+            return f"{op} makes a NaN from finite inputs, and would not in float64.", advice
+        return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
+    is_mask = origin["kind"] == "mask"
+    if origin.get("is_here"):
+        if origin["kind"] == "pole":
+            return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
+        if not backward:
+            advice = "Leave the masked elements out before you sum, or check that no target is masked."
+            return f"{op} brings in {'a mask of -inf' if is_mask else what}{end}", advice
+    if is_mask and op in operators.SOFTMAXES:
+        advice = (
+            "A row is masked entirely. Leave one position open in each row, or zero such rows afterwards."
+        )
+    elif origin["kind"] == "pole":
+        advice = f"Mend the {origin['op']}. {_domain(origin['op'])}{_WHERE * backward}"
+    else:
+        advice = "0 * inf and inf - inf are NaN. Select with masked_fill or where, before any arithmetic."
+    return f"{who} makes {what} from {_ORIGINS[origin['kind']]}.", advice
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"
+
+
+def _tensor(facts: Mapping[str, Any]) -> str:
+    parts = [f"{facts['dtype']}{facts['shape']}"]
+    if facts.get("min") is not None:
+        parts.append(f"{_number(facts['min'])} to {_number(facts['max'])}")
+    parts += [f"{facts[key]:,} {word}" for key, word in (("nan", "NaN"), ("inf", "inf")) if facts.get(key)]
+    return ", ".join(parts) + (f" ({facts['name']})" if "name" in facts else "")
+
+
+def _place(where: Mapping[str, Any]) -> str:
+    visit = f"@{where['visit']}" if where.get("visit") else ""
+    return f"{where['address']}{visit}" + (f" in {where['model']}" if where.get("model") else "")
+
+
+def render(record: Mapping[str, Any]) -> str:
+    """A finding's record as lines for a terminal."""
+    values = record["values"]
+    rows = [("what", values["message"]), ("source", values["source"] or "unknown")]
+    if (origin := values.get("origin")) and not origin.get("is_here"):
+        what = origin.get("name") or _ORIGINS[origin["kind"]]
+        rows.append(("origin", f"{what}: {_place(origin)}, {origin['source']}"))
+    inputs = values["inputs"]
+    rows += [(f"input {place}", _tensor(facts)) for place, facts in enumerate(inputs[:6])]
+    if len(inputs) > 6:
+        rows.append(("", f"and {len(inputs) - 6:,} more"))
+    rows += [("gradient in", _tensor(facts)) for facts in values.get("gradients", ())]
+    rows.append(("result" if values["phase"] == "forward" else "gradient out", _tensor(values["result"])))
+    if "file" in values:
+        rows.append(("saved", values["file"]))
+    rows.append(("next", values["advice"]))
+    rank = f", rank {record['rank']}" if "rank" in record else ""
+    head = f"{values['kind']} at {_place(record)} ({values['phase']}, step {record['step']}{rank})"
+    return "\n".join(map(printable, [head, *(f"  {label:<14}{text}" for label, text in rows)]))

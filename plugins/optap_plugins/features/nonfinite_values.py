@@ -1,0 +1,175 @@
+"""Look at tensors for the ``nonfinite`` feature, reading as little as possible from their device."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.func import debug_unwrap
+
+from optap.features import version_of
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+_NO_SUBCLASS = torch.Tensor.__torch_dispatch__
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The dense tensor that holds this one's elements, if there is one with any."""
+    if type(tensor) not in _PLAIN:
+        if hasattr(tensor, "to_local"):  # a DTensor: each rank answers for its own shard
+            return readable(tensor.detach().to_local())  # type: ignore[attr-defined]
+        if type(tensor).__torch_dispatch__ is not _NO_SUBCLASS or nn.parameter.is_lazy(tensor):
+            return None
+        tensor = tensor.as_subclass(torch.Tensor)
+    tensor = debug_unwrap(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return None
+    return tensor if tensor.numel() else None
+
+
+def numbers(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A readable tensor as real floats that torch can compute with; None for integers."""
+    if tensor.dtype in FLOATS:
+        return tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.is_floating_point():
+        with contextlib.suppress(RuntimeError):  # packed 4-bit floats have no cast, and no NaN
+            return tensor.float()
+    return None
+
+
+def is_surely_finite(tensor: torch.Tensor) -> bool:
+    """The quick test for a plain tensor on the host. False only means that it needs a closer look."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or debug_unwrap(tensor) is not tensor:
+        return False
+    if tensor.dtype not in FLOATS:
+        return not (tensor.is_floating_point() or tensor.is_complex())
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    # A sum is the cheapest pass over memory, and any NaN or infinity survives it.
+    return math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item())
+
+
+class Census(NamedTuple):
+    nan: int
+    positive: int  # infinities
+    negative: int
+    low: float | None  # of the finite elements
+    high: float | None
+
+
+class Held:
+    """One tensor of a call. It answers for its range even after it has let go of the elements."""
+
+    __slots__ = ("_census", "_range", "_version", "dtype", "is_parameter", "shape", "storage", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        dense = readable(tensor)
+        self.dtype = tensor.dtype
+        self.shape = () if dense is None else tuple(dense.shape)
+        self.is_parameter = isinstance(tensor, nn.Parameter)
+        self.storage = None if dense is None else dense.untyped_storage()
+        self.tensor = None if dense is None else dense.detach()
+        self._version = 0 if self.tensor is None else version_of(self.tensor)
+        self._range: Any = None  # two tensors on the device, and then two floats
+        self._census: Census | None = None
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the elements are still there, as the call saw them."""
+        return self.tensor is not None and version_of(self.tensor) == self._version
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return numbers(self.tensor) if self.tensor is not None and self.is_intact else None
+
+    def measure(self) -> None:
+        """Start to find the range. It does not wait for the device."""
+        if self._range is None and self.tensor is not None and (values := numbers(self.tensor)) is not None:
+            self._range = torch.aminmax(values)
+
+    def protect(self, limit: float) -> None:
+        """The tensor is about to be overwritten: keep a copy of up to `limit` bytes, or else its range."""
+        if self.tensor is not None and self.tensor.nbytes <= limit:
+            self.tensor = self.tensor.clone()
+            self._version = version_of(self.tensor)
+        else:
+            self.measure()
+            self.tensor = None
+
+    def release(self, *, keep: bool = False) -> None:
+        self.storage = None
+        if not self.is_parameter:  # which lives on anyway, and can be measured when that is needed
+            self.measure()
+            if not keep:
+                self.tensor = None
+
+    @property
+    def range(self) -> tuple[float, float] | None:
+        """The smallest and the largest element; both are NaN if any is."""
+        self.measure()
+        if self._range is not None and not isinstance(self._range[0], float):
+            self._range = tuple(torch.stack(tuple(self._range)).tolist())
+        return self._range  # type: ignore[no-any-return]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.range or ()))
+
+    @property
+    def has_nan(self) -> bool:
+        return any(map(math.isnan, self.range or ()))
+
+    @property
+    def only_minus_inf(self) -> bool:
+        """Whether all that is not finite in it is -inf."""
+        low, high = self.range or (0.0, 0.0)
+        return low == -math.inf and high != math.inf
+
+    @property
+    def census(self) -> Census | None:
+        if self._census is None and (values := self.values) is not None:
+            finite = values.isfinite()
+            counts = torch.stack([values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()])
+            ends = [values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()]
+            low, high = (end if math.isfinite(end) else None for end in torch.stack(ends).tolist())
+            nan, positive, negative = counts.tolist()
+            self._census = Census(nan, positive, negative, low, high)
+        return self._census
+
+    @property
+    def is_pure_mask(self) -> bool:
+        """Whether it holds zeros and -inf, and nothing else."""
+        census = self.census if self.only_minus_inf else None
+        return census is not None and census.low == 0 == census.high
+
+    def describe(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"dtype": dtype_name(self.dtype), "shape": list(self.shape)}
+        if self.range is None:
+            return facts
+        census = None if self.is_finite else self.census
+        if census is None:
+            counts = {"nan": 0, "inf": 0} if self.is_finite else {}
+            return facts | {"min": self.range[0], "max": self.range[1]} | counts
+        infinite = census.positive + census.negative
+        return facts | {"min": census.low, "max": census.high, "nan": census.nan, "inf": infinite}
+
+
+def read_ranges(helds: Iterable[Held]) -> None:
+    """Bring ranges to the host, with one transfer for each device."""
+    by_device: dict[torch.device, list[Held]] = {}
+    for held in helds:
+        if held._range is not None and not isinstance(held._range[0], float):
+            by_device.setdefault(held._range[0].device, []).append(held)
+    for group in by_device.values():
+        ends = torch.stack([end for held in group for end in held._range]).view(-1, 2).tolist()
+        for held, pair in zip(group, ends, strict=True):
+            held._range = tuple(pair)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

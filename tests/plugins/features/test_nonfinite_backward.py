@@ -1,0 +1,158 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import optap
+from nan_cases import Apply, brief, config, either_path, line_at, run  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("either_path")
+
+
+def leaf(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, requires_grad=True)
+
+
+def distance(x):
+    squares = (x * x).sum(-1, keepdim=True)
+    length = squares.sqrt()
+    return length * 2
+
+
+def test_sqrt_at_zero_is_blamed_on_sqrt_and_its_forward_line():
+    [record] = run(distance, leaf([0.0, 0], [3, 4]), backward=True)
+    values = record["values"]
+    assert brief([record]) == [("/sqrt/0", "inf", "backward")]
+    assert line_at(values["source"]) == "length = squares.sqrt()"
+    assert (values["inputs"][0]["min"], values["inputs"][0]["max"]) == (0, 25)
+    assert (values["gradients"][0]["max"], values["result"]["inf"]) == (2, 1)
+
+
+def test_backward_can_be_left_out():
+    model = Apply(distance)
+    with optap.attach(model, config(backward=False)) as tap:
+        model(leaf(0.0)).backward()
+    assert tap.records == []
+
+
+BIRTHS = {
+    "where after log": (lambda x: torch.where(x > 0, x.log(), 0), "/log/0", "nan"),
+    "where after a division": (lambda x: torch.where(x > 0, 1 / x, 0), "/div/0", "nan"),
+    "where after sqrt": (lambda x: torch.where(x > 0, x.sqrt(), 0), "/sqrt/0", "nan"),
+    "a root as a power": (lambda x: x**0.5, "/pow/0", "inf"),
+    "acos at 1": (lambda x: x.acos(), "/acos/0", "inf"),
+    "in place": (lambda x: (x * 1).sqrt_(), "/sqrt_/0", "inf"),
+    "in place on a view": (lambda x: (x * 1)[:1].sqrt_(), "/sqrt_/0", "inf"),
+    "a gradient too large": (lambda x: x.half() * 1e-4 * 300 * 300, "/mul/1", "overflow"),
+    "a gradient too large to cast": (lambda x: x.half().float() * 1e5, "/float/0", "overflow"),
+}
+
+
+@pytest.mark.parametrize("name", BIRTHS)
+def test_only_the_operator_of_the_birth_is_blamed(name):
+    function, address, kind = BIRTHS[name]
+    x = leaf(0.0, 1)
+    assert brief(run(function, x, backward=True)) == [(address, kind, "backward")]
+    assert not x.grad.isfinite().all()
+
+
+def test_a_discarded_infinity_that_spoils_a_gradient_is_its_origin():
+    p = torch.tensor([0.0, 1])
+    [record] = run(lambda w: torch.where(p > 0, w * p.log(), 0), leaf(2.0, 2), backward=True)
+    assert brief([record]) == [("/mul/0", "nan", "backward")]
+    assert record["values"]["origin"]["address"] == "/log/0"
+    assert "torch.where" in record["values"]["advice"]
+
+
+def test_a_forward_finding_is_not_blamed_again_for_its_gradients():
+    model = nn.Sequential(nn.Linear(2, 2), Apply(lambda x: (-x.abs()).sqrt()), nn.Linear(2, 2), nn.Tanh())
+    assert brief(run(model, torch.ones(2), backward=True)) == [("1/sqrt/0", "nan", "forward")]
+
+
+def test_masks_have_healthy_gradients():
+    assert run(lambda x: x.masked_fill(x > 0, -math.inf).softmax(0) * x, leaf(0.0, 1), backward=True) == []
+
+
+def test_a_masked_element_that_is_the_loss_is_found_by_its_gradient():
+    [record] = run(lambda x: -x.masked_fill(x > 0, -math.inf)[1], leaf(0.0, 1), backward=True)
+    assert (record["address"], record["values"]["reached"]) == ("/masked_fill/0", "loss")
+
+
+def test_a_gradient_from_an_untapped_loss_blames_no_operator():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    with optap.attach(model, config()) as tap:
+        (model(torch.ones(2)) * 0).sqrt().sum().backward()
+    assert brief(tap.records) == [("1/linear/0", "gradient", "backward")]
+
+
+def test_the_loss_is_covered_in_an_outside_block():
+    model = nn.Linear(2, 2)
+    with optap.attach(model, config()) as tap:
+        for _ in range(2):
+            output = model(torch.ones(2))
+            with tap.outside():
+                loss = (output * 0).sqrt().sum()
+            loss.backward()
+            tap.step()
+    assert brief(tap.records) == [("/sqrt/0", "inf", "backward")] * 2
+    assert [(r["model"], r["step"]) for r in tap.records] == [("script", 0), ("script", 1)]
+    assert line_at(tap.records[0]["values"]["source"]).startswith("loss =")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("x", "kind", "phase"), [(0.0, "inf", "backward"), (-1.0, "nan", "forward")])
+def test_checkpointing_changes_no_finding(reentrant, x, kind, phase):
+    model = Apply(lambda x: checkpoint(lambda y: (y * 2).sqrt().sin(), x + 0, use_reentrant=reentrant) * 3)
+    assert brief(run(model, leaf(x, 1), backward=True)) == [("/sqrt/0", kind, phase)]
+
+
+def train_scaled(model, steps, scale, **options):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler("cpu", scale)
+    with optap.attach(model, config(**options)) as tap, tap.outside():
+        for _ in range(steps):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.ones(4, 2)).float().sum()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            tap.step()
+    return tap.records, scaler.get_scale()
+
+
+def test_the_overflows_of_a_grad_scaler_are_no_finding():
+    model = nn.Sequential(nn.Linear(2, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+    records, scale = train_scaled(model, 12, 2.0**20)
+    assert scale < 2.0**16
+    assert records == []
+    records, _ = train_scaled(model, 1, 2.0**20, loss_scaling=False)
+    assert brief(records) == [("/float/0", "overflow", "backward")]
+
+
+def test_a_grad_scaler_does_not_hide_what_no_scale_can_mend():
+    records, _ = train_scaled(nn.Sequential(nn.Linear(2, 2), Apply(lambda x: (x * 0).sqrt())), 1, 16.0)
+    assert brief(records) == [("1/sqrt/0", "inf", "backward")]
+
+
+def test_overflows_count_again_when_the_scale_is_down_to_one():
+    model = nn.Sequential(nn.Linear(2, 2), Apply(lambda x: x.float() * 1e6))
+    records, _ = train_scaled(model, 3, 4.0)
+    assert [(r["step"], r["address"]) for r in records] == [(2, "1/float/0")]
+
+
+def test_results_and_gradients_are_those_of_the_untapped_model():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Dropout(), nn.BatchNorm1d(4))
+    x = torch.randn(8, 4)
+
+    def gradients():
+        torch.manual_seed(1)
+        output = model(x)
+        return [output, *torch.autograd.grad(output.pow(3).sum(), list(model.parameters()))]
+
+    expected = gradients()
+    with optap.attach(model, config()):
+        assert all(map(torch.equal, gradients(), expected))
