@@ -1,6 +1,7 @@
 """Export a function, and learn for which shapes the exported program is right."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +13,7 @@ from optap.runtime._formulas import Formulas, to_formula
 from optap.runtime._function import Function, Parts, plain_torch, result_leaves
 from optap.runtime._layout import Axis, Shapes, reshaped, shapes_of
 from optap.runtime._probes import first_difference
-from optap.runtime._values import Spec, part_names
+from optap.runtime._values import Leaf, Spec, part_names
 from optap.runtime._weights import memory_of
 
 
@@ -20,11 +21,11 @@ class _Flat(torch.nn.Module):
     def __init__(self, function: Function, results: list[Spec]) -> None:
         super().__init__()
         self.module = function.module
-        self.run = lambda parts: function(parts)
-        self.keep = lambda spec: results.append(spec)
+        self.function, self.keep = function, results.append
 
     def forward(self, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        spec, outputs = self.run(parts)
+        # Through the attribute: that is how export learns the paths of shared modules.
+        spec, outputs = attrs.evolve(self.function, module=self.module)(parts)
         self.keep(spec)
         return tuple(outputs)
 
@@ -40,7 +41,7 @@ def export(
     axes = tuple({axis: torch.export.Dim.AUTO for i, axis in varying if i == n} for n in range(len(parts)))
     results: list[Spec] = []
     try:
-        with plain_torch(parts):
+        with plain_torch(parts), _stand_ins([*function.leaves, *result_leaves(result)]):
             flat = _Flat(function.isolated(), results)
             shapes = (axes,) if parts else None
             program = torch.export.export(flat, tuple(parts), dynamic_shapes=shapes, strict=False)
@@ -57,6 +58,16 @@ def export(
         right = [it for it in trials if _agrees(twin, exported, formulas, reshaped(parts, it))]
         formulas = attrs.evolve(formulas, ones=[formulas.ones_in(it) for it in right])
     return program, formulas
+
+
+@contextlib.contextmanager
+def _stand_ins(named: Sequence[tuple[str, Leaf]]) -> Iterator[None]:
+    """Let the types that torch cannot export put others in their place."""
+    with contextlib.ExitStack() as stack:
+        for plugin in {type(leaf.value_type): leaf.value_type for _, leaf in named}.values():
+            if exporting := getattr(plugin, "exporting", None):
+                stack.enter_context(exporting())
+        yield
 
 
 def _formulas(program: torch.export.ExportedProgram, parts: Parts) -> Formulas:

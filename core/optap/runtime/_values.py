@@ -158,12 +158,12 @@ class Flattener:
     def __call__(self, value: Any, name: str, parts: list[torch.Tensor]) -> Spec:
         kind = type(value)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
-            if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
-                if ElementType.of(value.dtype):
-                    parts.append(value)
-                    return TENSOR
+            if ElementType.of(value.dtype) and value.layout is torch.strided and not value.is_nested:
+                parts.append(value)
+                return TENSOR
         elif self._results and kind in _NUMBERS:
-            parts.append(torch.full((), value, dtype=_NUMBERS[kind], device="cpu"))
+            make = torch.tensor if kind in (int, float) else torch.scalar_tensor
+            parts.append(make(value, dtype=_NUMBERS[kind], device="cpu"))
             return _NUMBER
         elif isinstance(value, _CONSTANTS):
             return Constant(kind, value)
@@ -193,10 +193,9 @@ class Flattener:
         if descriptor.dtype is ElementType.OPAQUE:
             return Leaf(opaque=descriptor)
         quantization, is_packed = descriptor.quantization, descriptor.dtype.bits < 8
-        if quantization is None and not is_packed and isinstance(value, torch.Tensor):
-            if descriptor.value_type is None:
-                parts.append(value.as_subclass(torch.Tensor))
-                return TENSOR
+        if isinstance(value, torch.Tensor) and not (quantization or is_packed or descriptor.value_type):
+            parts.append(value.as_subclass(torch.Tensor))
+            return TENSOR
         parts.append(_elements(descriptor))
         if getattr(plugin, "enters_as_tensor", False):
             return TENSOR

@@ -22,6 +22,7 @@ from optap.tracing import Call, tensors_in
 ModuleCall = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 """A copy of the offloaded module, and the positional and keyword arguments of a run."""
 
+_OPENED = ("function.multi_head_attention_forward",)
 _FORWARD_LINE = re.compile(r"line (\d+), in forward\b")
 
 
@@ -57,6 +58,13 @@ class Label:
     order: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+
+def open_composites(program: torch.export.ExportedProgram) -> None:
+    """Make each node of a composite a call of its own, as a tap does."""
+    for node in program.graph.nodes:
+        if node.op == "call_function" and (node.meta.get("torch_fn") or ("", ""))[1] in _OPENED:
+            node.meta["torch_fn"] = node.name, f"aten.{node.target.__name__.partition('.')[0]}"
 
 
 def exported_calls(program: torch.export.ExportedProgram) -> list[ExportedCall]:

@@ -20,16 +20,24 @@ from safetensors import safe_open
 
 import optap
 from optap.runtime import Descriptor, ElementType, Graph
-from optap_plugins.backends.labels import ExportedCall, Label, ModuleCall, exported_calls, label_calls
+from optap_plugins.backends.labels import (
+    ExportedCall,
+    Label,
+    ModuleCall,
+    exported_calls,
+    label_calls,
+    open_composites,
+)
 
 if TYPE_CHECKING:
     import onnx
 
 __all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "bindable", "require"]
 
-_FORMAT = 1  # of a translation; raise it when their content changes
+_FORMAT = 2  # of a translation; raise it when their content changes
 _ROOT = "module."
 _REAL = {ElementType.COMPLEX64: ElementType.FLOAT32, ElementType.COMPLEX128: ElementType.FLOAT64}
+_AS_THEY_ARE = frozenset(it for it in ElementType if it and it.bits >= 8 and it not in _REAL)
 
 
 def require(module: str, install: str) -> Any:
@@ -73,6 +81,7 @@ class OnnxBackend:
         """An ONNX model whose weights are inputs, so that it stays small whatever their size."""
         from onnxscript import ir
 
+        open_composites(program)
         with _quiet():
             # Unoptimized: the optimizer folds weights into the graph, and the runtimes do its work anyway.
             exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
@@ -86,6 +95,12 @@ class OnnxBackend:
                 value.const_value = None
                 if value.uses() or value.is_graph_output():
                     graph.inputs.append(value)
+        # Each output has a buffer of its own, which only a node that computes it fills.
+        for index, value in enumerate(list(graph.outputs)):
+            if value.producer() is None or value in graph.outputs[:index]:
+                copy = ir.Value(name=f"optap_output_{index}", type=value.type, shape=value.shape)
+                graph.append(ir.Node("", "Identity", [value], outputs=[copy], name=f"node_{copy.name}"))
+                graph.outputs[index] = copy
         for node in graph:
             scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
             node.metadata_props.clear()
@@ -129,8 +144,13 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def bindable(descriptors: Sequence[Descriptor]) -> list[Descriptor]:
+def bindable(descriptors: Sequence[Descriptor]) -> Sequence[Descriptor]:
     """One descriptor for each ONNX input or output: quantization apart, and complex numbers as pairs."""
+    for descriptor in descriptors:
+        if descriptor.quantization is not None or descriptor.dtype not in _AS_THEY_ARE:
+            break
+    else:
+        return descriptors
     found = [part for descriptor in descriptors for part in descriptor.parts()]
     for index, part in enumerate(found):
         if part.dtype in _REAL:

@@ -209,7 +209,6 @@ class _Session:
         self._local = threading.local()
         self._new_options = _runtime().RunOptions
         self._options = self._run_options()
-        self._is_plain: bool | None = None
 
     def _run_options(self) -> Any:
         options = self._new_options()
@@ -219,10 +218,7 @@ class _Session:
     def run(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, cancel: Cancellation | None
     ) -> list[Descriptor] | None:
-        if not self._is_plain:
-            flat = bindable(inputs), bindable(outputs or ())
-            self._is_plain = outputs is not None and flat == (list(inputs), list(outputs))
-            inputs, outputs = flat[0], None if outputs is None else flat[1]
+        inputs, outputs = bindable(inputs), None if outputs is None else bindable(outputs)
         # What the runtime allocates stays in its binding, so only one with our own buffers is used again.
         binding = getattr(self._local, "binding", None) if outputs is not None else None
         if binding is None:

@@ -95,7 +95,7 @@ def _parse_sizes(ctx: click.Context, param: click.Parameter, value: str | None) 
     return [int(word) for word in words] or None
 
 
-def _parse_options(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
+def parse_options(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
     options = {}
     for value in values:
         key, equals, text = value.partition("=")
@@ -139,7 +139,7 @@ def _runners(
     "--option",
     "options",
     multiple=True,
-    callback=_parse_options,
+    callback=parse_options,
     metavar="KEY=VALUE",
     help="An option of the backend, such as threads=4.",
 )

@@ -1,15 +1,18 @@
 """Affine-quantized tensors: optap's own type, and torch's."""
 
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Self
 
 import attrs
 import torch
+from torch.overrides import TorchFunctionMode
 
 from optap import OptapError
 from optap.runtime import Descriptor, ElementType, Quantization
 
 __all__ = ["AffineTensor"]
 
+_is_exporting = ContextVar("optap_exporting", default=False)
 _INTEGERS = (torch.uint8, torch.int8, torch.int32)
 # torch has deprecated its quantized dtypes, so none of them may be taken for granted.
 _TORCH_ELEMENTS: dict[torch.dtype, ElementType] = {
@@ -63,12 +66,14 @@ class AffineTensor:
     ) -> "AffineTensor":
         """Round `tensor` to the nearest integers of `dtype`, saturating."""
         like = cls(torch.empty_like(tensor, dtype=dtype), scales, zero_points, axis)
-        steps = torch.round(tensor / like._spread(like.scales))
-        if dtype is torch.int32:
-            steps = steps.double()  # float32 cannot hold int32's limits
-        limits = torch.iinfo(dtype)
-        data = (steps + like._spread(like.zero_points)).clamp(limits.min, limits.max).to(dtype)
-        return attrs.evolve(like, data=data)
+        return like._rounded(tensor / like._spread(like.scales))
+
+    def _rounded(self, steps: torch.Tensor) -> Self:
+        # float32 cannot hold int32's limits.
+        steps = steps.round().to(torch.float64 if self.data.dtype is torch.int32 else torch.float32)
+        limits = torch.iinfo(self.data.dtype)
+        data = (steps + self._spread(self.zero_points)).clamp(limits.min, limits.max)
+        return attrs.evolve(self, data=data.to(self.data.dtype))
 
     @property
     def shape(self) -> torch.Size:
@@ -121,8 +126,15 @@ class TorchQuantized:
         integers.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
         return Descriptor.of_tensor(integers, name, quantization=quantization, value_type=self)
 
-    def restore_value(self, descriptor: Descriptor) -> torch.Tensor:
+    def exporting(self) -> TorchFunctionMode:
+        """torch cannot export its quantized tensors, so an `AffineTensor` stands in for them."""
+        return _StandIns()
+
+    def restore_value(self, descriptor: Descriptor) -> "torch.Tensor | AffineTensor":
         scales, zero_points, axis = _parameters(descriptor)
+        if not descriptor.pointer and _is_exporting.get():
+            return _StandIn(descriptor.to_tensor(), scales, zero_points, axis)
+        scales = scales.detach()
         dtype = next(dtype for dtype, element in _TORCH_ELEMENTS.items() if element is descriptor.dtype)
         data = descriptor.to_tensor()
         # A tiny tensor gets the quantizer, and is then pointed at the real data.
@@ -133,6 +145,43 @@ class TorchQuantized:
             seed = torch.zeros([n if i == axis else 1 for i, n in enumerate(data.shape)], device=data.device)
             value = torch.quantize_per_channel(seed, scales, zero_points.expand(scales.shape), axis, dtype)
         return value.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+class _StandIn(AffineTensor):
+    def int_repr(self) -> torch.Tensor:
+        return self.data
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].dequantize() if func is torch.dequantize else NotImplemented
+
+
+def _quantize(
+    input: torch.Tensor, scales: Any, zero_points: Any, axis: int | None, dtype: torch.dtype
+) -> _StandIn:
+    scales = torch.as_tensor(scales, dtype=torch.float64)
+    zero_points = torch.as_tensor(zero_points, dtype=torch.int64)
+    like = _StandIn(input.to(_TORCH_ELEMENTS[dtype].torch_dtype), scales, zero_points, axis)
+    # torch multiplies by the reciprocal, which now and then rounds otherwise than a division.
+    return like._rounded(input * (1 / like._spread(scales).float()))
+
+
+def _per_tensor(input: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> _StandIn:
+    return _quantize(input, scale, zero_point, None, dtype)
+
+
+class _StandIns(TorchFunctionMode):
+    def __enter__(self) -> Any:
+        self._token = _is_exporting.set(True)
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        _is_exporting.reset(self._token)
+        super().__exit__(*details)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacements = {"quantize_per_tensor": _per_tensor, "quantize_per_channel": _quantize}
+        return replacements.get(getattr(func, "__name__", ""), func)(*args, **(kwargs or {}))
 
 
 def _parameters(descriptor: Descriptor) -> tuple[torch.Tensor, torch.Tensor, int | None]:

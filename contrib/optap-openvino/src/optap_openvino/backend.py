@@ -1,5 +1,6 @@
 """Compile the exported ONNX graph with OpenVINO, and run it on the caller's memory."""
 
+import math
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -195,11 +196,10 @@ class _Model:
             _infer_cancellably(request, cancel)
         if outputs is None:
             return [Descriptor.of_tensor(copied(tensor)) for tensor in request.output_tensors]
-        for tensor, target in zip(request.output_tensors, targets, strict=True):
-            if tuple(tensor.shape) != target.shape:
-                raise RuntimeError(
-                    f"{target.name!r} has the shape {tuple(tensor.shape)}, not {target.shape}."
-                )
+        # OpenVINO resizes an output that it finds too large, and would leave the rest of ours unwritten.
+        for index, target in enumerate(targets):
+            if (tensor := request.get_output_tensor(index)).size != math.prod(target.shape):
+                raise RuntimeError(f"{target.name!r} has the shape {tensor.shape}, not {target.shape}.")
         return None
 
 
