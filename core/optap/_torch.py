@@ -85,8 +85,8 @@ def has_plain_call(module: nn.Module) -> bool:
 def class_forward(cls: type) -> Any:
     """The class's ``forward``, without running it if it is a descriptor."""
     for base in cls.__mro__:
-        if "forward" in base.__dict__:
-            return base.__dict__["forward"]
+        if (forward := base.__dict__.get("forward")) is not None:
+            return forward
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -145,11 +145,14 @@ def keep_eager(function: _F) -> _F:
 
 def step_aside(function: _F) -> _F:
     """Hide `function` itself from torch.compile, which goes on with what it calls."""
-    _eval_frame.set_code_exec_strategy(function.__code__, _PASS)
-    function.__dict__.update(_NOT_INLINED)
+    if id(code := function.__code__) not in _passed:  # it is called for a closure on every module
+        _passed.add(id(code))
+        _eval_frame.set_code_exec_strategy(code, _PASS)
+    function.__dict__ = _NOT_INLINED.copy()
     return function
 
 
+_passed: set[int] = set()
 _NOT_INLINED = {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": "optap runs tapped modules eagerly"}
 
 

@@ -1,5 +1,6 @@
 """What a hook is given."""
 
+import functools
 import hashlib
 import sys
 from collections.abc import Callable
@@ -17,7 +18,12 @@ from optap.tracing._state import Scope
 from optap.tracing._values import tensors_in
 
 _HOOK_RUNNERS = ("run_hooks", "__torch_function__")
-_NOT_THE_MODEL = ("torch", "optap", "optap_plugins", "contextlib", "functools")
+_NOT_THE_MODEL = {"torch", "optap", "optap_plugins", "contextlib", "functools"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
 
 
 def seed_of(*parts: object) -> int:
@@ -122,10 +128,10 @@ class Call:
         ):
             frame = frame.f_back
         while frame is not None:
-            name = frame.f_globals.get("__name__", "")
+            package = _package_of(frame.f_globals.get("__name__"))
             # A model that ships with a plugin, such as the demo's, is still a model.
-            if name.partition(".")[0] not in _NOT_THE_MODEL or (
-                name.startswith("optap_") and isinstance(frame.f_locals.get("self"), nn.Module)
+            if package not in _NOT_THE_MODEL or (
+                package == "optap_plugins" and isinstance(frame.f_locals.get("self"), nn.Module)
             ):
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back

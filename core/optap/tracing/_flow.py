@@ -62,7 +62,8 @@ class Flow:
         return made is not None and made[0]() is tensor
 
     def origins(self, tensor: torch.Tensor) -> tuple[Origin, ...]:
-        since, found = self._made[id(tensor)][1:] if self.knows(tensor) else (-1, ())
+        made = self._made.get(id(tensor))
+        _, since, found = made if made is not None and made[0]() is tensor else (None, -1, ())
         if self._writes and (storage := _storage(tensor)) is not None:
             reference, writes = self._writes.get(id(storage), (None, ()))
             if reference is not None and reference() is storage:
@@ -74,7 +75,7 @@ class Flow:
                         found = (*found, *origins)
         return found
 
-    def made(self, tensor: torch.Tensor, origins: tuple[Origin, ...], *, written: bool = False) -> None:
+    def made(self, tensor: torch.Tensor, origins: tuple[Origin, ...], written: bool = False) -> None:
         time = next(self._clock)
         self._made[id(tensor)] = weakref.ref(tensor), time, origins
         if written and (storage := _storage(tensor)) is not None:

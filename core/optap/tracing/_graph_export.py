@@ -36,7 +36,7 @@ def to_json(graph: "Graph") -> str:
         "inputs": graph.inputs,
         "outputs": graph.outputs,
         "nodes": [{"id": node.id, **attrs.asdict(node, recurse=False)} for node in graph.nodes],
-        "edges": [attrs.asdict(edge) for edge in graph.edges],
+        "edges": [edge._asdict() for edge in graph.edges],
     }
     return json.dumps(_plain(data), allow_nan=False)
 

@@ -33,9 +33,9 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
             elif hook.active:
                 hook.function(call)
         run: Callable[..., Any] = partial(_run, call, head, proceed, target, selective)
-        around = page.around(slot.around) if page else [hook for hook in slot.around if hook.active]
-        for hook in reversed(around):
-            run = partial(_run_around, hook.function, call, run)
+        for hook in reversed(page.around(slot.around) if page else slot.around):
+            if page or hook.active:
+                run = partial(_run_around, hook.function, call, run)
         result = original = run(in_place=not slot.after)
         for hook in slot.after:
             if page is not None:
@@ -53,7 +53,11 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
 
 def _run_around(function: Callable[..., Any], call: Call, inner: Run, *, in_place: bool = False) -> Any:
     # It runs in place only if every hook around it agrees.
-    return function(call, inner if in_place else lambda *, in_place=False: inner())
+    return function(call, inner if in_place else partial(_run_on_copy, inner))
+
+
+def _run_on_copy(inner: Run, *, in_place: bool = False) -> Any:
+    return inner()
 
 
 def _run(
@@ -73,7 +77,8 @@ def _run(
             args, kwargs, written = _in_place.on_copy(call)
     try:
         state.scope = head
-        _torch.restore_selective_checkpoints(selective)
+        if selective:
+            _torch.restore_selective_checkpoints(selective)
         result = proceed(*args, **kwargs)
     finally:
         state.scope = PAUSED

@@ -1,6 +1,7 @@
 """The parts of a graph."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -24,7 +25,14 @@ class TensorInfo:
 def info_of(tensor: torch.Tensor, parameter: str | None = None) -> TensorInfo:
     if tensor.is_nested:
         return TensorInfo((tensor.size(0), *[None] * (tensor.ndim - 1)), tensor.dtype, parameter)
+    if parameter is None and type(tensor) is torch.Tensor:
+        return _shared(tensor.shape, tensor.dtype)
     return TensorInfo(tuple(tensor.shape), tensor.dtype, parameter)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(shape: torch.Size, dtype: torch.dtype) -> TensorInfo:
+    return TensorInfo(tuple(shape), dtype)
 
 
 @attrs.define(eq=False)
@@ -52,8 +60,7 @@ class Node:
         return f"{self.address}@{self.visit}" if self.visit else self.address
 
 
-@attrs.frozen
-class Edge:
+class Edge(NamedTuple):
     """A tensor on its way. Each end is a node's id, or a key of a graph's `inputs` or `outputs`."""
 
     source: str

@@ -38,9 +38,9 @@ class Slot:
     owner: nn.Module
     op: str
     index: int
-    before: tuple[Hook, ...]
-    around: tuple[Hook, ...]
-    after: tuple[Hook, ...]
+    before: tuple[Hook, ...] = ()
+    around: tuple[Hook, ...] = ()
+    after: tuple[Hook, ...] = ()
 
 
 class Table(dict[tuple[str, int, int], Slot | None]):
@@ -51,7 +51,9 @@ class Table(dict[tuple[str, int, int], Slot | None]):
     def __init__(self, node: Node, hooks: list[tuple[Hook, Matcher]]) -> None:
         self.node = node
         self._hooks = hooks
-        self.by_visit = any(matcher.by_visit for _, matcher in hooks)
+        self.by_visit = False
+        for _, matcher in hooks:
+            self.by_visit |= matcher.by_visit
         self.notice: Callable[[Node], str | None] | None = None
         self.opaque: Op | None = None
         self.opens: dict[str, bool] = {}
@@ -59,22 +61,19 @@ class Table(dict[tuple[str, int, int], Slot | None]):
             self.opaque = Op("forward" if name is True else escape(name), is_module=True)
         elif node.rule.fused:
             self.notice = _fused_notice
-        elif hooks and _mentions_threads(_torch.class_forward(type(node.module))):
+        elif hooks and _mentions_threads(type(node.module)):
             self.notice = _thread_notice
 
     def __missing__(self, key: tuple[str, int, int]) -> Slot | None:
         op, index, _ = key
-        hooks = [hook for hook, matcher in self._hooks if matcher.takes(*key)]
         slot = None
-        if hooks:
-            kinds: dict[str, tuple[Hook, ...]] = {"before": (), "around": (), "after": ()}
-            for hook in hooks:
+        for hook, matcher in self._hooks:
+            if matcher.takes(*key):
                 hook.fired = True
-                kinds[hook.kind] += (hook,)
-            path = self.node.paths[0]
-            slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index, *kinds.values())
-        if len(self) > 100_000:  # a loop that never leaves its module, or code outside that has no steps
-            self.clear()
+                if slot is None:
+                    path = self.node.paths[0]
+                    slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index)
+                setattr(slot, hook.kind, (*getattr(slot, hook.kind), hook))
         self[key] = slot
         return slot
 
@@ -85,8 +84,8 @@ class Table(dict[tuple[str, int, int], Slot | None]):
 
 
 @functools.lru_cache(maxsize=1024)
-def _mentions_threads(forward: Any) -> bool:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
+def _mentions_threads(cls: Any) -> bool:
+    code = getattr(inspect.unwrap(_torch.class_forward(cls)), "__code__", None)
     return code is not None and not _THREAD_WORDS.isdisjoint(code.co_names)
 
 

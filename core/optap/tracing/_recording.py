@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import numbers
 from collections.abc import Iterator
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -18,7 +20,18 @@ from optap.tracing._selectors import Selector, escape
 from optap.tracing._tracer import Tracer
 from optap.tracing._values import tensors_in
 
-_KEPT = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_KEPT = {
+    bool,
+    int,
+    float,
+    str,
+    NoneType,
+    EllipsisType,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+}
 
 
 class Recording:
@@ -64,51 +77,48 @@ class Recording:
     def _record(self, call: Call, run: Run) -> Any:
         if call.recomputing:
             return run(in_place=True)
-        flow, tensors = self._flow, call.tensors
-        origins = [flow.origins(tensor) for tensor in tensors]
-        node = self._known.get((call.address, call.visit))
-        infos = [] if node else [self._describe(call, tensor) for tensor in tensors]
-        before = len(self.nodes)
-        result = run(in_place=True)
-        outputs = tensors_in(result)
+        flow, tensors, nodes, edges = self._flow, call.tensors, self.nodes, self.edges
+        address, visit, before = call.address, call.visit, len(nodes)
+        node = self._known.get((address, visit))
         if node is None:
-            node = self._known[call.address, call.visit] = self._new_node(call, infos, tensors, outputs)
+            node = self._known[address, visit] = self._new_node(call, tensors)
         name = node.id
-        for place, found in enumerate(origins):
-            self.edges += [Edge(source, name, output, place) for source, output in found]
-        opened = len(self.nodes) > before
+        for place, tensor in enumerate(tensors):
+            for source, output in flow.origins(tensor):
+                edges.append(Edge(source, name, output, place))
+        try:
+            result = run(in_place=True)
+        finally:  # the model may catch the error, and go on
+            opened = len(nodes) > before
+            nodes.append(node)
+        outputs = tensors_in(result)
+        node.outputs = node.outputs or tuple(map(info_of, outputs))
         written = call.in_place or "out" in call.kwargs
         for place, tensor in enumerate(outputs):
             if opened:  # the composite stands for what its inner operators made
-                self.edges += [Edge(source, name, output) for source, output in flow.origins(tensor)]
-            flow.made(tensor, ((name, place),), written=written)
-        self.nodes.append(node)
+                edges.extend(Edge(source, name, output) for source, output in flow.origins(tensor))
+            flow.made(tensor, ((name, place),), written)
         return result
 
-    def _describe(self, call: Call, tensor: torch.Tensor) -> TensorInfo:
-        name = self._parameters.get(id(tensor)) or self._buffers.get(id(tensor))
-        if name is None:
-            name = self._parameters.get(id(call.parameter_of(tensor)))
-        if name is None and tensor.grad_fn is not None and not self._flow.knows(tensor):
-            self._tracer.notify(
-                "unseen",
-                f"An input of {call.address} was computed where optap cannot see, such as in another "
-                "thread or before this call. The graph lacks that edge.",
-            )
-        return info_of(tensor, name)
-
-    def _new_node(
-        self, call: Call, infos: list[TensorInfo], tensors: list[torch.Tensor], outputs: list[torch.Tensor]
-    ) -> Node:
+    def _new_node(self, call: Call, tensors: list[torch.Tensor]) -> Node:
+        infos, parameters = [], []
+        for tensor in tensors:
+            name = self._parameters.get(id(tensor))
+            if name is None and id(tensor) not in self._buffers:
+                name = self._parameters.get(id(call.parameter_of(tensor)))
+                if name is None and tensor.grad_fn is not None and not self._flow.knows(tensor):
+                    self._tracer.notify(
+                        "unseen",
+                        f"An input of {call.address} was computed where optap cannot see, such as in "
+                        "another thread or before this call. The graph lacks that edge.",
+                    )
+            if name is not None and name not in parameters:
+                parameters.append(name)
+            infos.append(info_of(tensor, name or self._buffers.get(id(tensor))))
         waiting = iter(infos)
-        names = (i.parameter for i, t in zip(infos, tensors, strict=True) if id(t) not in self._buffers)
-        return Node(
-            *(call.address, call.visit, call.module, call.op),
-            *(_plain(call.args, waiting), _plain(call.kwargs, waiting) if call.kwargs else {}),
-            *(tuple(infos), tuple(map(info_of, outputs))),
-            tuple(dict.fromkeys(name for name in names if name is not None)),
-            call.source,
-        )
+        args, kwargs = _plain(call.args, waiting), _plain(call.kwargs, waiting) if call.kwargs else {}
+        where = call.address, call.visit, call.module, call.op
+        return Node(*where, args, kwargs, tuple(infos), (), tuple(parameters), call.source)
 
     def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """Edges go straight through calls that have no address."""
@@ -122,12 +132,14 @@ class Recording:
 
 def _plain(value: Any, infos: Iterator[TensorInfo]) -> Any:
     """`value` without tensors, nor anything that might hold one."""
+    if type(value) in _KEPT:
+        return value
+    if isinstance(value, (tuple, list)):
+        items = [next(infos) if isinstance(item, torch.Tensor) else _plain(item, infos) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, torch.Tensor):
         return next(infos)
-    if isinstance(value, tuple | list):
-        items = [_plain(item, infos) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if value is None or value is ... or isinstance(value, _KEPT):
+    if isinstance(value, numbers.Number | str):
         return value
     if isinstance(value, dict):
         return {str(key): _plain(item, infos) for key, item in value.items()}

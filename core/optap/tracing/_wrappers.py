@@ -55,6 +55,18 @@ def _under(forward: Any) -> Any:
 
 
 class _Wrapper:
+    __slots__ = (
+        "_ours",
+        "_theirs",
+        "call_with_hooks",
+        "forward",
+        "inner",
+        "module",
+        "only",
+        "plain_call",
+        "tracers",
+    )
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.tracers: tuple[Tracer, ...] = ()
@@ -68,7 +80,7 @@ class _Wrapper:
         }
         if hasattr(type(module), "__deepcopy__"):
             self._ours["__deepcopy__"] = self._deepcopy
-        self._theirs = {name: attributes[name] for name in self._ours if name in attributes}
+        self._theirs = {name: attributes[name] for name in self._ours.keys() & attributes.keys()}
         self.plain_call = _torch.CALL not in attributes and _torch.has_plain_call(module)
         self.call_with_hooks = getattr(module, _torch.CALL)
         self.wrap_forward()
@@ -88,7 +100,7 @@ class _Wrapper:
             under = attributes.get("forward", _ABSENT)
         else:
             self.inner = None if under is _ABSENT else under
-        if (original := _torch.uncompiled(module)) is not None:
+        if under is not _ABSENT and (original := _torch.uncompiled(module)) is not None:
             self.inner = functools.partial(_skip_compiler, id(module), original, self.inner)
         self.forward: Any = MethodType(_make_forward(module, under, self.inner), module)
         attributes["forward"] = self.forward
@@ -187,8 +199,8 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
     forward._optap_under = under  # type: ignore[attr-defined]
     # Libraries read forward's signature to decide what to pass.
     if inner is None:
-        forward.__wrapped__ = type(module).forward  # type: ignore[attr-defined]
-        forward.__doc__ = type(module).forward.__doc__
+        forward.__wrapped__ = original = type(module).forward  # type: ignore[attr-defined]
+        forward.__doc__ = original.__doc__
     else:
         with contextlib.suppress(TypeError, ValueError):
             signature = inspect.signature(inner if under is _ABSENT else under)
