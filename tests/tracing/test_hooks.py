@@ -297,3 +297,20 @@ def test_misuse_is_named():
     tap.detach(), tap.detach()
     with pytest.raises(optap.OptapError, match="detached"):
         tap.step()
+
+
+def test_writing_to_an_expanded_tensor_and_custom_in_place_operators_stay_as_they_are():
+    @torch.library.custom_op("optap_tests::count_", mutates_args=["counter"])
+    def count_(x: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
+        counter.add_(1)
+        return x * 2
+
+    def forward(_, x):
+        counter = torch.ones(1)
+        counter.expand(3).zero_()
+        return count_(x, counter), x, counter
+
+    model = Lambda(forward)
+    with optap.attach(model) as tap:
+        watch(tap)
+        assert_same(model(X.clone()), (X * 2, X, torch.ones(1)))

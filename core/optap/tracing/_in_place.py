@@ -30,12 +30,23 @@ def destination(call: Call) -> Any:
 def on_copy(call: Call) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
     """The call's arguments with a copy in the place of the tensor that it changes, and that tensor."""
     target = first_argument(call)
-    if reshapes_in_place(call._op.name) or not isinstance(target, torch.Tensor):
+    if not (isinstance(target, torch.Tensor) and _can_run_on_copy(call._op.name, target)):
         return call.args, call.kwargs, target
     copy = _copy(target)
     if call.args:
         return (copy, *call.args[1:]), call.kwargs, copy
     return call.args, {**call.kwargs, next(iter(call.kwargs)): copy}, copy
+
+
+def _can_run_on_copy(name: str, target: torch.Tensor) -> bool:
+    if reshapes_in_place(name):
+        return False
+    if target.layout is not torch.strided or target.is_nested:
+        return True
+    # Nothing can be copied back into an expanded tensor.
+    return not any(
+        stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)
+    )
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

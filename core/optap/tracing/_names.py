@@ -116,7 +116,8 @@ def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
 
 
 def is_in_place(name: str) -> bool:
-    return name.endswith("_") or name == "setitem"
+    """Only torch's own names say so. A custom operator may write to any argument, and at any later time."""
+    return (name.endswith("_") and not name.startswith("_") and "::" not in name) or name == "setitem"
 
 
 def reshapes_in_place(name: str) -> bool:
