@@ -59,7 +59,7 @@ def run_gemm(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], role
         outer = _inside.split
         try:
             _inside.split = True
-            return _Split.apply(product, *tensors)
+            return _Split.apply(product, *tensors)  # type: ignore[no-untyped-call]
         finally:
             _inside.split = outer
             product.running = None
@@ -116,7 +116,7 @@ class _Product:
     def _modify(self, name: str, gemm: str, tensor: torch.Tensor) -> torch.Tensor:
         value = self.work.modify((name, gemm), tensor, detach=True)
         if value is not tensor and tensor.requires_grad and torch.is_grad_enabled():
-            return _StraightThrough.apply(tensor, value)  # type: ignore[no-any-return]
+            return _StraightThrough.apply(tensor, value)  # type: ignore[no-any-return, no-untyped-call]
         return value
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -184,7 +184,7 @@ class _Split(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         device = gradient.device.type
         with torch.autocast(device, enabled=False) if _autocasts(device) else contextlib.nullcontext():
             return None, *ctx.product.backward(ctx.saved_tensors, gradient, ctx.needs_input_grad[1:])
@@ -202,5 +202,5 @@ class _StraightThrough(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return gradient, None

@@ -61,7 +61,7 @@ class Table(dict[tuple[str, int, int], Slot | None]):
             self.opaque = Op("forward" if name is True else escape(name), is_module=True)
         elif node.rule.fused:
             self.notice = _fused_notice
-        elif hooks and _mentions_threads(type(node.module)):
+        elif hooks and _mentions_threads(type(node.module)):  # type: ignore[arg-type]
             self.notice = _thread_notice
 
     def __missing__(self, key: tuple[str, int, int]) -> Slot | None:

@@ -34,10 +34,9 @@ def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) ->
 
 
 def parameter_of(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
-    found = known_parameter(tensor, forward, owner)
-    if found is not None:
+    if (found := known_parameter(tensor, forward, owner)) is not None:
         return found
-    if vars(owner).get("weight") is tensor:  # computed by the hook of pruning or of weight_norm
+    if id(vars(owner).get("weight")) == id(tensor):  # computed by the hook of pruning or of weight_norm
         return tensor
     # A cast made in a module without hooks shows only in the autograd graph.
     base = _torch.base_of(tensor)
@@ -60,7 +59,8 @@ def candidates(op: Op, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, int
         return found
     places: dict[int | str, range] = {}
     count = 0
-    for key, value in (*enumerate(args), *kwargs.items()):
+    keyed: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in keyed:
         size = 1 if isinstance(value, torch.Tensor) else len(tensors_in(value))
         places[key] = range(count, count + size)
         count += size

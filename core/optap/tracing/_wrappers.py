@@ -96,7 +96,7 @@ class _Wrapper:
         under = _under(attributes.get("forward", _ABSENT))
         if under is _ABSENT and not isinstance(_torch.class_forward(type(module)), FunctionType):
             attributes.pop("forward", None)
-            self.inner = module.forward  # a descriptor, as TorchScript has; it may cache itself
+            self.inner: Any = module.forward  # a descriptor, as TorchScript has; it may cache itself
             under = attributes.get("forward", _ABSENT)
         else:
             self.inner = None if under is _ABSENT else under
