@@ -31,8 +31,8 @@ def move_example(
     if isinstance(example, torch.Tensor):
         return example.to(device=device, dtype=dtype if example.is_floating_point() else None)
     if isinstance(example, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the host, which its own `to` knows.
-        return example.to(device=device, dtype=dtype if example.data.is_floating_point() else None)
+        moved = [move_example(part, dtype=dtype, device=device) for part in example]
+        return type(example)(moved[0], example.batch_sizes, *moved[2:])  # the sizes stay on the host
     if isinstance(example, Mapping):
         return {key: move_example(value, dtype=dtype, device=device) for key, value in example.items()}
     if isinstance(example, tuple | list):

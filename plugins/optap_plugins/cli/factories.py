@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -37,22 +38,20 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         neighbours = [file.name for file in path.parent.glob("*.py")]
         raise optap.ConfigError(f"There is no file {path}.{optap.suggest(path.name, neighbours)}")
-    path = path.resolve()
+    return _import_once(path.resolve())
+
+
+@functools.cache
+def _import_once(path: Path) -> ModuleType:
     _add_to_path(path.parent)
     # Two files of one name, as in `compare old/net.py:f new/net.py:f`, are two modules.
     name = path.stem.replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
-            return sys.modules[name]
         name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    sys.modules[name] = module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
+    module.__file__ = str(path)
+    loader.exec_module(module)
     return module
 
 

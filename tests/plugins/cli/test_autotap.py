@@ -242,30 +242,22 @@ def test_evaluation_passes_do_not_shift_the_steps(skip_eval):
     assert [step for name, step in where(tap) if name == "Teacher"] == [0, 1, 2]
 
 
-def test_skipping_evaluation_keeps_the_state_of_features(register):
-    class Counter:
-        calls = 0
+def test_skipping_evaluation_keeps_the_history_of_delayed_scaling():
+    def train(evaluates):
+        torch.manual_seed(0)
+        delayed = {"use": "fake_quant", "format": {"name": "fp8_e4m3", "scaling": "delayed"}}
+        with following(more=[delayed], skip_eval=True):
+            model = Net()
+            optimizer = sgd(model)
+            for scale, x in enumerate(inputs(3), start=1):
+                model.train()(x * scale**3).sum().backward()
+                optimizer.step()
+                if evaluates:
+                    with torch.no_grad():
+                        model.eval()(x)
+        return model.head.weight
 
-        def inspect_tensor(self, site, tensor):
-            self.calls += 1
-            site.record(calls=self.calls)
-
-        def state_dict(self):
-            return {"calls": self.calls}
-
-        def load_state_dict(self, state):
-            self.calls = state["calls"]
-
-    register("features", counter=Counter)
-    with following(more=[{"use": "counter", "select": "head", "tensors": "output"}], skip_eval=True) as tap:
-        model = Net()
-        optimizer = sgd(model)
-        for x in inputs(3):
-            model.train()(x).sum().backward()
-            optimizer.step()
-            with torch.no_grad():
-                model.eval()(x)
-    assert [r["values"]["calls"] for r in tap.records if r["feature"] == "counter"] == [1, 2, 3]
+    assert torch.equal(train(evaluates=True), train(evaluates=False))
 
 
 def test_an_optimizer_made_after_the_first_forward_takes_over():
@@ -533,3 +525,15 @@ def test_a_model_inside_a_compiled_function_is_found_through_its_optimizer(backe
             loss(x).backward()
             optimizer.step()
     assert where(tap) == [("Net", 2), ("Net", 4)]
+    assert {record["model"] for record in tap.records} == {"Net"}  # and none of the compiler's graphs
+
+
+def test_a_compiled_optimizer_step_ends_a_step(backend):
+    with following() as tap:
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters())
+        update = torch.compile(lambda: optimizer.step(), backend=backend)
+        for x in inputs(3):
+            model(x).sum().backward()
+            update()
+    assert steps(tap) == [0, 1, 2]

@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.module_tracker import ModuleTracker
 
 import optap
@@ -26,6 +26,7 @@ from optap_plugins.cli.autotap.clock import Clock, StepOn
 from optap_plugins.cli.autotap.roster import Model, Roster, unwrapped
 
 _LIBRARIES = ("torch.", "optap.")
+_COMPILER = ("torch._dynamo.", "torch._functorch.", "torch._inductor.")
 _WATCHED = 8  # weights of a model, whose gradients show that a backward has run
 
 
@@ -33,8 +34,12 @@ def _silence_compile_warning() -> None:
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
 
 
-def _in_data_parallel(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_filename != nn.parallel.parallel_apply.__code__.co_filename:
+def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
+    """Whether this is a copy in one of DataParallel's threads, or a graph that the compiler made."""
+    callers = (
+        _COMPILER if isinstance(module, torch.fx.GraphModule) else (nn.parallel.parallel_apply.__module__,)
+    )
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(callers):
         frame = frame.f_back
     return frame is not None
 
@@ -43,6 +48,11 @@ def _call_site(frame: FrameType | None) -> object:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def _leave(reference: "weakref.ref[Follower]") -> None:
+    if (follower := reference()) is not None:
+        follower.__exit__()
 
 
 class Follower:
@@ -62,7 +72,7 @@ class Follower:
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._hooks = contextlib.ExitStack()
-        self._watches: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
+        self._watches: weakref.WeakKeyDictionary[Model | Optimizer, list[Any]] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         _silence_compile_warning()
@@ -70,12 +80,12 @@ class Follower:
             module_hooks.register_module_forward_pre_hook(self._make_call_hook()),
             module_hooks.register_module_parameter_registration_hook(self._on_new_parameter),
             module_hooks.register_module_module_registration_hook(self._on_new_child),
-            register_optimizer_step_post_hook(self._on_optimizer_step),
+            register_optimizer_step_pre_hook(self._before_optimizer),
         ):
             self._hooks.enter_context(handle)
         if hasattr(os, "register_at_fork"):
             # A data loader's workers call transforms, and must not write to the parent's run.
-            os.register_at_fork(after_in_child=self._hooks.close)
+            os.register_at_fork(after_in_child=functools.partial(_leave, weakref.ref(self)))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -116,8 +126,8 @@ class Follower:
                 self._thread.is_busy = False
 
     def _on_outermost(self, module: nn.Module, caller: FrameType) -> None:
-        # Checkpointing runs modules again during backward. DataParallel runs copies in threads.
-        if self._tracker.is_bw or _in_data_parallel(caller):
+        # Checkpointing runs modules again during backward.
+        if self._tracker.is_bw or _is_torchs_own(module, caller):
             return
         module = self.roster.stand_in(module)
         if (model := self.roster.known(module)) is None:
@@ -172,9 +182,15 @@ class Follower:
         self.roster.settle()
 
     @eager_unless_inlined
-    def _on_optimizer_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling():
-            self._guarded(self._after_optimizer, optimizer)
+    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # The step ends in a hook of the optimizer's own. In a global one, torch would be iterating
+        # over the global hooks, and a feature that removes one as the step ends would crash it.
+        if is_compiling():
+            # A compiled step would leave the hooks out. torch's optimizers break the graph anyway.
+            torch.compiler.disable(self._before_optimizer)(optimizer, args, kwargs)
+        elif optimizer not in self._watches:
+            after = torch.compiler.disable(lambda stepped, *_: self._guarded(self._after_optimizer, stepped))
+            self._watches[optimizer] = [optimizer.register_step_post_hook(after)]
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         is_first = not self.clock.any_optimizer_step
@@ -195,7 +211,8 @@ class Follower:
                     f"{model.name} is tapped from step {self._tap.current_step} on: optap saw no call of it "
                     "before its optimizer's first step. That happens inside a function under torch.compile."
                 )
-                return warnings.warn(message, optap.OptapWarning, stacklevel=1)
+                warnings.warn(message, optap.OptapWarning, stacklevel=1)
+                return
 
     def _end_step(self) -> None:
         self._tap.step()

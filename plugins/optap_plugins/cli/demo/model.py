@@ -52,8 +52,8 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x + self.attn(self.attn_norm(x))
-        x = x + self.mlp(self.mlp_norm(x))
-        return x
+        result: torch.Tensor = x + self.mlp(self.mlp_norm(x))
+        return result
 
 
 class TinyTransformer(nn.Module):
