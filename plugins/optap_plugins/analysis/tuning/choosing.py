@@ -76,7 +76,8 @@ class Chooser:
 
     def curve(self, chosen: Choice, value: float) -> list[CurvePoint]:
         """Every choice that was run, and estimates along the ladder, which are densest at its start."""
-        ladder, predict = self._ladder(self.scored), self.search.predict
+        ladder = self._ladder(self.scored)
+        predict = self.search.figure_of if self.search.predicts else None
         steps = range(_CURVE_POINTS + 1)
         lengths = {round((len(ladder.moves) + 1) ** (step / _CURVE_POINTS)) - 1 for step in steps}
         figures: dict[tuple[int | None, ...], float | None] = {}

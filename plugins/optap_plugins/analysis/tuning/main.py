@@ -128,14 +128,15 @@ def tune(
         )
 
         def measure(choice: Choice) -> float:
+            # As in the config, an operator that only now gets to run has the narrowest format in use.
             unlisted = min((level for level in choice.values() if level is not None), default=None)
-            figure = judge.figure(trials.harm(choice, judge, references, unlisted=unlisted))
-            bars.describe(f"Searching: {judge.name} {figure:.3g} with {count_kept(choice)} kept")
-            return figure
+            harm = trials.harm(dict.fromkeys(scored) | choice, judge, references, unlisted=unlisted)
+            bars.describe(f"Searching: {judge.name} {judge.figure(harm):.3g} with {count_kept(choice)} kept")
+            return harm
 
         bars.stage("Searching", None)
-        predict = judge.figure if scorer is judge and goal.own is None else None
-        search = Search(measure, math.inf if goal.budget is None else goal.budget, predict, prune_runs)
+        budget = math.inf if goal.budget is None else goal.budget
+        search = Search(measure, judge.figure, budget, predicts=goal.own is None, prune_runs=prune_runs)
         chooser = Chooser(scored, trials.operators, formats, search)
         untuned = search.figure(chooser.untuned)
         choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)

@@ -67,34 +67,52 @@ class Ladder:
 @attrs.define
 class Search:
     measure: Callable[[Choice], float]
-    """The metric in a real run."""
+    """The harm in a real run. Operators that the choice does not list stay as they are."""
+    figure_of: Callable[[float], float]
+    """The metric for a harm."""
     budget: float
-    predict: Callable[[float], float] | None
-    """The metric for an estimated harm, if the two are of one kind."""
+    predicts: bool
+    """Whether the options' harms are of the kind that `measure` gives."""
     prune_runs: int
-    tried: list[tuple[Choice, float]] = attrs.field(init=False, factory=list)
+    _harms: list[tuple[Choice, float]] = attrs.field(init=False, factory=list)
+    _runs_left: int = attrs.field(init=False, default=0)
+
+    @property
+    def tried(self) -> list[tuple[Choice, float]]:
+        """Each choice that was run, with its figure."""
+        return [(choice, self.figure_of(harm)) for choice, harm in self._harms]
+
+    def _harm(self, choice: Choice) -> float:
+        for earlier, harm in self._harms:
+            if earlier == choice:
+                return harm
+        self._harms.append((choice, self._run(choice)))
+        return self._harms[-1][1]
+
+    def _run(self, choice: Choice) -> float:
+        self._runs_left -= 1
+        return self.measure(choice)
 
     def figure(self, choice: Choice) -> float:
-        for earlier, figure in self.tried:
-            if earlier == choice:
-                return figure
-        self.tried.append((choice, self.measure(choice)))
-        return self.tried[-1][1]
+        return self.figure_of(self._harm(choice))
+
+    def _fits(self, harm: float) -> bool:
+        return self.figure_of(harm) <= self.budget
 
     def _passes(self, ladder: Ladder, moves: Iterable[Move]) -> bool:
-        return self.figure(ladder.choice(moves)) <= self.budget
+        return self._fits(self._harm(ladder.choice(moves)))
 
     def shortest(self, ladder: Ladder) -> list[Move] | None:
         """A prefix that meets the budget while one move fewer does not; None if even all moves miss it."""
-        moves, predict = ladder.moves, self.predict
+        moves = ladder.moves
         if self._passes(ladder, []):
             return []
         if not moves:
             return None
         guess = 1
-        if predict is not None:
+        if self.predicts:
             lengths = range(len(moves) + 1)
-            guess = bisect.bisect_left(lengths, True, key=lambda n: predict(ladder.harm(n)) <= self.budget)
+            guess = bisect.bisect_left(lengths, True, key=lambda n: self._fits(ladder.harm(n)))
         # Stride away from the guess until the answer is enclosed, and then halve.
         failed, passed = 0, None
         length = min(max(guess, 1), len(moves))
@@ -118,8 +136,8 @@ class Search:
             1 if len(doubtful) <= self.prune_runs else math.ceil(len(doubtful) / max(1, self.prune_runs // 3))
         )
         waiting = collections.deque(doubtful[at : at + size] for at in range(0, len(doubtful), size))
-        limit, last, length = len(self.tried) + self.prune_runs, moves[-1:], len(moves)
-        while len(self.tried) < limit:
+        self._runs_left, last, length = self.prune_runs, moves[-1:], len(moves)
+        while self._runs_left > 0:
             if not waiting:
                 if not last or len(moves) == length:
                     break
@@ -127,11 +145,30 @@ class Search:
             group = waiting.popleft()
             if (fewer := _without(moves, group)) == moves:
                 continue
-            if self._passes(ladder, fewer):
+            if self._passes(ladder, fewer) and not self._is_luck(ladder, moves, fewer):
                 moves = fewer
             elif len(group) > 1:
                 waiting += group[: len(group) // 2], group[len(group) // 2 :]
         return moves
+
+    def _is_luck(self, ladder: Ladder, moves: list[Move], fewer: list[Move]) -> bool:
+        """Whether `fewer` passes only because its new errors cancel others. On other batches they will not."""
+        if not self.predicts:
+            return False
+        now = self._harm(ladder.choice(moves))
+        rise = self._harm(ladder.choice(fewer)) - now
+
+        def cancels(added: float) -> bool:
+            return rise < added / 2 and not self._fits(now + added)
+
+        wide, narrow = ladder.options(moves), ladder.options(fewer)
+        changed = [address for address in wide if wide[address] != narrow[address]]
+        before = sum(wide[address].harm for address in changed)
+        if not cancels(sum(narrow[address].harm for address in changed) - before):
+            return False
+        # Or the estimate is too high, which a run of these operators alone tells.
+        alone = {address: narrow[address].level for address in changed}
+        return self._runs_left <= 0 or cancels(self._run(alone) - before)
 
 
 def _without(moves: Sequence[Move], group: Collection[Move]) -> list[Move]:

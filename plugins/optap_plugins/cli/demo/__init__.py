@@ -15,6 +15,7 @@ STEPS = [
     "nan",
     "compare",
     "tune",
+    "report",
 ]
 
 

@@ -1,0 +1,140 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import optap
+from optap._cli import main
+from tune_oracle import kl
+
+NET = """
+import torch
+from torch import nn
+
+def make(texts=("a", "b", "c", "d")):
+    print("noise")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 5))
+    with torch.no_grad():
+        model[0].bias[0], model[2].weight[:, 0] = 1000, 0
+    batches = [torch.randn(16, 8) * len(text) for text in texts]
+    return model, batches[0], batches
+
+def single():
+    return make()[:2]
+
+def largest_change(output, reference, batch):
+    print("noise")
+    return (output - reference).abs().max()
+
+def broken(output, reference, batch):
+    return {}["missing"]
+"""
+EVALUATE = """
+import torch
+from tuned_net import make
+model, _, batches = make()
+with torch.no_grad():
+    torch.save(torch.cat([model(batch) for batch in batches]), "outputs.pt")
+"""
+TUNE = ["tune", "tuned_net.py:make", "--format", "int8"]
+
+
+@pytest.fixture
+def optap_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "tuned_net.py").write_text(NET)
+    yield lambda *arguments: CliRunner().invoke(main, arguments)
+    sys.modules.pop("tuned_net", None)
+
+
+def test_it_shows_the_ranking_and_how_to_go_on(optap_in, tmp_path):
+    result = optap_in(*TUNE, "--max-kl", "1e-4")
+    assert result.exit_code == 0 and "noise" not in result.stdout
+    row = next(line for line in result.stdout.splitlines() if line.startswith("1 "))
+    assert row.split()[1:3] == ["2/linear/0", "keep"] and "activation: outliers" in row
+    (config,) = tmp_path.glob("optap-runs/*/optap.yaml")
+    assert f"optap run -c {config.relative_to(tmp_path)}" in result.stdout
+    assert "held-out" in result.stdout and list(optap.read_records(config.parent, feature="tune"))
+
+
+def test_optap_run_reproduces_the_figures_of_the_json(optap_in, tmp_path):
+
+    plan = json.loads(optap_in(*TUNE, "-f", "int4(scaling=row)", "--max-kl", "1e-4", "--json").stdout)
+    assert plan["met"] and plan["keep"] == ["2/linear/0"]
+    (tmp_path / "evaluate.py").write_text(EVALUATE)
+    assert optap_in("run", "-c", plan["config_file"], "evaluate.py").exit_code == 0
+    outputs = torch.load("outputs.pt")
+    exec(EVALUATE, {})
+    reference = torch.load("outputs.pt")
+    assert kl(outputs[:48], reference[:48]) == pytest.approx(plan["value"], rel=1e-6)
+    assert kl(outputs[48:], reference[48:]) == pytest.approx(plan["holdout"], rel=1e-6)
+
+
+def test_a_missed_budget_is_a_finding(optap_in, tmp_path):
+    result = optap_in(*TUNE, "--max-kl", "1e-4", "--max-keep", "0")
+    assert result.exit_code == 1 and "cannot be met" in result.stdout
+    (tmp_path / "long.txt").write_text("x" * 100)
+    result = optap_in(*TUNE, "--max-kl", "1e-5", "--holdout-text", "long.txt", "--json")
+    plan = json.loads(result.stdout)
+    assert (result.exit_code, plan["met"], plan["holdout_met"]) == (1, True, False)
+
+
+def test_the_flags_reach_the_plan(optap_in):
+    flags = "--metric tuned_net.py:largest_change --max-metric 1 --measure --tensor weight --exclude 4 --holdout 0"
+    plan = json.loads(optap_in(*TUNE, *flags.split(), "--json").stdout)
+    assert (plan["metric"], plan["score_metric"], plan["holdout"]) == (
+        "largest_change",
+        "largest_change",
+        None,
+    )
+    assert {(op["address"], op["method"], op["tensor"]) for op in plan["operators"]} == {
+        ("0/linear/0", "measured", "weight"),
+        ("2/linear/0", "measured", "weight"),
+    }
+
+
+def test_one_batch_cannot_be_held_out_and_it_says_so(optap_in):
+    result = optap_in("tune", "tuned_net.py:single", "-f", "int8", "--max-error", "0.1")
+    assert result.exit_code == 0 and "none is held out" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-f int9", "Did you mean"),
+        ("--max-kl 1 --max-error 1", "one budget"),
+        ("--holdout 4", "leaves none"),
+        ("--holdout 1 --holdout-text tuned_net.py", "not both"),
+        ("--select 7", "selects nothing"),
+        ("--metric largest_change", "file.py:function"),
+        ("--metric tuned_net.py:broken", "KeyError"),
+        ("-o tuned_net.py/run", "cannot be written"),
+    ],
+)
+def test_a_mistake_is_a_usage_error_and_writes_nothing(optap_in, tmp_path, flags, message):
+    result = optap_in(*TUNE, *flags.split())
+    assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
+    assert not (tmp_path / "optap-runs").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_progress_goes_to_a_terminal_and_not_into_the_json(optap_in):
+    assert "Ranking" not in optap_in(*TUNE).stderr
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "optap", *TUNE, "--max-kl", "1e-4", "--json"]
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while piece := terminal.read(4096):
+                shown += piece
+        assert json.loads(process.stdout.read())["met"]
+    assert b"Ranking" in shown and b"Searching" in shown
