@@ -50,14 +50,21 @@ def find_nan(
         out: A run folder for the findings, and for the inputs of each call that is found.
     """
     entry = {"use": "nonfinite", "select": select, "action": "record", "save": out is not None}
-    with optap.attach(model, {"features": [entry]}, out=out) as tap, _left_as_it_was(model):
-        with torch.set_grad_enabled(loss is not None):
+    config = {"features": [entry | {"loss_scaling": False}]}  # whatever scaler the process has besides
+    tap = optap.attach(model, config, out=out)
+    try:
+        with tap, _left_as_it_was(model), torch.set_grad_enabled(loss is not None):
             output = call_model(model, example)
             if loss is not None:
                 with tap.outside("loss"):
                     value = loss(output)
                 _check(value)
                 value.backward()
+    except Exception as error:
+        # A NaN is often first noticed by an operator that refuses it.
+        if tap.records:
+            error.add_note(f"Before this, optap found:\n{render(tap.records[0])}")
+        raise
     return NanReport(tap.records)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,10 +38,10 @@ def nan(job: Job, stop: bool, save: bool, loss_scaling: bool | None, as_json: bo
         raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
     if save and job.out is None and not job.resume:
         job.choose_folder()
-    entry = {"use": "nonfinite", "action": "raise" if stop else "warn", "save": save}
+    entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save}
     config = {"features": [entry | {"loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout
-    with _output_to_stderr() if as_json else contextlib.nullcontext(), _brief_warnings():
+    with _output_to_stderr() if as_json else contextlib.nullcontext():
         # On an accelerator, the last calls are examined only as the tap ends.
         with contextlib.suppress(NonFiniteError), job.tapped(config) as tap, tap.outside():
             job.script.run()
@@ -89,24 +88,6 @@ def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
         click.echo(f"optap: the script ended with status {job.script.status}.", err=True)
     if tap.folder is not None:
         click.echo(f"optap: the run folder is {printable(str(tap.folder))}", err=True)
-
-
-@contextlib.contextmanager
-def _brief_warnings() -> Iterator[None]:
-    """While the script runs, a finding is one line on stderr. The whole of it comes at the end."""
-    show = warnings.showwarning
-
-    def briefly(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
-        if issubclass(category, optap.OptapWarning) and "nonfinite_findings" in rest[0]:
-            click.echo(f"optap: {str(message).splitlines()[0]}", err=True)
-        else:
-            show(message, category, *rest, **more)
-
-    warnings.showwarning = briefly
-    try:
-        yield
-    finally:
-        warnings.showwarning = show
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from optap_plugins.features import nonfinite_calls as calls
 from optap_plugins.features.nonfinite_calls import Operation, Window
 from optap_plugins.features.nonfinite_findings import Findings
 from optap_plugins.features.nonfinite_judge import Judge
-from optap_plugins.features.nonfinite_operators import BLIND, VIEWS, reads
+from optap_plugins.features.nonfinite_operators import ALLOCATORS, BLIND, VIEWS, reads
 from optap_plugins.features.nonfinite_values import Held, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
@@ -30,7 +30,8 @@ class NonFinite:
     """Records the operator at which a NaN or an overflow is born, forward or backward.
 
     Options:
-        action: what a finding does beside its record: warn (once for each), raise, or record (nothing).
+        action: what a finding does beside its record: warn, print (a line on stderr), raise, or
+            record (nothing more).
         save: write the operator's inputs to the run folder, so that the call can be replayed.
         backward: watch the gradients too.
         repeats: on how many steps the same finding is recorded.
@@ -38,8 +39,8 @@ class NonFinite:
             a torch GradScaler has a scale above 1.
     """
 
-    action: Literal["warn", "raise", "record"] = attrs.field(
-        default="warn", validator=attrs.validators.in_(("warn", "raise", "record"))
+    action: Literal["warn", "print", "raise", "record"] = attrs.field(
+        default="warn", validator=attrs.validators.in_(("warn", "print", "raise", "record"))
     )
     save: bool = False
     backward: bool = True
@@ -86,10 +87,12 @@ class NonFinite:
             return self._follow(call, run, is_watched)
         result = run(in_place=True)
         # Nearly every call of a healthy forward ends here.
-        if type(result) is torch.Tensor:
-            if call.args and result is call.args[0]:
+        if type(result) is torch.Tensor and call.op not in ALLOCATORS:
+            if (call.args and result is call.args[0]) or not (
+                result.is_floating_point() or result.is_complex()
+            ):
                 return result
-            if result.is_cpu and not calls.waits(result) and is_surely_finite(result):
+            if not calls.waits(result) and is_surely_finite(result):
                 return result
         if outputs := tensors_in(result):
             self._submit(self._describe(call, [Held(tensor) for tensor in call.tensors], outputs, []))

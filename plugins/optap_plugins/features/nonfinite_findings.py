@@ -1,5 +1,7 @@
 """Turn a verdict into a record, and into a warning or an error."""
 
+import contextlib
+import sys
 import warnings
 from collections import Counter
 from typing import Any
@@ -55,6 +57,9 @@ class Findings:
             raise NonFiniteError(render(record), record)
         if self.action == "warn" and is_first:
             _warn(render(record))
+        elif self.action == "print" and is_first:
+            with contextlib.suppress(OSError, ValueError):  # the script may have closed the stream
+                print(f"optap: {render(record).splitlines()[0]}", file=sys.stderr, flush=True)
 
 
 def _warn(message: str) -> None:

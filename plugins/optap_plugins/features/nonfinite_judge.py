@@ -38,48 +38,67 @@ class Judge:
     """One for all models of a tap, since values pass from one to the next. Calls come in their order."""
 
     def __init__(self, report: Callable[[Verdict], None], *, keep: bool, loss_scaling: bool | None) -> None:
-        self._report = report
+        self._on_verdict = report
         self._keep = keep
         self._loss_scaling = loss_scaling
         self._causes: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
         self.arguments: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        # Memory from torch.empty that looks finite, until something writes to it.
+        self._blank: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._searched = -1  # the last step in which scalers were looked for
+        self._excused = -1  # the last step in which a scaler's gradients overflowed
         self._spoiled = -1  # the last step that had a settled value: any of unknown origin may be its
+
+    def _report(self, verdict: Verdict) -> None:
+        self._excused = -1
+        self._on_verdict(verdict)
 
     def knows_causes(self) -> bool:
         return bool(self._causes)
 
     def forward(self, call: Operation) -> None:
         bad = [held for held in call.outputs if not held.is_finite]
-        verdict = None
+        cause, verdict = None, None
         if bad:
             cause, verdict = self._explain(call, max(bad, key=lambda held: held.has_nan))
             if verdict is None and cause is not SETTLED and operators.is_loss(call, bad[0]):
-                verdict = _harm(cause, "loss")
-            call.cause = SETTLED if verdict else cause
-            for held in bad:
-                if held.storage is not None and (call.in_place or not _is_view(call, held)):
-                    self._causes[held.storage] = call.cause
-        elif self._causes:
-            self._note_finite(call)
-        if call.cause is SETTLED:
+                cause, verdict = SETTLED, _harm(cause, "loss")
+        elif call.op in operators.ALLOCATORS:
+            cause = Cause("uninitialized", call)
+        elif call.is_watched and self._causes:
+            # An infinity that a finite result hides can still spoil the backward.
+            known = ((held, self._known(held)) for held in call.operands)
+            cause = _first([found for held, found in known if found is not None and not held.is_finite])
+        if cause is not None or call.in_place:
+            self._remember(call, cause)
+        if cause is SETTLED:
             self._spoiled = call.tap.current_step
+        if call.is_watched:
+            call.cause = cause
         try:
             if verdict is not None and not call.recomputing:
                 call.names = self._names(call)
                 self._report(verdict)
         finally:
-            if call.is_watched or (call.cause is not None and call.cause.birth is call):
+            if call.is_watched or (cause is not None and cause.birth is call):
                 call.release(keep=self._keep)
 
-    def _note_finite(self, call: Operation) -> None:
-        if call.is_watched:  # an infinity that a finite result hides can still spoil the backward
-            causes = [self._known(held) for held in call.operands if self._known(held) and not held.is_finite]
-            call.cause = _first([cause for cause in causes if cause is not None])
-        for held in call.outputs if call.in_place else ():
-            if held.storage is not None and held.tensor is not None:
-                if held.tensor.nbytes >= held.storage.nbytes():
+    def _remember(self, call: Operation, cause: Cause | None) -> None:
+        # Should a scaler's overflow get into the weights after all, they must be named.
+        lasts = not (call.in_place and cause is SETTLED and self._excused == call.tap.current_step)
+        for held in call.outputs:
+            if held.storage is None:
+                continue
+            if call.in_place:
+                self._blank.pop(held.storage, None)
+            if held.is_finite:
+                if cause is not None and call.op in operators.ALLOCATORS:
+                    self._blank[held.storage] = cause
+                if call.in_place and held.tensor is not None and held.tensor.nbytes >= held.storage.nbytes():
                     self._causes.pop(held.storage, None)
+            elif cause is not None and lasts and (call.in_place or not _is_view(call, held)):
+                self._causes[held.storage] = cause
 
     def _known(self, held: Held) -> Cause | None:
         return None if held.storage is None else self._causes.get(held.storage)
@@ -96,13 +115,16 @@ class Judge:
                 return SETTLED, Verdict(cause.reason, call, cause.name, cause.earlier)  # type: ignore[arg-type]
         if call.op in operators.ALLOCATORS:
             return Cause("uninitialized", call), None
+        for held in call.operands if call.op in operators.CASTS else ():
+            if held.storage is not None and held.storage in self._blank:  # a model is cast, and then loaded
+                return self._blank[held.storage], None
+        if inherited is not None and inherited.reason == "uninitialized":
+            return inherited, None
         if output.has_nan:
             if carrier := _first([cause for held, cause in causes.items() if held.has_nan]):
                 return carrier, None
             if operators.is_literal(call, output):
                 return Cause("constant", call), None
-            if inherited is not None and inherited.reason == "uninitialized":
-                return inherited, None
             return SETTLED, Verdict("nan", call, origin=inherited)
         if operators.is_literal(call, output):
             return inherited or Cause("mask" if output.only_minus_inf else "constant", call), None
@@ -171,7 +193,7 @@ class Judge:
         if cause is SETTLED:
             return
         if not all(held.is_finite for held in call.gradients.values()):
-            if not (was_spoiled or self._is_scaling()):
+            if not (was_spoiled or self._is_scaling(call)):
                 self._report(Verdict("gradient", call, gradient=at))
         elif cause is not None and any(held.has_nan for held in (*call.operands, *call.outputs)):
             self._report(_harm(cause, "gradient"))
@@ -182,17 +204,28 @@ class Judge:
             name = next(filter(None, names), None)
             if name or not was_spoiled:
                 self._report(Verdict("weight" if name else "input", call, name, gradient=at))
-        elif not self._is_scaling():
+        elif (gradient.has_nan and not _has_half(call)) or not self._is_scaling(call):
             self._report(Verdict("nan" if gradient.has_nan else "overflow", call, gradient=at))
 
-    def _is_scaling(self) -> bool:
+    def _is_scaling(self, call: Operation) -> bool:
         """Whether a loss scaler is probing for the largest scale, and will skip this step."""
-        if self._loss_scaling is not None:
-            return self._loss_scaling
-        if not self._scalers:
-            # torch has no register of scalers. By type, as isinstance wakes up proxies and lazy modules.
-            self._scalers.update(found for found in gc.get_objects() if issubclass(type(found), GradScaler))
-        return any(scaler.is_enabled() and scaler.get_scale() > 1 for scaler in self._scalers)
+        step, answer = call.tap.current_step, self._loss_scaling
+        if answer is None:
+            if self._searched != step and not any(scaler.is_enabled() for scaler in self._scalers):
+                self._searched = step
+                # torch has no register of scalers. By type, as isinstance wakes up proxies and lazy modules.
+                self._scalers.update(
+                    found for found in gc.get_objects() if issubclass(type(found), GradScaler)
+                )
+            answer = any(scaler.is_enabled() and scaler.get_scale() > 1 for scaler in self._scalers)
+        if answer:
+            self._excused = step
+        return answer
+
+
+def _has_half(call: Operation) -> bool:
+    """Whether a scaled gradient can overflow inside the call, and come out as NaN."""
+    return any(held.dtype is torch.float16 for held in (*call.inputs, *call.outputs))
 
 
 def _memory(held: Held) -> int:

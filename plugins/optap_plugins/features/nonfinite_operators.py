@@ -36,9 +36,7 @@ FILLS = _names(
     nan_to_num scalar_tensor"""
 )
 # They never read their first tensor.
-BLIND = ALLOCATORS | _names(
-    "copy fill zero normal uniform bernoulli full_like zeros_like ones_like new_full new_zeros new_ones new_tensor"
-) - {"normal", "bernoulli", "fill"}
+BLIND = ALLOCATORS | {"copy_", "fill_", "zero_", "normal_", "uniform_", "full_like", "new_full", "new_tensor"}
 SHAPED_BY_SECOND = _names("to type_as expand_as reshape_as")
 
 # They never overflow: an infinity is their true value.

@@ -94,6 +94,7 @@ class Held:
 
     def protect(self, limit: float) -> None:
         """The tensor is about to be overwritten: keep a copy of up to `limit` bytes, or else its range."""
+        self.is_parameter = False
         if self.tensor is not None and self.tensor.nbytes <= limit:
             self.tensor = self.tensor.clone()
             self._version = version_of(self.tensor)

@@ -144,6 +144,33 @@ def test_overflows_count_again_when_the_scale_is_down_to_one():
     assert [(r["step"], r["address"]) for r in records] == [(2, "1/float/0")]
 
 
+def test_a_scaled_overflow_that_is_applied_anyway_names_the_weight():
+    model = nn.Linear(2, 2).half()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with optap.attach(model, config(loss_scaling=True)) as tap, tap.outside():
+        for _ in range(2):
+            (model(torch.ones(2).half()).float().sum() * 1e6).backward()
+            optimizer.step()
+            tap.step()
+    assert [(r["step"], r["values"]["kind"], r["values"]["name"]) for r in tap.records] == [
+        (1, "weight", "weight")
+    ]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adam_in_float16_is_found_in_the_optimizer(foreach):
+    model = nn.Linear(2, 2).half()
+    optimizer = torch.optim.Adam(model.parameters(), foreach=foreach)  # its eps rounds to zero
+    with optap.attach(model, config()) as tap, tap.outside():
+        for _ in range(2):
+            model(torch.tensor([0.0, 1]).half()).sum().backward()
+            optimizer.step()
+            tap.step()
+    [values] = [record["values"] for record in tap.records]
+    assert (values["kind"], line_at(values["source"])) == ("nan", "optimizer.step()")
+    assert values["op"].endswith("addcdiv_")
+
+
 def test_results_and_gradients_are_those_of_the_untapped_model():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Dropout(), nn.BatchNorm1d(4))
     x = torch.randn(8, 4)

@@ -177,6 +177,18 @@ def test_uninitialised_memory_does_not_hide_a_birth_in_it():
     assert brief(records) == [("/sqrt_/0", "nan", "forward")]
 
 
+def test_finite_leftovers_that_overflow_in_a_cast_are_no_finding():
+    def load_after_cast(x):
+        weight = torch.empty(2)
+        weight.numpy()[:] = 1e30  # what was there before
+        return weight.half().copy_(x)
+
+    assert run(load_after_cast, torch.ones(2)) == []
+    assert brief(run(lambda x: torch.empty(1).copy_(x).half(), T([1e30]))) == [
+        ("/half/0", "overflow", "forward")
+    ]
+
+
 @pytest.mark.parametrize("value", [NAN, INF, -INF])
 def test_an_input_is_named_as_such(value):
     model = nn.Sequential(nn.Flatten(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
