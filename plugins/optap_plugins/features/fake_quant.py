@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from optap_plugins.features.format_states import FormatStates
+from optap_plugins.features.last_activation import LastActivation
 from optap_plugins.features.sharded_format import round_distributed
 from optap_plugins.features.site_format import (
     EXEMPT,
@@ -45,6 +46,7 @@ class FakeQuant:
     reduce_scales: bool = False
     _states: FormatStates = attrs.field(init=False, repr=False)
     _cache: WeightCache = attrs.field(init=False, repr=False)
+    _last: LastActivation = attrs.field(init=False, factory=LastActivation, repr=False)
 
     def __attrs_post_init__(self) -> None:
         self._states = FormatStates(SiteFormat.create(self.format))
@@ -69,21 +71,27 @@ class FakeQuant:
             return round_distributed(format, site, tensor, reduces=self.reduce_scales)
         if site.tensor == "weight" and site.is_gemm and not tensor.requires_grad:
             return self._cache.get(site, tensor, lambda: format.round_trip(site, tensor))
+        if site.tensor == "activation" and site.gemm == "fprop" and self.cache_mb and format.is_pure:
+            return self._last.round_trip(format, site, tensor)
         return format.round_trip(site, tensor)
 
     def end_step(self, step: int) -> None:
-        self._cache.clear()
+        self._forget()
         self._states.end_step()
 
     def detach(self) -> None:
-        self._cache.clear()
+        self._forget()
 
     def state_dict(self) -> dict[str, Any]:
         return self._states.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cache.clear()
+        self._forget()
         self._states.load_state_dict(state)
+
+    def _forget(self) -> None:
+        self._cache.clear()
+        self._last.clear()
 
     def _takes(self, site: "Site") -> bool:
         # The result of an in-place operator on a parameter would be written into that parameter.

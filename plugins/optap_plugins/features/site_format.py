@@ -70,6 +70,11 @@ class SiteFormat:
     def is_random(self) -> bool:
         return hasattr(self.format, "seeded") and self.format.seeded(0) is not self.format
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether the format itself says that equal tensors round alike."""
+        return hasattr(self.format, "seeded") and not self.is_random and not self.learns
+
     def round_trip(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` rounded, with the same strides and a straight-through gradient."""
         format, order = self._seeded(site), axis_order(site, tensor)

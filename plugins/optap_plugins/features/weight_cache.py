@@ -48,7 +48,7 @@ class WeightCache:
         random_state = _random_state(tensor.device)
         result = compute()
         # Skipping a format's draws would shift those of a dropout that checkpointing recomputes.
-        if _pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
+        if storage_pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
             self._keep(
                 key,
                 _Kept(weakref.ref(parameter), identity, None if sample is None else sample.clone(), result),
@@ -89,7 +89,7 @@ def _random_state(device: torch.device) -> torch.Tensor:
     return torch.get_rng_state() if state_of is None else state_of(device)
 
 
-def _pointer(tensor: torch.Tensor) -> int:
+def storage_pointer(tensor: torch.Tensor) -> int:
     """The address of a plain tensor's storage; 0 for a meta tensor, a subclass or a wrapper of torch.func."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return 0
@@ -101,7 +101,7 @@ def _pointer(tensor: torch.Tensor) -> int:
 
 def _identity(parameter: torch.Tensor, tensor: torch.Tensor) -> Hashable | None:
     """What must stay the same for `tensor` to hold the same values, or None if nothing tells."""
-    home, here = _pointer(parameter), _pointer(tensor)
+    home, here = storage_pointer(parameter), storage_pointer(tensor)
     if not home or not here or parameter.is_inference():
         return None
     if here != home:

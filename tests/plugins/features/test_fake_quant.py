@@ -241,6 +241,33 @@ def test_what_an_earlier_modifier_made_of_a_weight_is_not_reused(autocast, regis
         assert [model(x)[1, 0].item() for _ in range(2)] == pytest.approx([2, 4])
 
 
+def test_gemms_share_a_rounded_activation_only_while_it_is_the_same(register):
+    shapes = []
+
+    class Pure:
+        def seeded(self, seed):
+            return self
+
+        def round_trip(self, tensor):
+            shapes.append(tensor.shape)
+            return reference(tensor, "int4", "row")
+
+    class Shared(nn.Linear):
+        def forward(self, x):
+            first, second = x @ self.weight, x @ self.weight
+            x.numpy()[-1, -1] = 9  # no version counter sees this
+            return first, second, x @ self.weight, self.weight @ x
+
+    register("dtypes", pure=Pure)
+    model, x = Shared(8, 8), torch.randn(8, 8)
+    before = reference(x, "int4", "row") @ model.weight
+    with optap.attach(model, config(format="pure", tensors="activation")):
+        found = model(x)
+    after = reference(x, "int4", "row") @ model.weight, model.weight @ reference(x.T, "int4", "row").T
+    torch.testing.assert_close(found, (before, before, *after))
+    assert len(shapes) == 3
+
+
 def test_training_may_follow_inference_mode():
     model, x = nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
     with optap.attach(model, config(gemms=["fprop", "dgrad"])):

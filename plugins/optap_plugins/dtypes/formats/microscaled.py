@@ -32,13 +32,18 @@ class _Mx(Format):
     def scales_of(self, tensor: torch.Tensor) -> Scales:
         element, block = self.element, self.block_size[-tensor.dim() :]
         amax = block_max(tensor, block, torch.abs)
-        scales = elements.binade(amax).nan_to_num_(posinf=math.nan)
-        scales.mul_(constant(2.0**-element.emax, scales)).clamp_min_(2.0**-127)
-        if self.scaling == "rceil":
-            # Exact, where a logarithm would be rounded.
-            scales = torch.where(amax > scales * element.largest, scales * 2, scales).clamp_max_(2.0**127)
-        # The smallest scale is subnormal. Where those are flushed to zero, dividing by it would give NaN.
-        inverses = scales.reciprocal().clamp_max_(2.0**127)
+        # The binade of inf and NaN is inf. Its inverse is 0, and 0 times the scale makes the block NaN.
+        scales = elements.binade(amax).clamp_min_(2.0 ** (element.emax - 127))
+        if self.scaling == "floor" and element.emax > 0:
+            inverses = torch.div(constant(2.0**element.emax, scales), scales)
+            scales.mul_(constant(2.0**-element.emax, scales))
+        else:
+            scales.nan_to_num_(posinf=math.nan).mul_(2.0**-element.emax)
+            if self.scaling == "rceil":
+                # Exact, where a logarithm would be rounded.
+                scales = torch.where(amax > scales * element.largest, scales * 2, scales).clamp_max_(2.0**127)
+            # The smallest scale is subnormal. Where those are flushed to zero, its inverse would be inf.
+            inverses = scales.reciprocal().clamp_max_(2.0**127)
         # Only rceil, and mxint8's -2, can round a value up into the binade above the block's amax.
         in_range = self.scaling == "floor" and isinstance(element, elements.FloatElement)
         return Scales(block, scales, inverses, stored_as=torch.float8_e8m0fnu, in_range=in_range)

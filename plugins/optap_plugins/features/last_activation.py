@@ -1,0 +1,49 @@
+"""The activation that was rounded last, for the GEMMs that share it: query, key and value; gate and up."""
+
+from typing import TYPE_CHECKING
+
+import attrs
+import torch
+
+from optap_plugins.features.site_format import SiteFormat
+from optap_plugins.features.weight_cache import storage_pointer
+
+if TYPE_CHECKING:
+    from optap.features import Site
+
+# Beyond this, the copy's memory would cost more than the time is worth.
+_MOST_BYTES = 1 << 22
+
+
+@attrs.define(eq=False)
+class LastActivation:
+    """It compares every byte, since a collective or a custom kernel writes without leaving a trace.
+
+    So it serves the CPU alone, where comparing waits for no device.
+    """
+
+    _last: tuple[object, torch.Tensor, torch.Tensor] | None = None
+
+    def round_trip(self, format: SiteFormat, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
+        words = _words(tensor)
+        if words is None:
+            return format.round_trip(site, tensor)
+        kind, last = (
+            (tensor.shape, tensor.dtype, site.summed_axes, torch.is_inference_mode_enabled()),
+            self._last,
+        )
+        if last is not None and last[0] == kind and torch.equal(last[1], words):
+            return last[2]
+        result = format.round_trip(site, tensor)
+        self._last = (kind, words.clone(), result) if storage_pointer(result) else None
+        return result
+
+    def clear(self) -> None:
+        self._last = None
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor | None:
+    if not (tensor.is_cpu and storage_pointer(tensor) and tensor.is_contiguous()):
+        return None
+    aligned = not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)
+    return tensor.view(-1).view(torch.int64) if aligned and 8 <= tensor.nbytes <= _MOST_BYTES else None
