@@ -15,3 +15,5 @@ def optap_register_commands(register: Register) -> None:
     register("offload", "optap_plugins.cli.offload:offload")
     register("tune", "optap_plugins.cli.tune:tune")
     register("nan", "optap_plugins.cli.nan:nan")
+    register("report", "optap_plugins.cli.report:report")
+    register("new-plugin", "optap_plugins.cli.new_plugin:new_plugin")

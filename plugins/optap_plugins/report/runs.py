@@ -1,0 +1,130 @@
+"""The runs that a report shows, and the operators that they share."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import optap
+from optap.features import RunFolder
+from optap_plugins.report.sources import code_at
+
+_MANIFEST = "manifest.json"
+
+
+@attrs.define(eq=False)
+class Run:
+    folder: RunFolder
+    name: str
+    records: int = 0
+
+    @property
+    def entries(self) -> list[dict[str, Any]]:
+        """The config's features."""
+        config = self.folder.manifest.get("config")
+        features = config.get("features") if isinstance(config, dict) else None
+        return [one for one in features if isinstance(one, dict)] if isinstance(features, list) else []
+
+
+def find_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each folder that is a run, and the runs directly in it, oldest first."""
+    found: dict[Path, RunFolder] = {}
+    for folder in folders:
+        inner = []
+        for manifest in sorted(folder.glob(f"*/{_MANIFEST}")):
+            if manifest.with_name("records.jsonl").exists():  # other tools have manifests too
+                inner.append(RunFolder(manifest.parent))
+        own = [RunFolder(folder)] if (folder / _MANIFEST).exists() or not inner else []
+        for run in own + sorted(inner, key=lambda run: str(run.manifest.get("started"))):
+            found.setdefault(run.path.resolve(), run)
+    names = [path.name for path in found]
+    if len(set(names)) < len(names):
+        common = Path(os.path.commonpath([path.parent for path in found]))
+        names = [path.relative_to(common).as_posix() for path in found]
+    return [Run(run, name) for run, name in zip(found.values(), names, strict=True)]
+
+
+@attrs.define
+class Operator:
+    model: str
+    """Empty unless its run has several."""
+    address: str
+    """Empty for the records that belong to no operator."""
+    sources: dict[Run, str] = attrs.Factory(dict)
+
+    @property
+    def label(self) -> str:
+        address = self.address or "(no operator)"
+        return f"{self.model}: {address}" if self.model else address
+
+    def source_and_code(self, run: Run | None = None) -> tuple[str, str]:
+        """Runs of different code may share an address, so a finding asks for its own run's line."""
+        for candidate, source in self.sources.items():
+            if run in (None, candidate):
+                return source, code_at(source, candidate.folder.manifest.get("started"))
+        return "", ""
+
+
+class Operators:
+    """Numbers the operators in call order. Those of different runs are one where their addresses are."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.all: list[Operator] = []
+        self._numbers: dict[tuple[str, str], int] = {}
+        self._only_model: dict[Run, object] = {}
+        listed = {run: _listed(run) for run in runs}
+        for run, rows in listed.items():
+            if len(models := {row.get("model") for row in rows}) == 1:
+                self._only_model[run] = models.pop()
+        keys = {run: [self._key(run, r.get("model"), r["address"]) for r in listed[run]] for run in runs}
+        # tune lists its operators by rank, so any other run knows their order better.
+        leading = sorted(runs, key=lambda run: (_is_tune(run), -len(keys[run])))
+        for key in _merged(keys[run] for run in leading):
+            self._add(key)
+        for run in runs:
+            for key, row in zip(keys[run], listed[run], strict=True):
+                self.note_source(run, self._numbers[key], row.get("source"))
+
+    def number(self, run: Run, model: object, address: object) -> int:
+        key = self._key(run, model, address)
+        return self._numbers[key] if key in self._numbers else self._add(key)
+
+    def note_source(self, run: Run, number: int, source: object) -> None:
+        if source and isinstance(source, str):
+            self.all[number].sources.setdefault(run, source)
+
+    def _key(self, run: Run, model: object, address: object) -> tuple[str, str]:
+        named = model is not None and model != self._only_model.get(run)
+        return str(model) if named else "", "" if address is None else str(address)
+
+    def _add(self, key: tuple[str, str]) -> int:
+        self._numbers[key] = len(self.all)
+        self.all.append(Operator(*key))
+        return self._numbers[key]
+
+
+def _listed(run: Run) -> list[dict[str, Any]]:
+    try:
+        return run.folder.operators()
+    except OSError as error:
+        raise optap.OptapError(f"The operators of {run.folder.path} cannot be read: {error}") from None
+
+
+def _is_tune(run: Run) -> bool:
+    details = run.folder.manifest.get("details")
+    return isinstance(details, dict) and details.get("analysis") == "tune"
+
+
+def _merged(orders: Iterable[list[tuple[str, str]]]) -> list[tuple[str, str]]:
+    """The first order, with each further key right after the one that it follows in its own."""
+    places: dict[tuple[str, str], tuple[float, ...]] = {}
+    for order in orders:
+        after: tuple[float, ...] = (len(places),)
+        for key in order:
+            if key in places:
+                after = places[key]
+            else:
+                places[key] = (*after, len(places))
+    return sorted(places, key=places.__getitem__)

@@ -1,0 +1,172 @@
+"""The records of any feature, as columns of numbers, in bounded memory."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from optap_plugins.report.histograms import Histograms, Snapshot, is_histogram
+from optap_plugins.report.runs import Run
+from optap_plugins.report.thinning import POINT, Grid, Points, fair_share, thin
+
+MOST_POINTS = 1_400_000
+_POINTS_IN_MEMORY = 3 * MOST_POINTS
+_MOST_NAMES = 200  # in one table; a mapping by token id would otherwise make a column of each
+_MOST_TEXTS = 20_000
+_LONGEST_TEXT = 200
+_DEEPEST = 4
+_NUMBERS = {float, int, bool}
+
+
+class Row(NamedTuple):
+    operator: int
+    variant: int
+    step: int
+    values: dict[str, Any]
+
+
+@attrs.define(eq=False)
+class Column:
+    """One statistic, for every operator and step."""
+
+    grid: Grid = attrs.Factory(Grid)
+    size: int = 0
+    onsets: dict[str, Points] = attrs.Factory(dict)
+    """The points of the first step with a value that is ``nan``, ``inf`` or ``positive``, unthinned."""
+    _parts: list[Points] = attrs.Factory(list)
+
+    def add(self, points: Points) -> None:
+        self._parts.append(points)
+        self.size += len(points)
+        values = points["value"]
+        for kind, wanted in (("nan", np.isnan(values)), ("inf", np.isinf(values)), ("positive", values > 0)):
+            known = self.onsets.get(kind, points[:0])
+            if len(known):
+                wanted &= points["step"] <= known["step"][0]
+            if wanted.any():
+                found = np.concatenate([known, points[wanted]])
+                found = found[found["step"] == found["step"].min()]
+                self.onsets[kind] = found[[found["operator"].argmin(), found["operator"].argmax()]]
+
+    @property
+    def points(self) -> Points:
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts)]
+        return self._parts[0]
+
+    def thin(self, most: int) -> None:
+        points, self.grid = thin(self.points, self.grid, most)
+        self._parts, self.size = [points], len(points)
+
+
+@attrs.define(eq=False)
+class Table:
+    """What one entry of one run recorded for one kind of tensor."""
+
+    number: int
+    run: Run
+    feature: str
+    entry: object
+    tensor: str
+    gemm: str
+    columns: dict[str, Column] = attrs.Factory(dict)
+    texts: dict[int, dict[str, tuple[int, int, object]]] = attrs.Factory(dict)
+    """By operator and name: the step, variant and value of the latest that is no number."""
+    names: set[str] = attrs.Factory(set)
+    too_many_names: bool = False
+
+
+@attrs.define
+class Tables:
+    all: list[Table] = attrs.Factory(list)
+    histograms: Histograms = attrs.Factory(Histograms)
+    too_many_texts: bool = False
+    _texts: int = 0
+    _points: int = 0
+
+    def new(self, run: Run, feature: object, entry: object, tensor: object, gemm: object) -> Table:
+        labels = str(feature or "records"), entry, str(tensor or ""), str(gemm or "")
+        self.all.append(Table(len(self.all), run, *labels))
+        return self.all[-1]
+
+    def columns(self) -> Iterator[tuple[Table, str, Column]]:
+        return ((table, name, column) for table in self.all for name, column in table.columns.items())
+
+    def add(self, table: Table, rows: Sequence[Row]) -> None:
+        operators, variants, steps, values = zip(*rows, strict=True)
+        places = np.zeros(len(rows), POINT)
+        places["operator"], places["variant"], places["step"] = operators, variants, steps
+        self._add_mappings(table, "", places, values, 0)
+        if self._points > _POINTS_IN_MEMORY:
+            self.thin(MOST_POINTS)
+
+    def thin(self, budget: int) -> None:
+        columns = [column for _, _, column in self.columns()]
+        share = fair_share([column.size for column in columns], budget)
+        for column in columns:
+            column.thin(share)
+        self._points = sum(column.size for column in columns)
+
+    def _add_mappings(
+        self, table: Table, prefix: str, places: Points, mappings: Sequence[dict[str, Any]], depth: int
+    ) -> None:
+        """Column by column, so that the usual case, all numbers, has no loop over values in Python."""
+        for key in dict.fromkeys(itertools.chain.from_iterable(mappings)):
+            name = prefix + key
+            if name not in table.names and len(table.names) >= _MOST_NAMES:
+                table.too_many_names = True
+                continue
+            table.names.add(name)
+            values = [mapping.get(key) for mapping in mappings]
+            kinds = set(map(type, values))
+            if kinds <= _NUMBERS:
+                self._add_numbers(table, name, places.copy(), values)
+                continue
+            if kinds & _NUMBERS:
+                at = [i for i, value in enumerate(values) if type(value) in _NUMBERS]
+                self._add_numbers(table, name, places[at], [values[i] for i in at])
+            if dict in kinds:
+                at = [i for i, value in enumerate(values) if type(value) is dict]
+                nested = [values[i] for i in at]
+                if is_histogram(name, dict.fromkeys(itertools.chain.from_iterable(nested))):
+                    for (operator, variant, step, _), i in zip(places[at].tolist(), at, strict=True):
+                        snapshot = Snapshot(step, variant, mappings[i][key], mappings[i])
+                        self.histograms.add(table.number, operator, snapshot)
+                elif depth < _DEEPEST:
+                    self._add_mappings(table, f"{name}.", places[at], nested, depth + 1)
+                else:
+                    self._add_texts(table, name, places[at], nested)
+            if kinds & {str, list}:
+                at = [i for i, value in enumerate(values) if type(value) in (str, list)]
+                self._add_texts(table, name, places[at], [values[i] for i in at])
+
+    def _add_numbers(self, table: Table, name: str, points: Points, values: Sequence[Any]) -> None:
+        try:
+            points["value"] = values
+        except OverflowError:  # an integer beyond any float
+            self._add_texts(table, name, points, values)
+            return
+        table.columns.setdefault(name, Column()).add(points)
+        self._points += len(points)
+
+    def _add_texts(self, table: Table, name: str, places: Points, values: Sequence[Any]) -> None:
+        for (operator, variant, step, _), value in zip(places.tolist(), values, strict=True):
+            if name not in table.texts.get(operator, ()):
+                if self._texts >= _MOST_TEXTS:
+                    self.too_many_texts = True
+                    continue
+                self._texts += 1
+            # No more of a long string or list can show, so do not hold on to it.
+            kept = value[: _LONGEST_TEXT + 1] if isinstance(value, str | list) else value
+            table.texts.setdefault(operator, {})[name] = step, variant, kept
+
+
+def as_text(value: object) -> str:
+    text = "..."
+    with contextlib.suppress(ValueError, RecursionError):
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
