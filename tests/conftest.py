@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-import optap
+from optap.plugins._loading import HOOKS
+from optap.testing import optap_model, optap_records, optap_register  # noqa: F401
 
 # OpenVINO and NNCF send usage data unless they believe that they run in CI.
 os.environ["CI"] = "true"
@@ -24,37 +25,7 @@ def _seeded():
 
 
 @pytest.fixture
-def register():
-    """``register("features", name=factory)`` registers factories for the length of a test."""
-    names = []
-
-    def add(kinds, /, **factories):
-        def hook(self, register):
-            for name, factory in factories.items():
-                register(name, factory)
-
-        plugin = type("Plugin", (), {f"optap_register_{kinds}": optap.hookimpl(hook)})()
-        names.append(optap.plugins.register(plugin, f"test{len(names)}"))
-        return names[-1]
-
-    yield add
-    for name in names:
-        optap.plugins.unregister(name)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _own_cache(tmp_path_factory):
-    """Exported graphs are shared by the tests of one run, and stay out of the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPTAP_CACHE_DIR", str(tmp_path_factory.mktemp("graphs")))
-        yield
-
-
-@pytest.fixture
-def exports(monkeypatch):
-    """A list that grows by one each time that torch exports a module."""
-    calls, export = [], torch.export.export
-    monkeypatch.setattr(
-        torch.export, "export", lambda *args, **kwargs: calls.append(1) or export(*args, **kwargs)
-    )
-    return calls
+def register(optap_register):  # noqa: F811
+    """`optap_register` by the hook's own word, as in ``register("features", name=factory)``."""
+    kinds = {hook.removeprefix("optap_register_"): kind for kind, hook in HOOKS.items()}
+    return lambda word, /, **factories: optap_register(kinds[word], **factories)

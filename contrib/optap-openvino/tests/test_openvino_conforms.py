@@ -1,0 +1,5 @@
+import optap.testing
+
+
+class TestOpenVino(optap.testing.BackendSuite):
+    name = "openvino"

@@ -1,0 +1,5 @@
+import optap.testing
+
+
+class TestTensorBoard(optap.testing.SinkSuite):
+    name = "tensorboard"

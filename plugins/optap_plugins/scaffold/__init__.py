@@ -1,0 +1,81 @@
+"""The package that ``optap new-plugin`` writes."""
+
+import keyword
+import re
+import sys
+from pathlib import Path
+
+import jinja2
+
+import optap
+
+# For each kind: the hook, and the conformance suite.
+KINDS = {
+    "feature": ("optap_register_features", "FeatureSuite"),
+    "dtype": ("optap_register_dtypes", "DtypeSuite"),
+    "backend": ("optap_register_backends", "BackendSuite"),
+    "batch_strategy": ("optap_register_batch_strategies", "BatchStrategySuite"),
+    "sink": ("optap_register_sinks", "SinkSuite"),
+    "operator_rules": ("optap_register_operator_rules", "OperatorRulesSuite"),
+}
+
+
+def write_package(name: str, kind: str, parent: Path) -> Path:
+    """Write an installable package for the plugin `name` into a new folder of `parent`, and return that."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
+        raise optap.ConfigError(
+            f"{name!r} is no plugin name: use letters and digits, with - or _ between words."
+        )
+    name = name.lower().replace("-", "_").removeprefix("optap_")
+    if not name.isidentifier() or f"optap_{name}" in sys.modules:
+        raise optap.ConfigError(f"The package optap_{name} cannot be used. Choose another name.")
+    if name in optap.plugins.names(kind):
+        raise optap.ConfigError(f"There is a {kind} named {name!r} already. Choose another name.")
+    distribution = f"optap-{name.replace('_', '-')}"
+    folder = parent / distribution
+    if folder.exists():
+        raise optap.ConfigError(
+            f"{folder} exists already, and stays as it is. Choose another name or folder."
+        )
+    title = name.title().replace("_", "")
+    values = {
+        "name": name,
+        "kind": kind,
+        "package": f"optap_{name}",
+        "distribution": distribution,
+        "cls": f"{title}Plugin" if keyword.iskeyword(title) or title in _IMPORTED else title,
+        "hook": KINDS[kind][0],
+        "suite": KINDS[kind][1],
+        "version": optap.__version__,
+    }
+    files = {
+        "pyproject.toml": "pyproject.toml",
+        "README.md": "README.md",
+        f"src/optap_{name}/__init__.py": "init.py",
+        f"src/optap_{name}/{kind}.py": f"{kind}.py",
+        f"tests/test_{name}.py": f"test_{kind}.py",
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__), undefined=jinja2.StrictUndefined, keep_trailing_newline=True
+    )
+    try:
+        for path, template in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(templates.get_template(f"{template}.jinja").render(values), "utf-8")
+    except OSError as error:
+        raise optap.ConfigError(f"{folder} cannot be written: {error}") from error
+    return folder
+
+
+# The names that the templates import, which a plugin's class must not hide.
+_IMPORTED = {
+    "Any",
+    "Descriptor",
+    "Executable",
+    "Graph",
+    "Path",
+    "Sequence",
+    "Site",
+    "Cancellation",
+    "Mapping",
+}
