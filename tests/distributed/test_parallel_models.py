@@ -3,10 +3,21 @@
 import attrs
 import pytest
 import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import optap
 from optap.features import RunFolder, local_part
-from parallel_models import STATS, batch, by_site, loss_of, net, spread, stats_of, tensors_of
+from optap_plugins.features.nonfinite_findings import births_first
+from parallel_models import STATS, batch, by_site, loss_of, mesh_of, net, spread, stats_of, tensors_of
 from ranks import on_ranks
 
 TENSORS = ["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
@@ -140,3 +151,86 @@ def test_statistics_add_no_collective_to_the_job(collectives):
     for plain, tapped in collectives.results:
         assert plain
         assert tapped == plain
+
+
+@on_ranks(2, over=["ddp", "fsdp", "tp"])
+def overflowing(me, how):
+    model, share, shares = spread(net(), how)
+    x = batch().detach().chunk(shares)[share]
+    with optap.attach(model, {"features": [{"use": "nonfinite"}]}, out=me.folder) as tap:
+        loss_of(model(x)).backward()
+        tap.step()
+        if me.rank == 1:  # large enough that the next product overflows
+            tap.after("blocks.1.act/gelu/0", lambda call, output: output + 1.7e308)
+        with torch.no_grad():
+            model(x)
+
+
+def test_nonfinite_names_the_rank(overflowing):
+    first, *echoes = births_first(overflowing.records)
+    place = first["step"], first["address"], first["rank"], first["values"]["kind"]
+    assert place == (1, "blocks.1.down/linear/0", 1, "overflow")
+    assert "step 1, rank 1)" in overflowing.warnings[1][0]
+    for echo in echoes:  # an all-reduce brings it to the other rank, which must not take it for its own
+        assert (echo["rank"], echo["values"]["kind"]) == (0, "input")
+        assert "another rank" in echo["values"]["advice"]
+
+
+@on_ranks(2)
+def pipeline(me):
+    """torch's own schedule, over stages that both call their module ``0``."""
+    model = nn.Sequential(net().blocks[me.rank])
+    stage = PipelineStage(model, me.rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 4, loss_fn=lambda output, _: loss_of(output))
+
+    def step():
+        return schedule.step(target=torch.zeros(8)) if me.rank else schedule.step(batch().detach())
+
+    step()  # the first also runs the stages to learn their shapes
+    with optap.attach(model, {"features": CONFIG["features"][:1]}, out=me.folder):
+        step()
+
+
+def test_pipeline_stages_under_one_address_add_up(pipeline):
+    whole, found = tensors_of(nn.Sequential(*net().blocks), [batch()]), by_site(pipeline.records)
+    for name in ("activation", "weight", "gradient"):
+        both = torch.cat([whole[f"{stage}.up/linear/0", name] for stage in range(2)])
+        assert found["0.up/linear/0", name]["values"] == pytest.approx(stats_of(both))
+
+
+@on_ranks(2)
+def sequence_parallel(me):
+    model, mesh = net().blocks[0], mesh_of(tp=2)
+    plan = {
+        "norm": SequenceParallel(),
+        "up": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+        "down": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    with optap.attach(
+        parallelize_module(model, mesh, plan), {"features": CONFIG["features"][:1]}, out=me.folder
+    ):
+        loss_of(model(batch().chunk(2, 1)[me.rank])).backward()
+
+
+def test_sequence_parallelism_gives_what_one_process_gives(sequence_parallel):
+    found = by_site(sequence_parallel.records)
+    whole = tensors_of(net().blocks[0], [batch()])
+    terms = {site for site in whole if found[site].get("partial")}
+    assert terms == {("norm/layer_norm/0", "wgrad"), ("up/linear/0", "dgrad"), ("down/linear/0", "output")}
+    for site in whole.keys() - terms:
+        assert found[site]["values"] == pytest.approx(stats_of(whole[site])), site
+
+
+@on_ranks(2)
+def mixed_precision(me):
+    model = net().float()
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh_of(dp=2), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    with optap.attach(model, {"features": CONFIG["features"][:1]}, out=me.folder):
+        for micro_batch in me.share(batch().float()).chunk(2):
+            loss_of(model(micro_batch)).backward()
+
+
+def test_a_weight_that_fsdp_gathers_and_casts_again_and_again_counts_once(mixed_precision):
+    found = by_site(mixed_precision.records)["blocks.0.up/linear/0", "weight"]
+    assert found["values"] == pytest.approx(stats_of(net().blocks[0].up.weight.float().bfloat16()))

@@ -362,6 +362,24 @@ def test_steps_and_the_jobs_collectives_may_come_in_any_order(crossed):
 
 
 @on_ranks(2)
+def restored(me):
+    model = layer()
+    with optap.attach(model, stats(), out=me.folder) as tap:
+        tap.load_state_dict({**tap.state_dict(), "step": 50})
+        train(tap, model, me.rank, 1)
+        if me.rank == 0:
+            tap.load_state_dict({**tap.state_dict(), "step": 7})
+        train(tap, model, me.rank, 1)
+
+
+def test_ranks_that_disagree_on_the_step_are_not_merged_in_silence(restored):
+    found = [(record["step"], record["values"]) for record in restored.records]
+    assert found == [(50, of_ranks([0, 1], 50)), (7, of_ranks([0], 7)), (51, of_ranks([1], 51))]
+    [said] = restored.warnings[0]
+    assert "at step 7 and others at step 51" in said
+
+
+@on_ranks(2)
 def late_backward(me):
     model = layer()
     with optap.attach(model, stats(tensors=["gradient"], every=5), out=me.folder) as tap:

@@ -237,6 +237,17 @@ def test_dumps_of_shards_fit_together(watched):
     assert all("scales" in file for file in files)
 
 
+@on_ranks(4)
+def strips(me):
+    """FSDP over tensor parallelism shards an axis that is sharded already, in torch's strided way."""
+    shard = local_part(spread(net(), "fsdp+tp")[0].blocks[0].up.weight)[1]
+    return shard.shape, shard.offset, shard.splits([0], 64), shard.splits([1], 16)
+
+
+def test_a_strided_shard_claims_no_offset_and_no_whole_block_along_its_axis(strips):
+    assert strips.results == [((128, 64), None, True, False)] * 4
+
+
 GEOMETRIES = [
     (shape, placements)
     for shape in [(4, 8, 6), (1, 7, 4), (3, 2, 12)]

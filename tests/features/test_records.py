@@ -19,8 +19,8 @@ def record(step, address="fc/linear/0", feature="stats", **values):
     return {"step": step, "feature": feature, "address": address, "values": values}
 
 
-def recorder(out, resume=False, *, writer=True, **config):
-    return Recorder(load_config(config), out, resume, writer=writer)
+def recorder(out, resume=False, **config):
+    return Recorder(load_config(config), out, resume)
 
 
 def write(folder, steps):
@@ -185,16 +185,6 @@ def test_a_sink_that_refuses_its_options_leaves_no_run_folder(tmp_path):
     with pytest.raises(optap.ConfigError, match=r"sinks\[0\]: .* is a folder"):
         recorder(tmp_path / "run", sinks=[{"use": "csv", "path": tmp_path}])
     assert not list(tmp_path.iterdir())
-
-
-def test_other_ranks_know_the_folder_and_the_step_but_write_nothing(tmp_path, register):
-    register("sinks", never=lambda: pytest.fail("a sink was made"))
-    other = recorder(tmp_path / "run", writer=False, sinks="never")
-    other.write(0, [record(0)])
-    other.close()
-    assert (other.folder, list(other.recent), list(tmp_path.iterdir())) == (tmp_path / "run", [record(0)], [])
-    write(tmp_path / "run", [[], []])
-    assert recorder(tmp_path / "run", resume=True, writer=False).first_step == 2
 
 
 def test_recent_records_are_bounded():

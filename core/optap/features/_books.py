@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -94,6 +95,7 @@ class SharedBooks(Books):
         self.reports = team.index == 0
         self._team = team
         self._process = os.getpid()
+        self._lock = threading.RLock()  # another thread may read the records
         self._is_live = False
         self._held: Parcel | None = None  # recorded on idle steps, as by a backward that came late
         self._step = -1  # the latest that has ended here
@@ -142,7 +144,7 @@ class SharedBooks(Books):
     def _talking(self, *, quiet: bool = False) -> Iterator[None]:
         """The job matters more than its records: without the store, it goes on."""
         try:
-            with untraced():
+            with self._lock, untraced():
                 yield
         except Unreachable as error:
             self._is_live = False
@@ -164,7 +166,7 @@ class SharedBooks(Books):
         self._step = step
         # The schedules alone decide, since nothing else is sure to be the same on all ranks.
         if any(entry.schedule.due(step) for entry in self._config.entries):
-            self._submit(step)
+            self._submit(step, is_due=True)
         elif self.ledger:
             self._held = self._settle(step)
         elif self._is_live and self._tree.is_pending:
@@ -181,10 +183,11 @@ class SharedBooks(Books):
         parcel.add(self.ledger.settle(step))
         return parcel
 
-    def _submit(self, step: int) -> None:
+    def _submit(self, step: int, *, is_due: bool) -> None:
         parcel = Parcel(step)
         try:
             parcel = self._settle(step)
+            parcel.is_due = is_due
             parcel.operators = {(row["model"], row["address"]): row for row in self.operators}
             self.operators.clear()
         finally:  # even if a plugin has failed, or the ranks' rounds would shift against each other
@@ -249,7 +252,7 @@ class SharedBooks(Books):
         try:
             self.is_closing = True
             if self.ledger or self._held:
-                self._submit(max(self._step, 0))
+                self._submit(max(self._step, 0), is_due=False)
         finally:
             if self._is_live:
                 with self._talking(quiet=failed):

@@ -52,9 +52,12 @@ class Parcel:
     partials: dict[tuple[Key, type], dict[Label, Partial]] = attrs.Factory(dict)
     operators: dict[tuple[str | None, str], dict[str, Any]] = attrs.Factory(dict)
     """Those that ran for the first time."""
+    is_due: bool = False
+    """Whether a schedule named `step`. Else this is what a rank had left when it detached."""
 
     def add(self, other: "Parcel") -> None:
         self.step = max(self.step, other.step)
+        self.is_due |= other.is_due
         self.ranks |= other.ranks
         self.records += other.records
         for name, operator in other.operators.items():

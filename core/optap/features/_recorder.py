@@ -12,7 +12,6 @@ from optap._errors import OptapError, OptapWarning, PluginError
 from optap._log import get_logger, warn
 from optap.features._config import Config, Use
 from optap.features._config_places import located
-from optap.features._journal import survey
 from optap.features._run_folder import RunFolder, holds_run
 
 RECENT = 10_000
@@ -74,14 +73,9 @@ class _Outlet:
 
 
 class Recorder:
-    """Where a tap's records go. Create it last, so that a refused config leaves no run folder behind.
+    """Where a tap's records go. Create it last, so that a refused config leaves no run folder behind."""
 
-    Without `writer`, as on ranks other than 0, it creates nothing, writes nothing and has no sinks.
-    """
-
-    def __init__(
-        self, config: Config, out: str | os.PathLike[str] | None, resume: bool, *, writer: bool = True
-    ) -> None:
+    def __init__(self, config: Config, out: str | os.PathLike[str] | None, resume: bool) -> None:
         if resume and out is None:
             raise OptapError("There is no run to resume without a run folder: give out= (-o).")
         # Absolute, since a script may change its directory.
@@ -90,14 +84,11 @@ class Recorder:
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
         self._run: _Outlet | None = None
         self._sinks: list[_Outlet] = []
-        if writer:
-            try:
-                self._start(config, resume)
-            except BaseException:
-                self.close()
-                raise
-        elif resume and self.folder is not None:
-            self.first_step = survey(self.folder)[0]
+        try:
+            self._start(config, resume)
+        except BaseException:
+            self.close()
+            raise
 
     def _start(self, config: Config, resume: bool) -> None:
         resume = self.folder is not None and holds_run(self.folder, resume=resume)

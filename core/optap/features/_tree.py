@@ -185,6 +185,12 @@ class Tree:
             total.compact()
         finally:  # whatever a plugin's merge() did, the other ranks count on this round
             self._pass_on(total)
+        if len(steps := sorted({parcel.step for parcel in parcels if parcel.is_due})) > 1:
+            self._tell(
+                "steps",
+                f"Some ranks are at step {steps[0]} and others at step {steps[-1]}, so each record covers "
+                "only some of them. Call tap.load_state_dict on every rank, or on none.",
+            )
 
     def _pass_on(self, parcel: Parcel) -> None:
         if self._team.index == 0:

@@ -50,7 +50,7 @@ def _own_class(module: nn.Module) -> type:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside DDP, DataParallel, FSDP, a checkpoint wrapper or ``torch.compile``."""
-    while type(module).__module__.startswith(_WRAPPERS) and len(inner := list(module.children())) == 1:
+    while _own_class(module).__module__.startswith(_WRAPPERS) and len(inner := list(module.children())) == 1:
         module = inner[0]
     return module
 
