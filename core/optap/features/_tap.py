@@ -112,7 +112,8 @@ class Tap:
         for name, tapped in self._models.items():
             if tapped.tracer.model is model:
                 del self._models[name]
-                _run_all([*tapped.end_step(self._step), partial(self._close, tapped)])
+                keep = partial(self._keep_states, tapped)
+                _run_all([*tapped.end_step(self._step), keep, partial(self._close, tapped)])
                 return
         raise OptapError(f"This tap does not have this {type(model).__name__}.")
 
@@ -284,7 +285,7 @@ class Tap:
         """The step and the features' state, to save beside the model's."""
         features = dict(self._states)
         for tapped in self._models.values():
-            features |= {key: dict(feature.state_dict()) for key, feature in tapped.stateful().items()}
+            features |= tapped.states()
         return {"version": 1, "step": self._step, "features": features}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -300,6 +301,10 @@ class Tap:
         for tapped in self._models.values():
             self._load_states(tapped)
         self._start_step(state["step"])
+
+    def _keep_states(self, tapped: Tapped) -> None:
+        """For a model that comes back under its name."""
+        self._states |= tapped.states()
 
     def _load_states(self, tapped: Tapped) -> None:
         for key, feature in tapped.stateful().items():

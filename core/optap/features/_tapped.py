@@ -49,6 +49,9 @@ class Tapped:
             if hasattr(entry.feature, "state_dict")
         }
 
+    def states(self) -> dict[str, Any]:
+        return {key: dict(feature.state_dict()) for key, feature in self.stateful().items()}
+
     def open(self, folder: Path | None, step: int) -> None:
         self.tracer.start_step(step)
         for entry in self.entries:
@@ -62,6 +65,7 @@ class Tapped:
         self._planner.start_step(step)
         for entry, tap in self._whole.items():
             tap._set_due(entry.entry.schedule.due(step))
+        self.tracer.catch_up()
 
     def end_step(self, step: int) -> Iterator[Callable[[], object]]:
         """Close the step's books, and give the features' own ``end_step`` calls."""

@@ -112,7 +112,7 @@ def _begin(tracer: "Tracer", head: Scope, stack: contextlib.ExitStack) -> Forwar
         if in_backward and _torch.in_known_recomputation():
             return None  # its first run was not tapped, or it would have a Replay
         forward = tracer.begin()
-        stack.callback(tracer.release, forward.plan)
+        stack.callback(lambda: tracer.release(forward.plan))  # a new step may give it another plan
         if in_backward:
             tracer.notify(
                 "backward",

@@ -16,7 +16,7 @@ from optap.tracing._index import ModuleIndex
 from optap.tracing._plan import Hook, Plan
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector
-from optap.tracing._state import Bystander, Forward
+from optap.tracing._state import Bystander, Forward, state
 
 _serials = itertools.count()
 
@@ -157,6 +157,17 @@ class Tracer:
             self.replan()
         if self.on_change is not None:
             self.on_change(self)
+
+    def catch_up(self) -> None:
+        """A step that begins in a model's pre-hook holds for that very call."""
+        for scope in state.scope:
+            forward = scope.forward
+            if forward.tracer is self and not (forward.visits or forward.recomputing or self.is_outside):
+                with _wrappers.lock:
+                    old, forward.plan = forward.plan, self._current_plan()
+                    forward.step, forward.number, self.forwards = self.step, 0, 1
+                    self.hold(forward.plan)
+                    self.release(old)
 
     def notify(self, topic: object, message: str) -> None:
         """Warn, once for each topic."""
