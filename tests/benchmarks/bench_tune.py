@@ -46,7 +46,7 @@ def main():
     contestants = {
         "forward": torch.no_grad()(lambda: model(**batch)),
         "forward again": torch.no_grad()(lambda: model(**batch)),
-        # Without a budget, this is the ranking with its reference run and two runs that round everything.
+        # Without a budget, this is the ranking with its reference run and one run that rounds everything.
         "rank": lambda: tune(model, batch, format="int8", progress=False),
         "tune": lambda: plans.append(
             tune(model, batch, format="int8", max_kl=0.1, holdout=held, progress=False)

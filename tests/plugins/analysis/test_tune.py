@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 import optap
 from optap.features import RunFolder
 from optap_plugins.analysis import tune
-from tapping import Lambda, assert_nothing_left, assert_same
+from tapping import Lambda, addresses, assert_nothing_left, assert_same
 from tune_oracle import Planted, bits_of, figure, inputs, kl, path_of, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error::optap.OptapWarning")
@@ -269,6 +270,41 @@ def test_a_seed_fixes_the_plan():
     torch.manual_seed(5)
     assert tune(model, loader, format="int8", max_kl=2e-4) == first
     assert tune(model, loader, format="int8", max_kl=2e-4, seed=1).ranking != first.ranking
+
+
+def test_state_that_tune_cannot_rewind_is_told():
+    generator = torch.Generator().manual_seed(0)
+    model = Lambda(lambda m, x: m.inner(x + torch.randn(x.shape, generator=generator)), inner=Planted())
+    with pytest.warns(optap.OptapWarning, match="with nothing rounded differ"):
+        tune(model, inputs(1), format="int8")
+
+
+def test_an_object_in_a_batch_that_the_model_fills_is_new_for_each_run():
+    def forward(m, x, cache):
+        cache.seen.append(x)
+        return m.inner(sum(cache.seen))
+
+    cache = types.SimpleNamespace(seen=[])
+    plan = tune(Lambda(forward, inner=Planted()), [(*inputs(1), cache)], format="int8", max_kl=2e-4)
+    assert plan.met and len(plan.keep) == 2 and cache.seen == []
+
+
+def test_one_tensor_in_several_arguments_stays_one_so_that_addresses_are_the_users():
+    model, (x,) = nn.MultiheadAttention(16, 2), inputs(1)
+    with pytest.warns(optap.OptapWarning, match="fused fast path"):
+        plan = tune(model, [(x, x, x)], format="int8")
+    assert sorted(dict(plan.ranking)) == sorted(addresses(model, x, x, x, selector="*/*linear"))
+
+
+@pytest.mark.parametrize("name", ["labels", "decoder_input_ids"])
+def test_a_decoders_padding_is_found_without_a_mask(name):
+    model, (x,) = Lambda(lambda m, x, **_: m.inner(x), inner=Planted()), inputs(1)
+    model.config = types.SimpleNamespace(is_encoder_decoder=True, pad_token_id=0)
+    real = torch.arange(12) < torch.tensor([[12], [1], [4], [7]])
+    ids = torch.where(real, 5, -100) if name == "labels" else (real & (torch.arange(12) > 0)).long()
+    plan = tune(model, {"x": x, name: ids}, format="int8")
+    expected = figure(model, [x], bits_of(plan), relative_error, lambda model, x: model(x)[real])
+    assert plan.value == pytest.approx(expected, rel=1e-3)
 
 
 def test_batches_come_in_every_form():

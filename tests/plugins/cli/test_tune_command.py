@@ -87,8 +87,8 @@ def test_a_missed_budget_is_a_finding(optap_in, tmp_path):
 
 
 def test_the_flags_reach_the_plan(optap_in):
-    flags = "--metric tuned_net.py:largest_change --max-metric 1 --measure --tensor weight --exclude 4 --holdout 0"
-    plan = json.loads(optap_in(*TUNE, *flags.split(), "--json").stdout)
+    flags = "--metric tuned_net.py:largest_change --max-metric 1 --measure --tensor weight --exclude 4"
+    plan = json.loads(optap_in(*TUNE, *flags.split(), "--holdout", "0", "--json").stdout)
     assert (plan["metric"], plan["score_metric"], plan["holdout"]) == (
         "largest_change",
         "largest_change",
@@ -133,7 +133,7 @@ def test_progress_goes_to_a_terminal_and_not_into_the_json(optap_in):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
-        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
             while piece := terminal.read(4096):
                 shown += piece
         assert json.loads(process.stdout.read())["met"]

@@ -84,8 +84,10 @@ class Estimator:
                 self._shape = reference.shape
                 try:
                     output = runner.call(reference.batch)
-                    rows = distance and distance.reader.rows(output, reference)
+                    rows = None if distance is None else distance.reader.rows(output, reference)
                     runner.advance()
+                    if number == 0 and rows is not None and reference.rows is not None:
+                        self._trials.repeats = torch.equal(rows.detach().cpu(), reference.rows)
                     if distance is not None and rows is not None and rows.requires_grad and self._anchors:
                         generator = torch.Generator(rows.device).manual_seed((seed + 1 + number) % 2**63)
                         for _ in range(draws):

@@ -15,7 +15,7 @@ from optap_plugins.analysis.tuning.arguments import check_count, goal_of, list_b
 from optap_plugins.analysis.tuning.choosing import Chooser, count_kept
 from optap_plugins.analysis.tuning.formats import Target, candidates
 from optap_plugins.analysis.tuning.guard import borrow
-from optap_plugins.analysis.tuning.metrics import Reader, Reference, distance_for
+from optap_plugins.analysis.tuning.metrics import Reader, Reference, distance_for, notify
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.plan import RankedOperator, TunePlan, check_folder
 from optap_plugins.analysis.tuning.ranking import default_draws, score_operators
@@ -135,11 +135,12 @@ def tune(
             return harm
 
         bars.stage("Searching", None)
+        noise = 0.0 if distance is None else trials.noise(distance, references[0])
         budget = math.inf if goal.budget is None else goal.budget
         search = Search(measure, judge.figure, budget, predicts=goal.own is None, prune_runs=prune_runs)
         chooser = Chooser(scored, trials.operators, formats, search)
-        untuned = search.figure(chooser.untuned)
         choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)
+        untuned = None if choice == chooser.untuned else search.figure(chooser.untuned)
         config = target.config_for(choice, formats, {a: op.visits for a, op in trials.operators.items()})
         tap.close()
 
@@ -147,6 +148,13 @@ def tune(
         value = runner.figure_under(config, judge, references)
         held_value = runner.figure_under(config, judge, held) if held else None
 
+    # Kernels that sum in a free order leave a trace, which matters only near the figures.
+    if distance is not None and noise > (value / 10 if judge is distance else distance.figure(1e-6)):
+        notify(
+            f"Two runs of the first batch with nothing rounded differ by a {distance.name} of {noise:.3g}, "
+            "and tune's figures include that. The model keeps state outside its buffers, draws from a "
+            "generator of its own, or has kernels that are not deterministic."
+        )
     plan = TunePlan(
         operators=_ranked(chooser, choice, scorer),
         config=config,
@@ -158,7 +166,7 @@ def tune(
         max_keep=max_keep,
         met=None if goal.budget is None else value <= goal.budget and count_kept(choice) < len(choice),
         value=value,
-        untuned=value if choice == chooser.untuned else untuned,
+        untuned=value if untuned is None else untuned,
         holdout=held_value,
         bits=chooser.bits(choice),
         runs=trials.count + 1,

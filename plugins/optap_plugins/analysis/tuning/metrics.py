@@ -100,8 +100,10 @@ def _wide(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    signs = torch.empty(like.shape, device=like.device, dtype=torch.float32)
-    return signs.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+    # Four signs from each random number: bernoulli_ takes ten times as long.
+    size, bound = (like.numel() + 3) // 4, 2**31
+    words = torch.randint(-bound, bound, (size,), generator=generator, dtype=torch.int32, device=like.device)
+    return words.view(torch.int8)[: like.numel()].bitwise_or_(1).sign_().float().view(like.shape)
 
 
 @attrs.frozen

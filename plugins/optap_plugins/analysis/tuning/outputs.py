@@ -14,6 +14,8 @@ from optap_plugins.examples import Example, split_example
 OutputChoice: TypeAlias = str | int | Callable[[Any], torch.Tensor] | None
 MaskChoice: TypeAlias = Callable[[Any], torch.Tensor | None] | None
 
+_NO_LABEL = -100  # the ignore_index of cross_entropy
+
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """The floating-point tensors in `value`, with names such as ``logits`` or ``1.boxes``."""
@@ -59,7 +61,8 @@ def real_positions(model: nn.Module, batch: Example) -> torch.Tensor | None:
     given = {name: value for name, value in _arguments(model, batch).items() if value is not None}
     # With a decoder, the output's positions are the decoder's, whatever the encoder's mask says.
     decodes = "tgt" in given or any(name.startswith("decoder_") for name in given)
-    if decodes or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    config = getattr(model, "config", None)
+    if decodes := decodes or getattr(config, "is_encoder_decoder", False):
         real, padded = ["decoder_attention_mask"], ["tgt_key_padding_mask"]
     else:
         real, padded = ["attention_mask"], ["src_key_padding_mask", "key_padding_mask"]
@@ -67,4 +70,16 @@ def real_positions(model: nn.Module, batch: Example) -> torch.Tensor | None:
         mask = given.get(name)
         if isinstance(mask, torch.Tensor) and mask.dim() == 2:
             return mask != 0 if name in real else mask == 0
+    return _decoder_positions(given, getattr(config, "pad_token_id", None)) if decodes else None
+
+
+def _decoder_positions(given: Mapping[str, Any], pad: object) -> torch.Tensor | None:
+    """A causal decoder needs no mask for padding at the end, so it often gets none."""
+    labels, ids = given.get("labels"), given.get("decoder_input_ids")
+    if isinstance(labels, torch.Tensor) and labels.dim() == 2:
+        return (labels != _NO_LABEL) & (labels != pad if isinstance(pad, int) else True)
+    if isinstance(ids, torch.Tensor) and ids.dim() == 2 and isinstance(pad, int):
+        real = ids != pad
+        real[:, :1] = True  # T5 starts with its padding token
+        return real
     return None

@@ -46,7 +46,7 @@ def score_operators(
         estimator = Estimator(trials, formats)
         try:
             estimator.run(references, metric, draws, seed)
-        except optap.OptapError:
+        except (optap.OptapError, optap.OptapWarning):
             raise
         except Exception as error:  # the same forward has just worked without autograd
             estimator = None

@@ -1,6 +1,7 @@
 """Real runs of the model over batches, with a format at each operator."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import optap
-from optap.tracing import Call, Run, Selector, map_tensors
+from optap.tracing import Call, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
 from optap_plugins.analysis.tuning.guard import Borrowed
 from optap_plugins.analysis.tuning.metrics import Distance, OwnMetric, Reader, Reference
@@ -30,8 +31,14 @@ class Runner:
     """Called after each batch."""
 
     def call(self, batch: Example) -> Any:
-        # On copies: a model may write to its input, and autograd cannot save an inference tensor.
-        args, kwargs = map_tensors(split_example(batch), lambda tensor: tensor.detach().clone())
+        """On a copy: a model may write to its input or fill a cache, and every run must start alike."""
+        arguments = split_example(batch)
+        # One copy for each tensor, since attention runs other operators if its query is not its key.
+        copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(arguments)}
+        try:
+            args, kwargs = copy.deepcopy(arguments, {id(m): m for m in self.model.modules()} | copies)
+        except Exception:  # whatever an object raises that cannot be copied
+            args, kwargs = map_tensors(arguments, lambda tensor: copies[id(tensor)])
         return self.model(*args, **kwargs)
 
     def harm(self, metric: Metric, references: Sequence[Reference]) -> float:
@@ -58,6 +65,8 @@ class Trials:
         self.switch = switch
         self.operators: dict[str, Operator] = {}
         self.count = 0
+        self.repeats = False
+        """Whether a second unrounded run is known to give the reference again."""
         self._tap = tap
         self._start = tap.state_dict()
         self._selector = selector
@@ -114,10 +123,17 @@ class Trials:
         self.switch.found = None
         return references
 
+    def noise(self, distance: Distance, first: Reference) -> float:
+        """How far a second unrounded run is from the reference."""
+        if self.repeats or not distance.weight(first):
+            return 0.0
+        self._set({}, None)
+        return distance.figure(self.runner.harm(distance, [first]))
+
     def _first_call(self, batch: Example, which: str) -> Any:
         try:
             return self.runner.call(batch)
-        except optap.OptapError:
+        except (optap.OptapError, optap.OptapWarning):
             raise
         except Exception as error:
             raise optap.OptapError(

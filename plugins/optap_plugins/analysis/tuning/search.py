@@ -152,7 +152,7 @@ class Search:
         return moves
 
     def _is_luck(self, ladder: Ladder, moves: list[Move], fewer: list[Move]) -> bool:
-        """Whether `fewer` passes only because its new errors cancel others. On other batches they will not."""
+        """Whether `fewer` passes only because its new errors cancel others, which is chance."""
         if not self.predicts:
             return False
         now = self._harm(ladder.choice(moves))
