@@ -96,7 +96,7 @@ def _launchers_store(rank: int, size: int) -> Any:
     """The store that ``init_process_group`` is going to use. Without torchrun, rank 0 hosts it."""
     host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
     try:
-        return dist.TCPStore(
+        return dist.TCPStore(  # type: ignore[attr-defined]
             host,
             int(port),
             size,

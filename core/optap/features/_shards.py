@@ -84,8 +84,8 @@ def shard_of(tensor: Any) -> Shard | None:
         axis = placement.dim
         if hasattr(placement, "split_factor"):
             interleaved.add(axis)
-        parts[axis] = [piece for part in parts[axis] for piece in _chunks(*part, count)]
-        mine[axis] = _chunks(*mine[axis], count)[place]
+        parts[axis] = [piece for part in parts[axis] for piece in _chunks(part, count)]
+        mine[axis] = _chunks(mine[axis], count)[place]
     if not divided:
         return None
     # For strips, assume the worst: a cut after the first element.
@@ -97,8 +97,9 @@ def shard_of(tensor: Any) -> Shard | None:
     return Shard(shape=shape, offset=offset, partial=partial, cuts=cuts)
 
 
-def _chunks(start: int, stop: int, count: int) -> list[tuple[int, int]]:
+def _chunks(part: tuple[int, int], count: int) -> list[tuple[int, int]]:
     """As DTensor divides an axis: like ``torch.chunk``, with empty parts at the end."""
+    start, stop = part
     size = -(-(stop - start) // count)
     return list(itertools.pairwise(min(start + at * size, stop) for at in range(count + 1)))
 

@@ -118,7 +118,7 @@ def round_distributed(format: SiteFormat, site: "Site", tensor: Any, *, reduces:
         rounded = _round_with_shared_scales(format, site, tensor, reach, axes)
     else:
         rounded = format.round_trip(site, local)
-    result: torch.Tensor = _Replace.apply(tensor, rounded)
+    result: torch.Tensor = _Replace.apply(tensor, rounded)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -172,5 +172,5 @@ class _Replace(torch.autograd.Function):
         )
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
