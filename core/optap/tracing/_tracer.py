@@ -159,10 +159,10 @@ class Tracer:
             self.on_change(self)
 
     def catch_up(self) -> None:
-        """A step that begins in a model's pre-hook holds for that very call."""
+        """A step that begins during a forward, as in a pre-hook, holds for the rest of that call."""
         for scope in state.scope:
             forward = scope.forward
-            if forward.tracer is self and not (forward.visits or forward.recomputing or self.is_outside):
+            if forward.tracer is self and not (forward.recomputing or self.is_outside):
                 with _wrappers.lock:
                     old, forward.plan = forward.plan, self._current_plan()
                     forward.step, forward.number, self.forwards = self.step, 0, 1
