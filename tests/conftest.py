@@ -29,3 +29,21 @@ def register(optap_register):  # noqa: F811
     """`optap_register` by the hook's own word, as in ``register("features", name=factory)``."""
     kinds = {hook.removeprefix("optap_register_"): kind for kind, hook in HOOKS.items()}
     return lambda word, /, **factories: optap_register(kinds[word], **factories)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Exported graphs are shared by the tests of one run, and stay out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPTAP_CACHE_DIR", str(tmp_path_factory.mktemp("graphs")))
+        yield
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """A list that grows by one each time that torch exports a module."""
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(
+        torch.export, "export", lambda *args, **kwargs: calls.append(1) or export(*args, **kwargs)
+    )
+    return calls

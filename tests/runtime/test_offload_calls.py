@@ -87,7 +87,7 @@ def test_an_input_is_copied_only_for_a_backend_that_needs_it():
     spy, x = Spy(), torch.randn(4, 4)
     fast = optap.offload(mlp(), x, backend=spy)
     fast(x[1:]), fast(x.T)
-    assert [inputs[0].pointer for inputs, _ in spy.runs][0] == x[1:].data_ptr()
+    assert spy.runs[0][0][0].pointer == x[1:].data_ptr()
     assert spy.runs[1][0][0].is_contiguous
     seen = []
     optap.offload(Computing(lambda self, x: seen.append(x) or x), x, backend="eager")(x.T)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import optap
-from offloading import BACKENDS, Computing, Spy, mlp, same
+from offloading import BACKENDS, Computing, Spy, mlp, needs_onnx, same
 from optap.runtime import BackendError, OffloadTimeoutError
 
 PATIENCE = 60  # only a test that fails waits this long
@@ -123,3 +123,26 @@ def test_ten_thousand_calls_from_four_threads_are_right_and_leave_nothing_behind
         before = count_tensors()
         assert all(pool.map(work, range(4), [2500] * 4))
     assert count_tensors() <= before
+
+
+@needs_onnx
+def test_calls_go_on_while_another_thread_exports(exports):
+    model, x, done = mlp().requires_grad_(False), torch.randn(3, 4), threading.Event()
+    expected = model(x)
+    running = [optap.offload(model, x, backend=backend) for backend in ("onnxruntime", "eager")]
+
+    def call(fast):
+        while not done.wait(0.002):
+            same(fast(x), expected)
+
+    other = Computing(lambda self, x: self.fc(x).tanh() * 0.75)
+    with ThreadPoolExecutor(2) as pool:
+        callers = [pool.submit(call, fast) for fast in running]
+        try:
+            new = optap.offload(other, x)
+        finally:
+            done.set()
+        assert [caller.result() for caller in callers] == [None, None]
+    assert exports
+    same(new(x), other(x))
+    assert list(new.inspect(x).values) == [("fc/linear/0", 0), ("/tanh/0", 0), ("/mul/0", 0)]

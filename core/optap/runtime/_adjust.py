@@ -11,7 +11,7 @@ from optap.runtime._layout import Axis
 
 @attrs.frozen
 class Rows:
-    """Where an output keeps the rows of the batch: along `axis`, in `groups` runs, as ``cat([x, x])`` has 2."""
+    """Where an output keeps the batch's rows: along `axis`, in `groups` runs (``cat([x, x])`` has 2)."""
 
     axis: int
     groups: int = 1

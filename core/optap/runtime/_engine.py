@@ -10,13 +10,13 @@ import torch
 from optap._errors import OptapError
 from optap._log import warn
 from optap.runtime._compilation import Compilation, Weights
-from optap.runtime._elements import ElementType
 from optap.runtime._function import Arguments, Function, Parts, Signature
-from optap.runtime._layout import check_names
+from optap.runtime._layout import check_names, shapes_of, size_on
+from optap.runtime._offsets import build_unsigned
 from optap.runtime._options import Options
 from optap.runtime._plan import Plan, require_fills, require_padding
 from optap.runtime._step import find_hints
-from optap.runtime._values import TENSOR, Container, Leaf, Spec, build, leaves, part_names
+from optap.runtime._values import TENSOR, build, leaves, part_names
 from optap.runtime._weights import Watch, check_weights
 
 _MAX_PLANS = 4096
@@ -57,26 +57,13 @@ class Engine:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self._catch_up()
             compilation, order = self._compilation(arguments, len(args), parts)
-            parts, layout = [parts[index] for index in order], compilation.layout
             find_hints(compilation, strict=True)
-            if layout.batch and self.options.max_batch is None:
-                if not self.options.strategy.needs_dynamic_shapes:
-                    size = parts[layout.batch[0][0]].shape[layout.batch[0][1]]
-                    bound = getattr(self.options.strategy, "max_batch", None) or max(size, 1)
-                    self.options = compilation.options = attrs.evolve(self.options, max_batch=bound)
-            bound = self.options.max_batch
-            sizes = {1, 3, bound - 1} if bound else {1, 3}
-            if any(
-                rows != size for n in sizes if 0 < n <= (bound or n) for rows, size in self.options.runs(n)
-            ):
-                if self.options.batch_axes is not None:
-                    require_padding(compilation)
-            if self.options.max_seq and not layout.seq:
-                warn(
-                    f"max_seq has no effect: no input of {compilation.name} has a sequence axis. See seq_axes."
-                )
-            elif self.options.max_seq and self.options.run_length(1) != 1:
-                require_fills(compilation)
+            batch, strategy = compilation.layout.batch, self.options.strategy
+            if batch and self.options.max_batch is None and not strategy.needs_dynamic_shapes:
+                size = size_on(shapes_of([parts[index] for index in order]), batch)
+                bound = getattr(strategy, "max_batch", None) or max(size, 1)
+                self.options = compilation.options = attrs.evolve(self.options, max_batch=bound)
+            _check_strategy(compilation)
         return self.prepare(*self.signature.flatten(args, kwargs), len(args))[0]
 
     def prepare(
@@ -151,8 +138,8 @@ class Engine:
         for index, part in enumerate(parts):
             if part.requires_grad:
                 raise OptapError(
-                    f"The input {plan.compilation.input_names[index]!r} requires gradients, which the offloaded "
-                    f"{plan.compilation.name} cannot give. Call it under torch.no_grad(), or detach the input."
+                    f"The input {plan.compilation.input_names[index]!r} requires gradients, which the "
+                    f"offloaded {plan.compilation.name} cannot give. Call it under torch.no_grad()."
                 )
         for weight in self._watch.parameters if self._watch else self.module.parameters():
             if weight.requires_grad:
@@ -162,43 +149,21 @@ class Engine:
     def finish(self, plan: Plan, outputs: Parts, weight: torch.Tensor | None) -> Any:
         compilation = plan.compilation
         if weight is not None and outputs:
-            outputs = _NoBackward.apply(compilation.name, weight, outputs)
+            outputs = _NoBackward.apply(compilation.name, weight, outputs)  # type: ignore[no-untyped-call]
         if compilation.result is TENSOR:
             return outputs[0]
         if self.options.adjust_offset:
-            return build(_unsigned(compilation.result), iter(_shifted(compilation.outputs, outputs)))
+            return build_unsigned(compilation.result, compilation.outputs, outputs)
         return build(compilation.result, iter(outputs))
 
 
-def _is_signed(leaf: Leaf) -> bool:
-    return leaf.dtype is ElementType.INT8 and bool(leaf.fields)
-
-
-def _unsigned(spec: Spec) -> Spec:
-    if isinstance(spec, Container):
-        items, attributes = (
-            tuple((key, _unsigned(it)) for key, it in x) for x in (spec.items, spec.attributes)
-        )
-        return attrs.evolve(spec, items=items, attributes=attributes)
-    if isinstance(spec, Leaf) and _is_signed(spec):
-        return attrs.evolve(
-            spec,
-            dtype=ElementType.UINT8,
-            fields=tuple(dict.fromkeys(("scales", "zero_points", *spec.fields))),
-        )
-    return spec
-
-
-def _shifted(named: Sequence[tuple[str, Leaf]], outputs: Parts) -> list[torch.Tensor]:
-    """Raise int8 elements and their zero points by 128, which leaves the real values as they are."""
-    found, rest = [], iter(outputs)
-    for _, leaf in named:
-        data, fields = next(rest), {field: next(rest) for field in leaf.fields}
-        if _is_signed(leaf):
-            scales = fields["scales"]
-            zero_points = fields.get("zero_points", torch.zeros_like(scales, dtype=torch.int64))
-            wide = zero_points.int() if zero_points.dtype is torch.int8 else zero_points
-            data = data.view(torch.uint8) ^ 128
-            fields = {"scales": scales, "zero_points": zero_points, **fields} | {"zero_points": wide + 128}
-        found += [data, *fields.values()]
-    return found
+def _check_strategy(compilation: Compilation) -> None:
+    options = compilation.options
+    bound = options.max_batch or 3
+    runs = [run for batch in {1, 3, bound - 1} if 0 < batch <= bound for run in options.runs(batch)]
+    if options.batch_axes is not None and any(rows != size for rows, size in runs):
+        require_padding(compilation)
+    if options.max_seq and not compilation.layout.seq:
+        warn(f"max_seq has no effect: no input of {compilation.name} has a sequence axis. See seq_axes.")
+    elif options.max_seq and options.run_length(1) != 1:
+        require_fills(compilation)

@@ -46,8 +46,9 @@ def export(
             shapes = (axes,) if parts else None
             program = torch.export.export(flat, tuple(parts), dynamic_shapes=shapes, strict=False)
     except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or repr(error)
         raise OptapError(
-            f"torch.export cannot export {name}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}\n"
+            f"torch.export cannot export {name}: {reason}\n"
             "Offload a submodule that avoids this, or use a backend that needs no export."
         ) from error
     if part_names(result_leaves(results[-1])) != part_names(result_leaves(result)):

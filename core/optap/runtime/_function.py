@@ -36,7 +36,7 @@ class Signature:
         self._rank = {name: index for index, name in enumerate(self.parameters)}
         self._flatten = Flattener(results=False)
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, list[torch.Tensor]]:
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, Parts]:
         parts: list[torch.Tensor] = []
         names, flatten = self._positional, self._flatten
         if len(args) > len(names):

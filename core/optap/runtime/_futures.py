@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.2
 
 
 class Run(Future[Any]):
-    """A future that can be cancelled while it runs. The worker keeps the buffers until the backend is done."""
+    """A future that can be cancelled while it runs. The worker keeps the buffers until the backend ends."""
 
     def __init__(self) -> None:
         super().__init__()

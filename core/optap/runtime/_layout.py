@@ -144,7 +144,7 @@ class _Finder:
             first = [axis for axis in (*stated, *guessed) if _covers(str(name), self.names[axis[0]])]
             if not first:
                 raise ConfigError(
-                    f"batch_from is {source!r}, which is no input with a batch axis.{suggest(str(source), names)}"
+                    f"batch_from={source!r} is no input with a batch axis.{suggest(str(source), names)}"
                 )
             stated = list(dict.fromkeys([first[0], *stated]))
         if len({self.size(axis) for axis in stated}) > 1:

@@ -102,7 +102,7 @@ def offload(
 
 
 def _find(model: torch.nn.Module, path: str) -> torch.nn.Module:
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules: dict[str, torch.nn.Module] = dict(model.named_modules(remove_duplicate=False))
     if path not in modules:
         raise ConfigError(
             f"{type(model).__name__} has no submodule {path!r}.{suggest(path, filter(None, modules))}"

@@ -165,7 +165,7 @@ class Offloaded(torch.nn.Module):
         return {"traceEvents": events, "displayTimeUnit": "ms"}
 
     def refresh(self) -> None:
-        """Compile again at the next call. Needed after changes that leave no trace, such as through ``.data``."""
+        """Compile again at the next call: for changes that leave no trace, as those through ``.data``."""
         self._engine.invalidate()
 
     def restore(self) -> torch.nn.Module:
@@ -198,11 +198,11 @@ class Offloaded(torch.nn.Module):
         # What is compiled stays behind. A copy finds it again, in this process or in the cache.
         parent = self._parent() if self._parent else None
         engine = self.original, self._engine.options
-        return super().__getstate__() | {"_engine": engine, "_workers": None, "_parent": parent}
+        return vars(self) | {"_engine": engine, "_workers": None, "_parent": parent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parent = None if state["_parent"] is None else weakref.ref(state["_parent"])
-        super().__setstate__(
+        vars(self).update(
             state | {"_engine": Engine(*state["_engine"]), "_workers": Workers(), "_parent": parent}
         )
 

@@ -107,7 +107,7 @@ def probe_batch(
             runs = [function.probe(batch) for batch in (*inputs, cut(second, layout.batch, 0, 1))]
         except Exception as error:
             failure = f"the module fails on a batch of 1, 2, 3 or 5 rows ({error})"
-            # One row alone is an error for BatchNorm in training, whose real trouble the probe can still name.
+            # BatchNorm in training rejects a single row, but the probe can still name its real trouble.
             try:
                 runs = [function.probe(batch) for batch in inputs]
             except Exception:

@@ -130,7 +130,7 @@ class Step:
         if got != expected or self.shapes not in (None, shapes_of(found)):
             raise BackendError(
                 f"{compilation.options.backend_name} returned {got} of shapes {shapes_of(found)} for "
-                f"{compilation.name}, in place of {expected}{f' of shapes {self.shapes}' if self.shapes else ''}."
+                f"{compilation.name}, in place of {expected} of shapes {self.shapes or 'unknown'}."
             )
         self._check_bounds(shapes_of(found))
         return [it.to(device) for it, (_, device) in zip(found, compilation.output_kinds, strict=True)]

@@ -80,7 +80,7 @@ class Container:
 
     kind: type
     items: tuple[tuple[Hashable, "Spec"], ...]
-    attributes: tuple[tuple[str, "Spec"], ...] = ()
+    attributes: tuple[tuple[Any, "Spec"], ...] = ()
     mirrors: tuple[str, ...] = ()
 
     def build(self, parts: Iterator[torch.Tensor]) -> Any:

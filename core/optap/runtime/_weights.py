@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optap._errors import ConfigError, OptapError, suggest
-from optap._torch import module_tables, write_count
+from optap._torch import forward_hook_tables, hooks_ever_registered, module_tables, write_count
 from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor
 from optap.runtime._elements import ElementType
@@ -86,7 +86,7 @@ def attribute_names(module: torch.nn.Module) -> list[str]:
 
 
 class Watch:
-    """A snapshot that is checked on every call, so all of its loops run in C.
+    """A snapshot that is checked on every call, so its loops run in C and touch little memory.
 
     `volatile` are the (module path, name) of attributes and buffers that the forward itself changes.
     `constants` are other tensors that a compilation has copied.
@@ -97,14 +97,18 @@ class Watch:
     ) -> None:
         _watch_optimizers()
         modules = dict(module.named_modules())
-        self._tables = [table for child in modules.values() for table in module_tables(child)]
-        self._copies = [table.copy() for table in self._tables]
-        self._namespaces = [vars(child) for child in modules.values()]
-        self._getters = [
-            operator.itemgetter("training", *(n for n in attribute_names(child) if (path, n) not in volatile))
-            for path, child in modules.items()
-        ]
-        self._settings = self._read_settings()
+        tables = [table for child in modules.values() for table in module_tables(child)]
+        self._filled = [table for table in tables if table]
+        self._lengths = list(map(len, self._filled))
+        self._hookless = [it for child in modules.values() for it in forward_hook_tables(child) if not it]
+        self._hooks = hooks_ever_registered()
+        places = []
+        for path, child in modules.items():
+            own = [(table, key) for table in module_tables(child) for key in table]
+            own += [(vars(child), name) for name in attribute_names(child)]
+            places += [(table, key) for table, key in own if (path, key) not in volatile]
+        self._dicts, self._keys = zip(*places, strict=True)
+        self._values = list(map(dict.get, self._dicts, self._keys))
         weights = [it for name, it in named_weights(module) if name.rpartition(".")[::2] not in volatile]
         tensors = list({id(it): it for it in (*weights, *constants)}.values())
         self._counted = [it for it in tensors if not it.is_inference()]
@@ -119,15 +123,15 @@ class Watch:
         self.stepped = False
         _watches.add(self)
 
-    def _read_settings(self) -> list[Any]:
-        return list(map(operator.call, self._getters, self._namespaces))
-
     def _same_structure(self) -> bool:
-        try:
-            # Identical objects compare equal without being asked; a tensor that is asked makes this raise.
-            return self._tables == self._copies and self._read_settings() == self._settings
-        except (KeyError, RuntimeError, TypeError, ValueError):
-            return False
+        if (hooks := hooks_ever_registered()) != self._hooks:
+            if any(self._hookless):
+                return False
+            self._hooks = hooks
+        return list(map(len, self._filled)) == self._lengths and (
+            all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._values))
+            or all(map(_is_same_setting, map(dict.get, self._dicts, self._keys), self._values))
+        )
 
     def is_current(self) -> bool:
         return (
@@ -146,6 +150,10 @@ class Watch:
             and all(_mark(tensor) == mark for tensor, mark in self._constants)
             and not (self.stepped and any(tensor.requires_grad for tensor, _ in self._constants))
         )
+
+
+def _is_same_setting(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) and isinstance(new, PLAIN) and new == old)
 
 
 def _mark(tensor: torch.Tensor) -> tuple[int, int]:

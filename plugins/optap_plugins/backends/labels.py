@@ -140,7 +140,7 @@ def label_calls(calls: Sequence[ExportedCall], call: ModuleCall) -> dict[int, tu
             it.fits(label.dtype, label.shape) for it in calls[index].results
         )
 
-    labels = {}
+    labels: dict[int, tuple[Label, str | None]] = {}
     for (owner, function, line), indices in exported.items():
         partners = [label for at, label in seen[owner, function] if line in (None, at)]
         forwards, backwards = _pair(indices, partners, fits), _pair(indices[::-1], partners[::-1], fits)

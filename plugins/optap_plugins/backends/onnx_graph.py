@@ -1,14 +1,11 @@
 """What backends that read ONNX have in common: the export, the weights by name, and addresses for nodes."""
 
-import ast
 import contextlib
 import importlib.util
 import json
-import logging
 import os
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -24,9 +21,7 @@ from optap_plugins.backends.labels import (
     ExportedCall,
     Label,
     ModuleCall,
-    exported_calls,
     label_calls,
-    open_composites,
 )
 
 if TYPE_CHECKING:
@@ -34,7 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "bindable", "require"]
 
-_FORMAT = 2  # of a translation; raise it when their content changes
+_FORMAT = 4  # raise it when onnx_export.py changes what it writes
 _ROOT = "module."
 _REAL = {ElementType.COMPLEX64: ElementType.FLOAT32, ElementType.COMPLEX128: ElementType.FLOAT64}
 _AS_THEY_ARE = frozenset(it for it in ElementType if it and it.bits >= 8 and it not in _REAL)
@@ -79,36 +74,9 @@ class OnnxBackend:
 
     def translate(self, program: torch.export.ExportedProgram) -> bytes:
         """An ONNX model whose weights are inputs, so that it stays small whatever their size."""
-        from onnxscript import ir
+        from optap_plugins.backends.onnx_export import translate
 
-        open_composites(program)
-        with _quiet():
-            # Unoptimized: the optimizer folds weights into the graph, and the runtimes do its work anyway.
-            exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
-        assert exported is not None
-        assert exported.exported_program is not None
-        model, graph = exported.model, exported.model.graph
-        signature = exported.exported_program.graph_signature
-        model.metadata_props["optap.inputs"] = str(len(graph.inputs))
-        for name in [*signature.parameters, *signature.buffers]:
-            if (value := graph.initializers.pop(name, None)) is not None:
-                value.const_value = None
-                if value.uses() or value.is_graph_output():
-                    graph.inputs.append(value)
-        # Each output has a buffer of its own, which only a node that computes it fills.
-        for index, value in enumerate(list(graph.outputs)):
-            if value.producer() is None or value in graph.outputs[:index]:
-                copy = ir.Value(name=f"optap_output_{index}", type=value.type, shape=value.shape)
-                graph.append(ir.Node("", "Identity", [value], outputs=[copy], name=f"node_{copy.name}"))
-                graph.outputs[index] = copy
-        for node in graph:
-            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
-            node.metadata_props.clear()
-            node.doc_string = scopes[-1]
-        calls = exported_calls(exported.exported_program)
-        model.metadata_props["optap.calls"] = json.dumps(cattrs.unstructure(calls))
-        content: bytes = ir.serde.serialize_model(model).SerializeToString()
-        return content
+        return translate(program)
 
     def load(self, graph: Graph) -> "OnnxGraph":
         """The translation, with the sizes that `graph` fixes and the user's transform applied."""
@@ -128,20 +96,6 @@ class OnnxBackend:
         if self.transform is not None:
             model = self.transform(model) or model
         return OnnxGraph(model, count, notes["optap.calls"], self.weights)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter tells of its own deprecations, and of optional packages that the model does not use."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.simplefilter("ignore", DeprecationWarning)
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def bindable(descriptors: Sequence[Descriptor]) -> Sequence[Descriptor]:
@@ -220,7 +174,7 @@ class OnnxGraph:
         by_origin = {node: index for index, each in enumerate(calls) for node in each.nodes}
         places: dict[str, dict[str, Any]] = {}
         for node in self.model.graph.node:
-            if (index := by_origin.get(node.doc_string)) is not None:
+            if (index := by_origin.get(node.doc_string or node.output[0])) is not None:
                 place: dict[str, Any] = {"module": calls[index].module}
                 if index in paired:
                     place = {"address": paired[index][0].address, "visit": paired[index][0].visit}

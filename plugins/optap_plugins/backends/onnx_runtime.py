@@ -201,7 +201,7 @@ def _device(memory: str, index: int) -> Any:
 
 
 class _Session:
-    """Binds through the objects under onnxruntime's Python wrappers, which would triple the cost of a call."""
+    """Binds through the objects under onnxruntime's Python wrappers, which cost more than a small run."""
 
     def __init__(self, session: Any, inputs: list[str], outputs: list[str]) -> None:
         self.session, self._inputs, self._outputs = session, inputs, outputs

@@ -1,11 +1,12 @@
 """``optap offload``: run a model on another runtime, and measure its error and speed by batch size."""
 
 import contextlib
+import enum
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,27 @@ def with_rows(example: Example, rows: int, axis: int) -> Any:
     return map_tensors(example, resize)
 
 
+def _results(value: Any) -> list[torch.Tensor]:
+    """The tensors in a result, also those in dataclasses and in objects such as a key-value cache."""
+    if isinstance(value, torch.Tensor):
+        return [value.dequantize() if value.is_quantized else value]
+    if isinstance(value, Mapping | tuple | list):
+        items: Any = value.values() if isinstance(value, Mapping) else value
+    elif callable(value) or isinstance(value, enum.Enum):
+        items = ()
+    elif attrs.has(type(value)):
+        items = attrs.astuple(value, recurse=False)
+    else:
+        items = [
+            getattr(value, name)
+            for name in getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
+        ]
+    return [tensor for item in items for tensor in _results(item)]
+
+
 def relative_error(got: Any, expected: Any) -> float:
     """The worst difference in any output, relative to that output's largest finite value."""
-    pairs = list(zip(tensors_in(got), tensors_in(expected), strict=True))
+    pairs = list(zip(_results(got), _results(expected), strict=True))
     if not pairs:
         raise optap.OptapError("The model returns no tensor to check.")
     worst = 0.0

@@ -1,5 +1,7 @@
 """Affine-quantized tensors: optap's own type, and torch's."""
 
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -39,7 +41,7 @@ class AffineTensor:
 
     data: torch.Tensor
     scales: torch.Tensor = attrs.field(converter=_as_tensor)
-    zero_points: torch.Tensor = attrs.field(converter=_as_tensor, default=0)
+    zero_points: torch.Tensor = attrs.field(converter=_as_tensor, factory=lambda: torch.tensor(0))
     axis: int | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -126,9 +128,15 @@ class TorchQuantized:
         integers.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
         return Descriptor.of_tensor(integers, name, quantization=quantization, value_type=self)
 
-    def exporting(self) -> TorchFunctionMode:
+    @contextlib.contextmanager
+    def exporting(self) -> Iterator[None]:
         """torch cannot export its quantized tensors, so an `AffineTensor` stands in for them."""
-        return _StandIns()
+        token = _is_exporting.set(True)
+        try:
+            with _StandIns():
+                yield
+        finally:
+            _is_exporting.reset(token)
 
     def restore_value(self, descriptor: Descriptor) -> "torch.Tensor | AffineTensor":
         scales, zero_points, axis = _parameters(descriptor)
@@ -171,16 +179,8 @@ def _per_tensor(input: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.d
 
 
 class _StandIns(TorchFunctionMode):
-    def __enter__(self) -> Any:
-        self._token = _is_exporting.set(True)
-        return super().__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        _is_exporting.reset(self._token)
-        super().__exit__(*details)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacements = {"quantize_per_tensor": _per_tensor, "quantize_per_channel": _quantize}
+        replacements: dict[str, Any] = {"quantize_per_tensor": _per_tensor, "quantize_per_channel": _quantize}
         return replacements.get(getattr(func, "__name__", ""), func)(*args, **(kwargs or {}))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import numpy
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from optap import OptapError
 from optap.runtime import Descriptor, ElementType
@@ -52,7 +53,7 @@ class DLPack:
     def describe_value(self, value: Any, name: str) -> Descriptor | None:
         if isinstance(value, torch.Tensor | type) or not hasattr(value, "__dlpack__"):
             return None
-        return Descriptor.of_tensor(torch.from_dlpack(value), name)
+        return Descriptor.of_tensor(from_dlpack(value), name)
 
     def restore_value(self, descriptor: Descriptor) -> torch.Tensor:
         return descriptor.to_tensor()
