@@ -107,7 +107,7 @@ class Call:
     @property
     def tensors(self) -> list[torch.Tensor]:
         """All tensors among the arguments, positional before keyword, nested ones too."""
-        return tensors_in((self.args, self.kwargs)) if self.kwargs else tensors_in(self.args)
+        return tensors_in((*self.args, *self.kwargs.values()) if self.kwargs else self.args)
 
     @property
     def inputs(self) -> dict[str, torch.Tensor]:

@@ -35,6 +35,10 @@ def _shared(shape: torch.Size, dtype: torch.dtype) -> TensorInfo:
     return TensorInfo(tuple(shape), dtype)
 
 
+def node_id(address: str, visit: int) -> str:
+    return f"{address}@{visit}" if visit else address
+
+
 @attrs.define(eq=False)
 class Node:
     """One operator call. Arguments and shapes are those of the first time that it was traced."""
@@ -57,7 +61,7 @@ class Node:
     @property
     def id(self) -> str:
         """Its name in edges: the address, with ``@visit`` after the first visit."""
-        return f"{self.address}@{self.visit}" if self.visit else self.address
+        return node_id(self.address, self.visit)
 
 
 class Edge(NamedTuple):

@@ -14,11 +14,11 @@ from optap import _torch
 from optap.tracing._call import Call
 from optap.tracing._flow import Flow, Origin, named_tensors
 from optap.tracing._hooks import Run
-from optap.tracing._nodes import Edge, Node, TensorInfo, info_of
+from optap.tracing._nodes import Edge, Node, TensorInfo, info_of, node_id
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector, escape
 from optap.tracing._tracer import Tracer
-from optap.tracing._values import tensors_in
+from optap.tracing._values import PLAIN_TENSORS, tensors_in
 
 _KEPT = {
     bool,
@@ -46,16 +46,16 @@ class Recording:
         self._flow = Flow()
         self._tracer = Tracer(model, rules)
         self.name = self._tracer.index.name
-        self._parameters: dict[int, str] = {}
-        self._buffers: dict[int, str] = {}
+        self._of_weights: set[str] = set()  # the nodes that may give a cast or a view of a parameter
+        self._names: dict[int, str] = {}  # of parameters and buffers
+        self._buffers: set[int] = set()
         for node in self._tracer.index.nodes.values():
-            prefix = node.paths[0] and f"{node.paths[0]}."
-            for names, tensors in zip(
-                (self._parameters, self._buffers), _torch.own_tensors(node.module), strict=True
-            ):
-                for name, tensor in tensors.items():
-                    if tensor is not None:
-                        names.setdefault(id(tensor), prefix + name)
+            parameters, buffers = _torch.own_tensors(node.module)
+            for name, tensor in (*parameters.items(), *buffers.items()):
+                if tensor is not None:
+                    self._names.setdefault(id(tensor), f"{node.paths[0]}.{name}" if node.paths[0] else name)
+            if buffers:
+                self._buffers.update(map(id, buffers.values()))
 
     def run(self, selector: Selector, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tracer = self._tracer
@@ -72,53 +72,62 @@ class Recording:
             tracer.bystander = None
         for path, tensor in named_tensors(result, ""):
             self.outputs[key := f"output:{escape(path or '0')}"] = info_of(tensor)
-            self.edges += (Edge(source, key, output) for source, output in self._flow.origins(tensor))
+            self.edges += _edges_from(self._flow.origins(tensor), key)
 
     def _record(self, call: Call, run: Run) -> Any:
         if call.recomputing:
             return run(in_place=True)
         flow, tensors, nodes, edges = self._flow, call.tensors, self.nodes, self.edges
-        address, visit, before = call.address, call.visit, len(nodes)
-        node = self._known.get((address, visit))
-        if node is None:
-            node = self._known[address, visit] = self._new_node(call, tensors)
-        name = node.id
+        key, before = (call.address, call.visit), len(nodes)
+        node = self._known.get(key)
+        name = node_id(*key)
+        infos, parameters = [], []
         for place, tensor in enumerate(tensors):
-            for source, output in flow.origins(tensor):
+            origins = flow.origins(tensor)
+            for source, output in origins:
                 edges.append(Edge(source, name, output, place))
+            if node is None:
+                if (stored := self._names.get(id(tensor))) is not None:
+                    info = info_of(tensor, stored)
+                else:
+                    # What was made of activations alone is no cast or view of a parameter.
+                    is_plain = origins and origins[0][0] not in self._of_weights
+                    info = info_of(tensor) if is_plain else self._describe(call, tensor)
+                infos.append(info)
+                if info.parameter and id(tensor) not in self._buffers and info.parameter not in parameters:
+                    parameters.append(info.parameter)
+        if node is None:
+            waiting = iter(infos)
+            args, kwargs = _plain(call.args, waiting), _plain(call.kwargs, waiting) if call.kwargs else {}
+            node = self._known[key] = Node(
+                *key, call.module, call.op, args, kwargs, tuple(infos), (), tuple(parameters), call.source
+            )
+        if node.parameters and (len(tensors) == 1 or call._op.keeps_weight):
+            self._of_weights.add(name)
         try:
             result = run(in_place=True)
         finally:  # the model may catch the error, and go on
             opened = len(nodes) > before
             nodes.append(node)
-        outputs = tensors_in(result)
+        outputs = (result,) if type(result) is torch.Tensor else tensors_in(result)
         node.outputs = node.outputs or tuple(map(info_of, outputs))
         written = call.in_place or "out" in call.kwargs
         for place, tensor in enumerate(outputs):
             if opened:  # the composite stands for what its inner operators made
-                edges.extend(Edge(source, name, output) for source, output in flow.origins(tensor))
+                edges += _edges_from(flow.origins(tensor), name)
             flow.made(tensor, ((name, place),), written)
         return result
 
-    def _new_node(self, call: Call, tensors: list[torch.Tensor]) -> Node:
-        infos, parameters = [], []
-        for tensor in tensors:
-            name = self._parameters.get(id(tensor))
-            if name is None and id(tensor) not in self._buffers:
-                name = self._parameters.get(id(call.parameter_of(tensor)))
-                if name is None and tensor.grad_fn is not None and not self._flow.knows(tensor):
-                    self._tracer.notify(
-                        "unseen",
-                        f"An input of {call.address} was computed where optap cannot see, such as in "
-                        "another thread or before this call. The graph lacks that edge.",
-                    )
-            if name is not None and name not in parameters:
-                parameters.append(name)
-            infos.append(info_of(tensor, name or self._buffers.get(id(tensor))))
-        waiting = iter(infos)
-        args, kwargs = _plain(call.args, waiting), _plain(call.kwargs, waiting) if call.kwargs else {}
-        where = call.address, call.visit, call.module, call.op
-        return Node(*where, args, kwargs, tuple(infos), (), tuple(parameters), call.source)
+    def _describe(self, call: Call, tensor: torch.Tensor) -> TensorInfo:
+        if (name := self._names.get(id(call.parameter_of(tensor)))) is not None:
+            return info_of(tensor, name)
+        if tensor.grad_fn is not None and not self._flow.knows(tensor):
+            self._tracer.notify(
+                "unseen",
+                f"An input of {call.address} was computed where optap cannot see, such as in "
+                "another thread or before this call. The graph lacks that edge.",
+            )
+        return info_of(tensor)
 
     def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """Edges go straight through calls that have no address."""
@@ -130,12 +139,23 @@ class Recording:
                 self._flow.made(tensor, tuple(found))
 
 
+def _edges_from(origins: tuple[Origin, ...], target: str) -> list[Edge]:
+    return [Edge(source, target, output) for source, output in origins]
+
+
 def _plain(value: Any, infos: Iterator[TensorInfo]) -> Any:
     """`value` without tensors, nor anything that might hold one."""
     if type(value) in _KEPT:
         return value
     if isinstance(value, (tuple, list)):
-        items = [next(infos) if isinstance(item, torch.Tensor) else _plain(item, infos) for item in value]
+        items = [
+            item
+            if type(item) in _KEPT
+            else next(infos)
+            if type(item) in PLAIN_TENSORS
+            else _plain(item, infos)
+            for item in value
+        ]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, torch.Tensor):
         return next(infos)

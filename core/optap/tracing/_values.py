@@ -8,19 +8,21 @@ from typing import Any
 import torch
 
 _CONTAINERS = (tuple, list, dict)
+PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors in nested tuples, lists and dicts, in order."""
-    if isinstance(value, torch.Tensor):
-        return [value]
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, torch.Tensor) else []
     found: list[torch.Tensor] = []
-    if isinstance(value, _CONTAINERS):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, torch.Tensor):
-                found.append(item)
-            elif isinstance(item, _CONTAINERS):
-                found += tensors_in(item)
+    for item in value.values() if isinstance(value, dict) else value:
+        # isinstance is slow to say no for torch.Tensor, so the usual types go by name.
+        if type(item) in PLAIN_TENSORS:
+            found.append(item)
+        elif type(item) not in _SCALARS:
+            found += tensors_in(item)
     return found
 
 

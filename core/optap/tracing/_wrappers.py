@@ -35,10 +35,14 @@ def wrap(module: nn.Module, tracer: "Tracer") -> None:
 
 def unwrap(module: nn.Module, tracer: "Tracer") -> None:
     if (wrapper := _wrapper_of(module)) is not None:
-        wrapper.serve(tuple(other for other in wrapper.tracers if other is not tracer))
+        wrapper.serve(() if wrapper.only is tracer else _without(wrapper.tracers, tracer))
         if not wrapper.tracers:
             wrapper.restore(vars(module))
             wrapper.forward = _ABSENT
+
+
+def _without(tracers: "tuple[Tracer, ...]", tracer: "Tracer") -> "tuple[Tracer, ...]":
+    return tuple(other for other in tracers if other is not tracer)
 
 
 @_torch.step_aside
@@ -49,7 +53,7 @@ def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
 
 def _under(forward: Any) -> Any:
     """What was there before optap's wrappers. Another library may have put an old one of them back."""
-    while isinstance(forward, MethodType) and hasattr(forward.__func__, "_optap_under"):
+    while type(forward) is MethodType and hasattr(forward.__func__, "_optap_under"):
         forward = forward.__func__._optap_under
     return forward
 
@@ -80,7 +84,10 @@ class _Wrapper:
         }
         if hasattr(type(module), "__deepcopy__"):
             self._ours["__deepcopy__"] = self._deepcopy
-        self._theirs = {name: attributes[name] for name in self._ours.keys() & attributes.keys()}
+        self._theirs = {}
+        for name in self._ours:
+            if name in attributes:
+                self._theirs[name] = attributes[name]
         self.plain_call = _torch.CALL not in attributes and _torch.has_plain_call(module)
         self.call_with_hooks = getattr(module, _torch.CALL)
         self.wrap_forward()
