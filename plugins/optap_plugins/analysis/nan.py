@@ -36,6 +36,7 @@ def find_nan(
     *,
     loss: Callable[[Any], torch.Tensor] | None = None,
     select: str | Sequence[str] = "*",
+    ignore: str | Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
 ) -> NanReport:
     """Run `model` on `example`, and report where non-finite values are born.
@@ -47,9 +48,16 @@ def find_nan(
         example: A tensor, a tuple of arguments or a mapping of keyword arguments.
         loss: Makes one number of the model's output. With it, the loss and the backward are checked too.
         select: The operators to check. Default: all.
+        ignore: Operators whose NaNs and overflows are intended, and reported only if they do harm.
         out: A run folder for the findings, and for the inputs of each call that is found.
     """
-    entry = {"use": "nonfinite", "select": select, "action": "record", "save": out is not None}
+    entry = {
+        "use": "nonfinite",
+        "select": select,
+        "ignore": ignore,
+        "action": "record",
+        "save": out is not None,
+    }
     config = {"features": [entry | {"loss_scaling": False}]}  # whatever scaler the process has besides
     tap = optap.attach(model, config, out=out)
     try:

@@ -7,20 +7,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
+import torch
 
 import optap
 from optap.features import to_json
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, script_options
-from optap_plugins.features.nonfinite_findings import NonFiniteError
+from optap_plugins.features.nonfinite_findings import NonFiniteError, births_first
 from optap_plugins.features.nonfinite_text import render
 from optap_plugins.terminal import printable
 
 _SHOWN = 5
+_SCRIPT = "script"
 
 
 @click.command(context_settings=SCRIPT_SETTINGS, short_help="Name where a script's NaN or overflow is born.")
 @click.option("--stop", is_flag=True, help="End the script at the first finding, with a traceback.")
 @click.option("--save", is_flag=True, help="Save the inputs of each call that is found, to replay it.")
+@click.option(
+    "--ignore", multiple=True, metavar="SELECTOR", help="Report these operators only if they do harm."
+)
 @click.option(
     "--loss-scaling/--no-loss-scaling",
     default=None,
@@ -28,7 +33,9 @@ _SHOWN = 5
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and send the script's output to stderr.")
 @script_options
-def nan(job: Job, stop: bool, save: bool, loss_scaling: bool | None, as_json: bool) -> None:
+def nan(
+    job: Job, stop: bool, save: bool, ignore: tuple[str, ...], loss_scaling: bool | None, as_json: bool
+) -> None:
     """Run an unedited SCRIPT, and name the operator at which a NaN or an overflow is born.
 
     It checks every model, the code around them (the loss, the optimizer) and the backward. All that
@@ -39,11 +46,13 @@ def nan(job: Job, stop: bool, save: bool, loss_scaling: bool | None, as_json: bo
     if save and job.out is None and not job.resume:
         job.choose_folder()
     entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save}
-    config = {"features": [entry | {"loss_scaling": loss_scaling}]}
+    config = {"features": [entry | {"ignore": list(ignore), "loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout
-    with _output_to_stderr() if as_json else contextlib.nullcontext():
+    # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.
+    eagerly = torch.compiler.set_stance("force_eager")
+    with eagerly, _output_to_stderr() if as_json else contextlib.nullcontext():
         # On an accelerator, the last calls are examined only as the tap ends.
-        with contextlib.suppress(NonFiniteError), job.tapped(config) as tap, tap.outside():
+        with contextlib.suppress(NonFiniteError), job.tapped(config) as tap, tap.outside(_SCRIPT):
             job.script.run()
     sys.stdout, status = stdout, job.script.status or 0
     if os.getpid() != process:  # a child that the script forked
@@ -56,7 +65,8 @@ def nan(job: Job, stop: bool, save: bool, loss_scaling: bool | None, as_json: bo
             click.echo(to_json({"findings": findings, **facts}, indent=2))
         else:
             _show(findings, job, tap)
-    sys.exit(1 if findings else status)
+    # Rank 0 alone, since a launcher would end it in mid-report as soon as another rank failed.
+    sys.exit(1 if findings and not tap.rank else status)
 
 
 next(option for option in nan.params if option.name == "skip_eval").hidden = True  # type: ignore[attr-defined]
@@ -65,9 +75,10 @@ next(option for option in nan.params if option.name == "skip_eval").hidden = Tru
 def _distinct(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The first record of each finding."""
     first: dict[object, dict[str, Any]] = {}
-    for record in records:
+    for record in births_first(records):
         values = record["values"]
-        first.setdefault((record.get("model"), record["address"], values["phase"], values["kind"]), record)
+        site = (values["source"], values["op"]) if record.get("model") == _SCRIPT else record["address"]
+        first.setdefault((record.get("model"), site, values["phase"], values["kind"]), record)
     return list(first.values())
 
 

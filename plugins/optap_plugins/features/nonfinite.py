@@ -14,12 +14,12 @@ from torch import nn
 
 import optap
 from optap.features import FeatureTap
-from optap.tracing import Call, GradientWatch, Run, after_backward, map_tensors, tensors_in
+from optap.tracing import Call, GradientWatch, Run, Selector, after_backward, map_tensors, tensors_in
 from optap_plugins.features import nonfinite_calls as calls
 from optap_plugins.features.nonfinite_calls import Operation, Window
 from optap_plugins.features.nonfinite_findings import Findings
 from optap_plugins.features.nonfinite_judge import Judge
-from optap_plugins.features.nonfinite_operators import ALLOCATORS, BLIND, VIEWS, reads
+from optap_plugins.features.nonfinite_operators import ALLOCATORS, BLIND, VIEWS, overwrites, reads
 from optap_plugins.features.nonfinite_values import Held, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
@@ -33,6 +33,8 @@ class NonFinite:
         action: what a finding does beside its record: warn, print (a line on stderr), raise, or
             record (nothing more).
         save: write the operator's inputs to the run folder, so that the call can be replayed.
+        ignore: selectors of operators whose NaNs and overflows are intended. They are reported only if
+            they do harm.
         backward: watch the gradients too.
         repeats: on how many steps the same finding is recorded.
         loss_scaling: whether a loss scaler makes gradients overflow on purpose. By default, true while
@@ -43,14 +45,19 @@ class NonFinite:
         default="warn", validator=attrs.validators.in_(("warn", "print", "raise", "record"))
     )
     save: bool = False
+    ignore: tuple[str, ...] = ()
     backward: bool = True
     repeats: int = attrs.field(default=10, validator=attrs.validators.ge(1))
     loss_scaling: bool | None = None
     _tap: FeatureTap = attrs.field(init=False, repr=False)
+    _ignored: Selector | None = attrs.field(init=False, repr=False)
     _judge: Judge = attrs.field(init=False, repr=False)
     _window: Window = attrs.field(init=False, repr=False)
     _kept: "weakref.WeakSet[Operation]" = attrs.field(init=False, factory=weakref.WeakSet, repr=False)
     _attached: bool = attrs.field(init=False, default=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._ignored = Selector(self.ignore) if self.ignore else None
 
     def attach(self, tap: FeatureTap) -> None:
         if self.save and tap.folder is None:
@@ -58,7 +65,8 @@ class NonFinite:
         if not tap.shared:
             report = Findings(self.action, self.save, self.repeats).report
             tap.shared.update(
-                judge=Judge(report, keep=self.save, loss_scaling=self.loss_scaling), window=Window()
+                judge=Judge(report, keep=self.save, loss_scaling=self.loss_scaling, ignore=self._ignored),
+                window=Window(),
             )
         self._tap, self._judge, self._window = tap, tap.shared["judge"], tap.shared["window"]
         self._attached = True
@@ -83,7 +91,7 @@ class NonFinite:
         if call.op in VIEWS:
             return run(in_place=True)
         is_watched = self.backward and torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
-        if is_watched or call.in_place or "out" in call.kwargs:
+        if is_watched or overwrites(call) or "out" in call.kwargs:
             return self._follow(call, run, is_watched)
         result = run(in_place=True)
         # Nearly every call of a healthy forward ends here.
@@ -103,7 +111,7 @@ class NonFinite:
         tensors = call.tensors
         inputs = [Held(tensor) for tensor in tensors]
         first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
-        written = tensors_in(first if call.in_place else call.kwargs.get("out"))
+        written = tensors_in(first if overwrites(call) else call.kwargs.get("out"))
         targets = [Held(tensor) for tensor in written]
         limit = _COPY_BYTES / max(len(targets), 1)
         for target in targets:
@@ -140,6 +148,12 @@ class NonFinite:
         if len(targets) == len(results):  # under another hook, the operator has run on a copy
             for held, target in zip(results, targets, strict=True):
                 held.storage = held.storage if target.storage is None else target.storage
+        if (
+            calls.waits(outputs[0])
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
+            _note_weights(call, inputs)
         device = outputs[0].device.type
         is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         return Operation(
@@ -205,6 +219,15 @@ class NonFinite:
             if self._judge.knows_causes():
                 for _, tensor in _named_tensors("", output):
                     self._judge.returned(Held(tensor))
+
+
+def _note_weights(call: Call, inputs: list[Held]) -> None:
+    """By the time that a waiting call is examined, sharding may have taken its weights away."""
+    for tensor, held in zip(call.tensors, inputs, strict=True):
+        for name, weight in call.owner.named_parameters(call.module, recurse=False):
+            if weight is tensor:
+                held.name = name
+                held.measure()
 
 
 def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,7 +13,9 @@ from optap_plugins.features.nonfinite_values import Held, read_ranges
 _WINDOW_CALLS = 4096
 _WINDOW_BYTES = 1 << 29
 
-Reason: TypeAlias = Literal["settled", "mask", "pole", "constant", "uninitialized", "input", "weight"]
+Reason: TypeAlias = Literal[
+    "settled", "mask", "pole", "constant", "ignored", "uninitialized", "input", "weight"
+]
 
 
 @attrs.frozen(eq=False)

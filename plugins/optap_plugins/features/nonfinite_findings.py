@@ -16,6 +16,8 @@ from optap_plugins.features.nonfinite_judge import Verdict
 from optap_plugins.features.nonfinite_text import explain, render
 
 _INPUTS = 16  # listed in a record: an optimizer's call may have thousands
+RECEIVED = ("input", "weight", "gradient")
+"""The kinds of finding for a value that was born elsewhere, such as on another rank."""
 
 
 class NonFiniteError(optap.OptapError):
@@ -37,7 +39,9 @@ class Findings:
     def report(self, verdict: Verdict) -> None:
         call, tap = verdict.call, verdict.call.tap
         is_named = verdict.kind in ("input", "weight") and verdict.name is not None
-        key = tap.name, verdict.name if is_named else call.address, verdict.kind, verdict.gradient is None
+        # Outside the models, a loop gives one line a new address on each turn.
+        site = (call.source, call.op) if tap.is_outside else call.address
+        key = tap.name, verdict.name if is_named else site, verdict.kind, verdict.gradient is None
         is_first = key not in self._last
         is_recorded = self._last.get(key) != tap.current_step and self._steps[key] < self.repeats
         if not (is_recorded or self.action == "raise"):
@@ -52,7 +56,8 @@ class Findings:
             self._last[key] = tap.current_step
             self._steps[key] += 1
             tap.record(call.address, values, visit=call.visit)
-        record = {"step": tap.current_step, "feature": "nonfinite", **_place(call), "values": values}
+        place = _place(call) | _present(rank=tap.rank)
+        record = {"step": tap.current_step, "feature": "nonfinite", **place, "values": values}
         if self.action == "raise":
             raise NonFiniteError(render(record), record)
         if self.action == "warn" and is_first:
@@ -60,6 +65,13 @@ class Findings:
         elif self.action == "print" and is_first:
             with contextlib.suppress(OSError, ValueError):  # the script may have closed the stream
                 print(f"optap: {render(record).splitlines()[0]}", file=sys.stderr, flush=True)
+
+
+def births_first(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Records come rank by rank, so one rank's echo of a NaN may stand before its birth on another."""
+    if len({record.get("rank") for record in records}) < 2:
+        return records
+    return sorted(records, key=lambda record: (record["step"], record["values"]["kind"] in RECEIVED))
 
 
 def _warn(message: str) -> None:
@@ -108,4 +120,6 @@ def _values(verdict: Verdict) -> dict[str, Any]:
         wide_amax=replay.wide_amax(call) if is_born_here else None,
     )
     values["message"], values["advice"] = explain(values)
+    if call.tap.rank is not None and verdict.kind in RECEIVED:
+        values["advice"] += " It may also have come from another rank: look at their findings first."
     return values

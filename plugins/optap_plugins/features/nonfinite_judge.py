@@ -13,6 +13,7 @@ import attrs
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from optap.tracing import Selector
 from optap_plugins.features import nonfinite_operators as operators
 from optap_plugins.features.nonfinite_calls import SETTLED, Cause, Operation
 from optap_plugins.features.nonfinite_values import Held, readable
@@ -21,7 +22,7 @@ Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "w
 Reached: TypeAlias = Literal["output", "loss", "gradient"]
 
 # Of several causes, the first in this order explains a result.
-_ORDER = ("settled", "weight", "input", "uninitialized", "constant", "pole", "mask")
+_ORDER = ("settled", "weight", "input", "uninitialized", "ignored", "constant", "pole", "mask")
 
 
 @attrs.frozen
@@ -37,9 +38,17 @@ class Verdict:
 class Judge:
     """One for all models of a tap, since values pass from one to the next. Calls come in their order."""
 
-    def __init__(self, report: Callable[[Verdict], None], *, keep: bool, loss_scaling: bool | None) -> None:
+    def __init__(
+        self,
+        report: Callable[[Verdict], None],
+        *,
+        keep: bool,
+        loss_scaling: bool | None,
+        ignore: Selector | None,
+    ) -> None:
         self._on_verdict = report
         self._keep = keep
+        self._ignore = ignore
         self._loss_scaling = loss_scaling
         self._causes: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
         self.arguments: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
@@ -47,12 +56,18 @@ class Judge:
         self._blank: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._searched = -1  # the last step in which scalers were looked for
-        self._excused = -1  # the last step in which a scaler's gradients overflowed
+        self._excused = -1  # the last step in which a scaler's or an ignored fault passed
         self._spoiled = -1  # the last step that had a settled value: any of unknown origin may be its
 
     def _report(self, verdict: Verdict) -> None:
-        self._excused = -1
-        self._on_verdict(verdict)
+        if verdict.reached is None and self._ignores(verdict.call):
+            self._excused = verdict.call.tap.current_step
+        else:
+            self._excused = -1
+            self._on_verdict(verdict)
+
+    def _ignores(self, call: Operation) -> bool:
+        return self._ignore is not None and self._ignore.matches(call.address, call.visit)
 
     def knows_causes(self) -> bool:
         return bool(self._causes)
@@ -62,6 +77,8 @@ class Judge:
         cause, verdict = None, None
         if bad:
             cause, verdict = self._explain(call, max(bad, key=lambda held: held.has_nan))
+            if verdict is not None and self._ignores(call):
+                cause, verdict = Cause("ignored", call), None
             if verdict is None and cause is not SETTLED and operators.is_loss(call, bad[0]):
                 cause, verdict = SETTLED, _harm(cause, "loss")
         elif call.op in operators.ALLOCATORS:
@@ -85,7 +102,7 @@ class Judge:
                 call.release(keep=self._keep)
 
     def _remember(self, call: Operation, cause: Cause | None) -> None:
-        # Should a scaler's overflow get into the weights after all, they must be named.
+        # Should an excused fault get into the weights after all, they must be named.
         lasts = not (call.in_place and cause is SETTLED and self._excused == call.tap.current_step)
         for held in call.outputs:
             if held.storage is None:
@@ -106,6 +123,9 @@ class Judge:
     def _explain(self, call: Operation, output: Held) -> tuple[Cause, Verdict | None]:
         if any(self._known(held) is SETTLED and not held.is_finite for held in call.operands):
             return SETTLED, None
+        for held in call.operands:
+            if held.is_lost and (self._known(held) or self._spoiled == call.tap.current_step):
+                return self._known(held) or SETTLED, None
         causes = {held: self._cause_of(call, held) for held in call.operands if not held.is_finite}
         inherited = _first(list(causes.values()))
         if inherited is SETTLED:
@@ -137,7 +157,7 @@ class Judge:
         known = self._known(held)
         if known is not None and known.reason in ("input", "weight") and known.name is not None:
             return known
-        if (name := self._weights(call).get(id(held.storage))) is not None:
+        if (name := held.name or self._weights(call).get(id(held.storage))) is not None:
             reason: Literal["input", "weight"] = "weight"
         else:
             reason, name = "input", self._argument(call, held)
@@ -160,7 +180,9 @@ class Judge:
 
     def _names(self, call: Operation) -> dict[int, str]:
         weights = self._weights(call)
-        names = (weights.get(id(held.storage)) or self._argument(call, held) for held in call.inputs)
+        names = (
+            held.name or weights.get(id(held.storage)) or self._argument(call, held) for held in call.inputs
+        )
         return {place: name for place, name in enumerate(names) if name is not None}
 
     def returned(self, output: Held) -> None:
@@ -200,7 +222,8 @@ class Judge:
         elif cause is not None or operators.is_singular(call, gradient):
             self._report(Verdict("nan" if gradient.has_nan else "inf", call, origin=cause, gradient=at))
         elif not all(held.is_finite for held in call.operands):
-            names = (self._weights(call).get(_memory(held)) for held in call.operands if not held.is_finite)
+            bad = (held for held in call.operands if not held.is_finite)
+            names = (held.name or self._weights(call).get(id(held.memory)) for held in bad)
             name = next(filter(None, names), None)
             if name or not was_spoiled:
                 self._report(Verdict("weight" if name else "input", call, name, gradient=at))
@@ -228,10 +251,6 @@ def _has_half(call: Operation) -> bool:
     return any(held.dtype is torch.float16 for held in (*call.inputs, *call.outputs))
 
 
-def _memory(held: Held) -> int:
-    return 0 if held.tensor is None else id(held.tensor.untyped_storage())
-
-
 def _first(causes: list[Cause]) -> Cause | None:
     return min(causes, key=lambda cause: _ORDER.index(cause.reason), default=None)
 
@@ -254,4 +273,6 @@ def _harm(cause: Cause, reached: Reached) -> Verdict:
     if cause.reason in ("input", "weight", "uninitialized"):
         return Verdict(cause.reason, cause.birth, cause.name, cause.earlier, reached)  # type: ignore[arg-type]
     kind: Kind = "nan" if any(held.has_nan for held in cause.birth.outputs) else "inf"
+    if cause.reason == "ignored" and kind == "inf":
+        kind = "overflow"
     return Verdict(kind, cause.birth, cause.name, cause, reached)

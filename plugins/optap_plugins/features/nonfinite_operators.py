@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from optap.tracing import Call
 from optap_plugins.features.nonfinite_calls import Operation
 from optap_plugins.features.nonfinite_values import Held
 
@@ -51,6 +52,11 @@ _ADDS_TO_FIRST = _names("baddbmm addmm")
 _REDUCTIONS = _names("sum mean nansum nanmean cross_entropy binary_cross_entropy_with_logits kl_div")
 # Their gradient does not exist at some ordinary inputs, such as a vector of zeros.
 _KINKED = _names("std var_mean std_mean norm linalg_norm linalg_vector_norm atan2 hypot angle cdist")
+
+
+def overwrites(call: Call) -> bool:
+    """Whether the call writes to its first argument. That of an optimizer's operator is a list."""
+    return call.in_place or (call.op.endswith("_") and call.op.startswith(("_foreach_", "_fused_", "_amp_")))
 
 
 def reads(op: str, inputs: list[Held], kwargs: dict[str, object]) -> list[Held]:

@@ -94,7 +94,7 @@ def save(call: Operation, folder: Path, *, backward: bool) -> str:
         "needs_grad": list(call.needs_grad) if backward else [],
     }
     label = re.sub(r"[^A-Za-z0-9_.]+", "-", call.address)[-120:].strip("-.")
-    stem = f"step{call.tap.current_step}-r{os.environ.get('RANK', '0')}-{label}"
+    stem = f"step{call.tap.current_step}-r{call.tap.rank or 0}-{label}"
     paths = (folder / FOLDER / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
     path = next(path for path in paths if not path.exists())
     path.parent.mkdir(parents=True, exist_ok=True)

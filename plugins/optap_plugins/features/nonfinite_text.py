@@ -13,6 +13,7 @@ _ORIGINS = {
     "mask": "a mask",
     "pole": "an exact infinity",
     "constant": "a constant",
+    "ignored": "a fault that is ignored",
     "uninitialized": "uninitialised memory",
     "input": "an input",
     "weight": "a weight",
@@ -78,7 +79,7 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
             return f"{who} overflows {values['dtype']}.", advice
         limit = torch.finfo(getattr(torch, values["dtype"])).max
         size = f": its result reaches {values['wide_amax']:.3g}" if "wide_amax" in values else ""
-        return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}.", _widen(values)
+        return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}{end}", _widen(values)
 
     what = "a NaN" if kind == "nan" else "an infinite gradient" if backward else "an infinity"
     if origin is None:
@@ -90,7 +91,7 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
         return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
     is_mask = origin["kind"] == "mask"
     if origin.get("is_here"):
-        if origin["kind"] == "pole":
+        if origin["kind"] in ("pole", "ignored"):
             return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
         if not backward:
             advice = "Leave the masked elements out before you sum, or check that no target is masked."

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.func import debug_unwrap
 
-from optap.features import version_of
+from optap.features import local_part, version_of
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _NO_SUBCLASS = torch.Tensor.__torch_dispatch__
@@ -19,8 +19,9 @@ FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """The dense tensor that holds this one's elements, if there is one with any."""
     if type(tensor) not in _PLAIN:
-        if hasattr(tensor, "to_local"):  # a DTensor: each rank answers for its own shard
-            return readable(tensor.detach().to_local())  # type: ignore[attr-defined]
+        # Each rank answers for its own part of a DTensor, and for what a collective has brought it.
+        if hasattr(tensor, "placements") or hasattr(tensor, "trigger_wait"):
+            tensor = local_part(tensor)[0]
         if type(tensor).__torch_dispatch__ is not _NO_SUBCLASS or nn.parameter.is_lazy(tensor):
             return None
         tensor = tensor.as_subclass(torch.Tensor)
@@ -65,14 +66,29 @@ class Census(NamedTuple):
 class Held:
     """One tensor of a call. It answers for its range even after it has let go of the elements."""
 
-    __slots__ = ("_census", "_range", "_version", "dtype", "is_parameter", "shape", "storage", "tensor")
+    __slots__ = (
+        "_census",
+        "_range",
+        "_version",
+        "dtype",
+        "is_parameter",
+        "memory",
+        "name",
+        "shape",
+        "storage",
+        "tensor",
+    )
 
     def __init__(self, tensor: torch.Tensor) -> None:
         dense = readable(tensor)
         self.dtype = tensor.dtype
         self.shape = () if dense is None else tuple(dense.shape)
         self.is_parameter = isinstance(tensor, nn.Parameter)
-        self.storage = None if dense is None else dense.untyped_storage()
+        self.name: str | None = None  # of a parameter that the model may no longer have
+        self.memory = (
+            None if dense is None else dense.untyped_storage()
+        )  # that of `tensor`, unless it is a copy
+        self.storage = self.memory  # by which the call's tensor is known to other calls
         self.tensor = None if dense is None else dense.detach()
         self._version = 0 if self.tensor is None else version_of(self.tensor)
         self._range: Any = None  # two tensors on the device, and then two floats
@@ -81,7 +97,15 @@ class Held:
     @property
     def is_intact(self) -> bool:
         """Whether the elements are still there, as the call saw them."""
-        return self.tensor is not None and version_of(self.tensor) == self._version
+        if self.tensor is None or version_of(self.tensor) != self._version:
+            return False
+        # FSDP frees the memory of a weight that still has its shape. Reading that would crash.
+        return self.memory is None or self.memory.nbytes() > 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether something that is not tapped has overwritten it before it was measured."""
+        return self.tensor is not None and self.dtype.is_floating_point and self.range is None
 
     @property
     def values(self) -> torch.Tensor | None:
@@ -89,25 +113,26 @@ class Held:
 
     def measure(self) -> None:
         """Start to find the range. It does not wait for the device."""
-        if self._range is None and self.tensor is not None and (values := numbers(self.tensor)) is not None:
+        if self._range is None and (values := self.values) is not None:
             self._range = torch.aminmax(values)
 
     def protect(self, limit: float) -> None:
         """The tensor is about to be overwritten: keep a copy of up to `limit` bytes, or else its range."""
         self.is_parameter = False
-        if self.tensor is not None and self.tensor.nbytes <= limit:
+        if self.tensor is not None and self.is_intact and self.tensor.nbytes <= limit:
             self.tensor = self.tensor.clone()
             self._version = version_of(self.tensor)
         else:
             self.measure()
             self.tensor = None
+        self.memory = None
 
     def release(self, *, keep: bool = False) -> None:
         self.storage = None
         if not self.is_parameter:  # which lives on anyway, and can be measured when that is needed
             self.measure()
             if not keep:
-                self.tensor = None
+                self.tensor = self.memory = None
 
     @property
     def range(self) -> tuple[float, float] | None:

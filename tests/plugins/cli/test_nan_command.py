@@ -63,11 +63,11 @@ def test_a_clean_script_keeps_its_output_and_its_status_and_leaves_no_files(nan,
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
-def test_stop_ends_a_script_without_modules_at_its_first_finding(nan):
+def test_stop_ends_a_script_of_compiled_functions_at_its_first_finding(nan):
     script = """
         import torch
         x = torch.zeros(3)
-        y = (x - x.mean()) / x.std()
+        torch.compile(lambda x: (x - x.mean()) / x.std(), fullgraph=True)(x)
         print("went on")
     """
     done = nan("--stop", "train.py", script=script)

@@ -71,6 +71,13 @@ def test_a_forward_finding_is_not_blamed_again_for_its_gradients():
     assert brief(run(model, torch.ones(2), backward=True)) == [("1/sqrt/0", "nan", "forward")]
 
 
+def test_an_ignored_gradient_is_no_finding():
+    assert brief(run(lambda x: x.relu().sqrt(), leaf(-1.0), backward=True)) == [
+        ("/sqrt/0", "inf", "backward")
+    ]
+    assert run(lambda x: x.relu().sqrt(), leaf(-1.0), backward=True, ignore="/sqrt") == []
+
+
 def test_masks_have_healthy_gradients():
     assert run(lambda x: x.masked_fill(x > 0, -math.inf).softmax(0) * x, leaf(0.0, 1), backward=True) == []
 

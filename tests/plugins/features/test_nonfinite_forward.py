@@ -263,6 +263,27 @@ def test_with_few_operators_selected_a_stranger_is_reported_once():
     assert brief(run(model, T([-1.0]), select="*/linear")) == [("1/linear/0", "input", "forward")]
 
 
+def test_an_ignored_operator_is_a_finding_only_if_it_does_harm():
+    def gelu(x):
+        return x * (1 + (x + 0.04 * x.pow(3)).tanh())
+
+    assert brief(run(gelu, half(50))) == [("/pow/0", "overflow", "forward")]
+    assert run(gelu, half(50), ignore="*/pow") == []
+    assert run(lambda x: (x.log() * x).nansum(), T([0.0, 1]), ignore=["/mul/0"]) == []
+    [record] = run(lambda x: x.pow(3) + 1, half(50), ignore="*/pow")
+    assert (*brief([record]), record["values"]["reached"]) == (("/pow/0", "overflow", "forward"), "output")
+
+
+def test_an_operator_that_is_not_tapped_and_overwrites_a_nan_shifts_no_blame():
+    def function(x):
+        root = x.sqrt()
+        doubled = root * 2
+        root.zero_()
+        return doubled
+
+    assert brief(run(function, T([-1.0]), exclude="/zero_")) == [("/sqrt/0", "nan", "forward")]
+
+
 def test_a_nan_that_passes_from_one_model_to_the_next_is_born_once():
     first, second = Apply(torch.sqrt), nn.Linear(1, 1)
     with optap.Tap(config()) as tap:

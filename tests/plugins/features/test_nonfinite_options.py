@@ -48,6 +48,13 @@ def test_a_finding_warns_once_and_is_recorded_on_a_few_steps():
     assert [record["step"] for record in tap.records] == [0, 1, 2]
 
 
+def test_a_loop_outside_the_models_is_one_finding():
+    with optap.Tap(config()) as tap, tap.outside():
+        for _ in range(50):
+            BAD.sqrt()
+    assert brief(tap.records) == [("/sqrt/0", "nan", "forward")]
+
+
 def test_the_schedule_holds():
     model = Apply(torch.sqrt)
     with optap.attach(model, config(every=2)) as tap, tap.outside():
@@ -61,7 +68,12 @@ def test_the_schedule_holds():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"action": "stop"}, "action"), ({"repeats": 0}, "repeats"), ({"save": True}, "run folder")],
+    [
+        ({"action": "stop"}, "action"),
+        ({"repeats": 0}, "repeats"),
+        ({"ignore": "re:("}, "re:"),
+        ({"save": True}, "run folder"),
+    ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(optap.ConfigError, match=message):
@@ -226,6 +238,28 @@ def test_no_tensor_outlives_its_step(tmp_path, save):
             assert [storage() for storage in storages] == [None] * 4
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def one_rank():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("either_path", "one_rank")
+def test_a_weight_is_named_though_fsdp_has_freed_it():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = stack(3)
+    model[2].weight.data[0, 0] = torch.nan
+    for module in (*model[::2], model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
+    with optap.attach(model, config()) as tap, tap.outside():
+        model(torch.ones(2, 4)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert [(r["address"], r["values"].get("name")) for r in tap.records] == [("2/linear/0", "2.weight")]
 
 
 @pytest.mark.cuda
