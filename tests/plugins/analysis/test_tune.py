@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -392,6 +393,19 @@ def test_a_mistake_is_named_and_leaves_no_folder(options, message, tmp_path):
     with pytest.raises(optap.OptapError, match=message):
         tune(Planted(), inputs(1), **{"format": "int8", "out": tmp_path / "run", **options})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_without_values_is_refused():
+    for model, advice in ((nn.LazyLinear(2), "Run it once"), (Planted().to("meta"), "Load its weights")):
+        with pytest.raises(optap.OptapError, match=advice):
+            tune(model, inputs(1), format="int8")
+
+
+def test_every_field_of_a_record_is_in_the_manual(tmp_path):
+    tune(Planted(), inputs(1), format="int8", out=tmp_path)
+    manual = (Path(__file__).parents[3] / "docs" / "tune.md").read_text(encoding="utf-8")
+    fields = {name for record in optap.read_records(tmp_path) for name in record["values"]} - {"kind"}
+    assert {name for name in fields if f"`{name}`" not in manual.partition("## Records")[2]} == set()
 
 
 @pytest.mark.cuda

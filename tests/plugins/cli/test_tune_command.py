@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import json
 import os
 import subprocess
@@ -10,6 +11,9 @@ from click.testing import CliRunner
 
 import optap
 from optap._cli import main
+from optap_plugins.cli.demo import tune as demo_step
+from optap_plugins.cli.demo.model import train
+from optap_plugins.cli.demo.stage import Demo
 from tune_oracle import kl
 
 NET = """
@@ -122,6 +126,17 @@ def test_a_mistake_is_a_usage_error_and_writes_nothing(optap_in, tmp_path, flags
     result = optap_in(*TUNE, *flags.split())
     assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
     assert not (tmp_path / "optap-runs").exists()
+
+
+def test_the_demo_finds_the_channel_that_it_planted(tmp_path, capsys):
+    demo = Demo(tmp_path, steps=60)
+    list(train(demo.model, demo.steps))
+    before = copy.deepcopy(demo.model.eval().state_dict())
+    demo_step.run(demo)
+    verdict = next(optap.read_records(tmp_path / "tune"))["values"]
+    assert sorted(verdict["keep"]) == ["blocks.0.mlp.down/linear/0", "blocks.0.mlp.up/linear/0"]
+    assert verdict["holdout_met"] and "outliers" in capsys.readouterr().out
+    torch.testing.assert_close(demo.model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

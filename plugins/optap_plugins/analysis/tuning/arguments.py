@@ -52,6 +52,18 @@ def goal_of(
     )
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise optap.OptapError(f"tune takes a torch.nn.Module, and this is a {type(model).__name__}.")
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise optap.OptapError("The model has lazy modules that have no weights yet. Run it once first.")
+    if tensors and all(tensor.is_meta for tensor in tensors):
+        raise optap.OptapError(
+            "The model is on the meta device, and tune needs its values. Load its weights."
+        )
+
+
 def check_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise optap.ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -11,7 +11,7 @@ from torch import nn
 
 import optap
 from optap.tracing import Selector
-from optap_plugins.analysis.tuning.arguments import check_count, goal_of, list_batches, several
+from optap_plugins.analysis.tuning.arguments import check_count, check_model, goal_of, list_batches, several
 from optap_plugins.analysis.tuning.choosing import Chooser, count_kept
 from optap_plugins.analysis.tuning.formats import Target, candidates
 from optap_plugins.analysis.tuning.guard import borrow
@@ -80,8 +80,7 @@ def tune(
         out: A run folder to write, with the config as ``optap.yaml``.
         progress: Show bars, if stderr is a terminal.
     """
-    if not isinstance(model, nn.Module):
-        raise optap.OptapError(f"tune takes a torch.nn.Module, and this is a {type(model).__name__}.")
+    check_model(model)
     goal, formats = goal_of(max_kl, max_error, metric, max_metric), candidates(format)
     target = Target(Selector(select, exclude), None if tensors is None else several(tensors), several(rules))
     if method not in _METHODS:

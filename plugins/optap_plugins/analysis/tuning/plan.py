@@ -11,6 +11,10 @@ import optap
 from optap.features import RunFolder
 
 CONFIG_FILE = "optap.yaml"
+_SUMMARY = (
+    *("verdict", "met", "metric", "score_metric", "output", "budget", "max_keep"),
+    *("value", "untuned", "holdout", "holdout_met", "formats", "keep", "bits", "runs"),
+)
 _METRIC_WORDS = {"kl": "KL", "relative_error": "relative error"}
 
 
@@ -90,8 +94,8 @@ class TunePlan:
         metric, total, kept = metric_words(self.metric), len(self.operators), len(self.keep)
         if self.output and self.output != "logits" and self.metric in _METRIC_WORDS:
             metric += f" of output {self.output}"
-        start = f"With all {total} in {self.formats[0]}" if total > 1 else f"In {self.formats[0]}"
-        start = f"{start.replace(' in ', ' operators in ', 1)}, the {metric} is {self.untuned:.3g}."
+        everything = f"all {total} operators" if total > 1 else "the one operator"
+        start = f"With {everything} in {self.formats[0]}, the {metric} is {self.untuned:.3g}."
         held = "" if self.holdout is None else f" On held-out batches it is {self.holdout:.3g}."
         if self.budget is None:
             return f"{start}{held} Give a budget to find the operators to keep."
@@ -117,13 +121,11 @@ class TunePlan:
         if len(self.formats) == 1:
             return kept
         used = [operator.format for operator in self.operators]
-        counts = ", ".join(f"{used.count(label)} in {label}" for label in self.formats if label in used)
-        return f"{counts} and {kept}".removeprefix(" and ") + f" ({self.bits:.2f} bits on average)"
+        parts = [f"{used.count(label)} in {label}" for label in self.formats if label in used]
+        return ", ".join([*parts, kept] if self.keep else parts) + f" ({self.bits:.2f} bits on average)"
 
     def _summary(self) -> dict[str, Any]:
-        names = ("verdict", "met", "metric", "score_metric", "output", "budget", "max_keep", "value")
-        names += ("untuned", "holdout", "holdout_met", "formats", "keep", "bits", "runs")  # type: ignore[assignment]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in _SUMMARY}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as ``optap tune --json`` prints it."""
