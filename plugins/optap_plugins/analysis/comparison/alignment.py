@@ -70,7 +70,8 @@ def _guess(reference: Tape, ours: list[Step], candidate: Tape, theirs: list[Step
             return 0
         a, b = ours[i], theirs[j]
         line, shapes = is_same_line(a, b), reference.shapes(a.outputs) == candidate.shapes(b.outputs)
-        return 4 * line + 2 * shapes + (not differing_options(a.options, b.options)) if line or shapes else 0
+        options = (not differing_options(a.options, b.options)) + (a.options == b.options)
+        return 6 * line + 3 * shapes + options if line or shapes else 0
 
     best = [[0] * (len(theirs) + 1) for _ in range(len(ours) + 1)]
     for i in reversed(range(len(ours))):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,18 +14,12 @@ import optap
 from optap.features import Config, RunFolder, load_config
 from optap.runtime import Offloaded
 from optap.tracing import Selector
-from optap_plugins.analysis.comparison import offloaded, saved
-from optap_plugins.analysis.comparison.alignment import align
-from optap_plugins.analysis.comparison.arguments import named_tensors
-from optap_plugins.analysis.comparison.distance import distance
-from optap_plugins.analysis.comparison.forward import Walk
-from optap_plugins.analysis.comparison.isolation import borrowed, example_for
-from optap_plugins.analysis.comparison.recording import Setting, record, run_untapped
+from optap_plugins.analysis.comparison import saved
+from optap_plugins.analysis.comparison.job import Job, label_of, run_twice
+from optap_plugins.analysis.comparison.recording import Setting
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.store import Store
-from optap_plugins.analysis.comparison.tape import Step, Tape, dtype_name, unit
-from optap_plugins.analysis.comparison.verdict import conclude
-from optap_plugins.examples import Example, call_model
+from optap_plugins.examples import Example
 from optap_plugins.progress import progress_bars
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -78,50 +71,8 @@ def compare(
         _check_options(other, theirs)
     if out is not None:
         _check_free(out)
-    rules = theirs.config
-    if isinstance(other, RunFolder):
-        rules = load_config({"rules": list(other.manifest.get("rules", ()))})
-    # The same rules on both sides, or their addresses would differ.
-    ours = attrs.evolve(theirs, config=attrs.evolve(rules, entries=()), autocast=None)
-
-    with (
-        tempfile.TemporaryDirectory(prefix="optap-compare-") as spill,
-        _plain_torch(),
-        progress_bars(progress) as bars,
-    ):
-        if isinstance(other, RunFolder):
-            tape, untapped = saved.load(other)
-            if theirs.gradients and not tape.has_gradients:
-                raise optap.ConfigError(f"{other.path} was saved without gradients. Save it again with them.")
-        bars.stage("Running the reference", None)
-        store = Store(Path(spill, "reference"), budget / 2)
-        base, _ = record(reference, example_for(reference, example), ours, store, bars.advance)
-
-        bars.stage("Running the candidate", None)
-        store, precision, pairs = Store(Path(spill, "candidate"), budget / 2), None, None
-        configured = bool(theirs.config.entries)
-        if isinstance(other, RunFolder):
-            _check_example(base, tape, other.path)
-            details = other.manifest.get("details", {})
-            label, configured = (
-                f"{details.get('model')}, saved in {other.path}",
-                bool(details.get("configured")),
-            )
-        elif isinstance(other, Offloaded):
-            label, given = _label(other, theirs), example_for(other, example, reference)
-            untapped = dict(named_tensors(call_model(other, given)))
-            tape, pairs = offloaded.inspect(other, given, base, store)
-            precision = offloaded.lower_precision(other)
-        else:
-            label = _label(other, theirs)
-            tape, untapped = _run(other, example, reference, theirs, store, bars.advance)
-        _check_selection(selector, [*base.steps, *tape.steps])
-
-        pairs = align(base, tape) if pairs is None else pairs
-        bars.stage("Checking operators", len(pairs) * (1 + theirs.gradients))
-        walk = Walk(base, tape, selector, tolerance, configured, precision)
-        with borrowed(reference):  # running a scripted module again would update its buffers
-            result = conclude(walk, pairs, untapped, (_label(reference, ours), label), bars.advance)
+    with _plain_torch(), progress_bars(progress) as bars:
+        result = Job(theirs, selector, tolerance, budget, bars).run(reference, other, example)
     if out is not None:
         details = {"command": "compare", "reference": result.reference, "candidate": result.candidate}
         with RunFolder.create(out, config=theirs.config, details=details) as run:
@@ -150,14 +101,14 @@ def save_run(
     setting, budget = _setting(config, autocast, gradients, loss), _budget(memory_mb)
     details = {
         "command": "save_run",
-        "model": _label(model, setting),
+        "model": label_of(model, setting),
         "configured": bool(setting.config.entries),
     }
     _check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
         bars.stage("Saving the run", None)
         folder = Path(out).expanduser().absolute()
-        tape, untapped = _run(
+        tape, untapped = run_twice(
             model, example, None, setting, Store(folder / saved.TENSORS, budget), bars.advance
         )
         with RunFolder.create(folder, config=setting.config, details=details):
@@ -175,18 +126,6 @@ def _plain_torch() -> Iterator[None]:
         )
     with torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def _run(
-    model: nn.Module,
-    example: Example,
-    made_for: nn.Module | None,
-    setting: Setting,
-    store: Store,
-    tick: Callable[[], None],
-) -> tuple[Tape, dict[str, torch.Tensor] | None]:
-    tape, repeats = record(model, example_for(model, example, made_for), setting, store, tick)
-    return tape, run_untapped(model, example_for(model, example, made_for), setting) if repeats else None
 
 
 def _setting(config: ConfigLike | None, autocast: Any, gradients: bool, loss: Loss | None) -> Setting:
@@ -248,44 +187,3 @@ def _check_free(out: PathLike) -> None:
         raise optap.OptapError(f"{out} is a file, and a run needs a folder.")
     if (folder / "manifest.json").exists():
         raise optap.OptapError(f"{out} holds a run already. Choose another folder.")
-
-
-def _check_selection(selector: Selector, steps: list[Step]) -> None:
-    if not any(selector.matches(step.address, step.visit) for step in steps):
-        hint = f" One address is {steps[0].address!r}." if steps else ""
-        raise optap.ConfigError(f"{selector} selects no operator that ran.{hint}")
-    for pattern in (*selector.select, *selector.exclude):
-        alone = Selector(pattern)
-        if not any(alone.matches(step.address, step.visit) for step in steps):
-            hint = optap.suggest(pattern, {it for step in steps for it in (step.address, step.module)})
-            raise optap.ConfigError(f"{pattern!r} matches no operator that ran.{hint}")
-
-
-def _check_example(reference: Tape, candidate: Tape, folder: Path) -> None:
-    same = len(reference.example) == len(candidate.example)
-    for a, b in zip(reference.example, candidate.example, strict=False):
-        if reference.store.is_comparable(a) and candidate.store.is_comparable(b):
-            error = distance(candidate.store.get(b), reference.store.get(a))
-            rounding = unit(reference.values[a].dtype) + unit(candidate.values[b].dtype)
-            same &= error is not None and error.rel_l2 <= 2 * rounding
-    if not same:
-        raise optap.ConfigError(
-            f"The run in {folder} was saved with another example. Use the same one, with its keywords in the "
-            "same order; if it is random, seed it."
-        )
-
-
-def _label(model: nn.Module, setting: Setting) -> str:
-    if isinstance(model, Offloaded):
-        return f"{type(model.original).__name__} on {model.backend}"
-    floats = [it for it in model.parameters() if it.is_floating_point()]
-    label = type(model).__name__
-    if floats:
-        label += (
-            f" in {' and '.join(dict.fromkeys(dtype_name(it.dtype) for it in floats))} on {floats[0].device}"
-        )
-    if setting.autocast:
-        label += f", under autocast to {dtype_name(setting.autocast)}"
-    if setting.config.entries:
-        label += f", under {', '.join(dict.fromkeys(entry.use for entry in setting.config.entries))}"
-    return label

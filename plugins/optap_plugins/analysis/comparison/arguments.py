@@ -19,28 +19,26 @@ _LIMITS = [{getattr(torch.finfo(dtype), name) for dtype in _FLOATS} for name in 
 
 def rebuild(arguments: Arguments, function: Callable[[str, Any], Any]) -> Arguments:
     """Replace each leaf by ``function(path, leaf)``. Tensors come in the order of ``call.tensors``."""
-
-    def visit(path: str, value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            items = [visit(f"{path}.{at}", item) for at, item in enumerate(value)]
-            if hasattr(value, "_make"):
-                return type(value)(*items)
-            return items if isinstance(value, list) else tuple(items)
-        if isinstance(value, dict):
-            return {key: visit(f"{path}.{key}", item) for key, item in value.items()}
-        if isinstance(value, slice):
-            # A bound that is a tensor is no input of the call.
-            bounds = {name: getattr(value, name) for name in ("start", "stop", "step")}
-            return slice(
-                *(None if it is None else function(f"{path}.{n}", int(it)) for n, it in bounds.items())
-            )
-        return function(path, value)
-
     args, kwargs = arguments
     return (
-        tuple(visit(str(at), value) for at, value in enumerate(args)),
-        {key: visit(key, value) for key, value in kwargs.items()},
+        tuple([_visit(str(at), value, function) for at, value in enumerate(args)]),
+        {key: _visit(key, value, function) for key, value in kwargs.items()},
     )
+
+
+def _visit(path: str, value: Any, function: Callable[[str, Any], Any]) -> Any:
+    if isinstance(value, tuple | list):
+        items = [_visit(f"{path}.{at}", item, function) for at, item in enumerate(value)]
+        if hasattr(value, "_make"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _visit(f"{path}.{key}", item, function) for key, item in value.items()}
+    if isinstance(value, slice):
+        # A bound that is a tensor is no input of the call.
+        bounds = {"start": value.start, "stop": value.stop, "step": value.step}
+        return slice(*(None if it is None else function(f"{path}.{n}", int(it)) for n, it in bounds.items()))
+    return function(path, value)
 
 
 def take_apart(arguments: Arguments) -> tuple[Arguments, list[torch.Tensor], dict[str, Scalar]]:

@@ -40,7 +40,8 @@ def is_mask(tensor: torch.Tensor) -> torch.Tensor:
 
 def agreed(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Where both hold the same NaN or infinity, or both a mask, whose value depends on the dtype."""
-    masked = (torch.maximum(got, expected) <= -9900) & is_mask(torch.minimum(got, expected))
+    higher = torch.maximum(got, expected)
+    masked = is_mask(torch.minimum(got, expected)) & (is_mask(higher) | ((higher + 1e4).abs() < 100))
     return masked | (got.isnan() & expected.isnan()) | (got.isinf() & (got == expected))
 
 

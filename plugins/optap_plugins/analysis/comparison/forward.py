@@ -34,6 +34,7 @@ class Finding:
     verdict: Verdict = attrs.Factory(Verdict)
     error: Distance | None = None
     cause: Cause | None = None
+    remark: str | None = None
     is_direct: bool = False
     follows_sizes: bool = False
 
@@ -55,12 +56,13 @@ class Walk:
     _anchors: dict[int, int] = attrs.Factory(dict)
     _links: set[tuple[int, int]] = attrs.Factory(set)  # of roots
     _linked: set[int] = attrs.Factory(set)  # the candidate's side of those
+    _judged: set[int] = attrs.Factory(set)
     _pending: dict[Step, tuple[Pair, Verdict]] = attrs.Factory(dict)
     _level: float = 0.0
 
     @property
     def trials(self) -> Trials:
-        return Trials(self.reference, self.candidate, self._anchors)
+        return Trials(self.reference, self.candidate, self._anchors, self._judged)
 
     def run(self, pairs: list[Pair], outputs: list[tuple[int, int]], tick: Callable[[], None]) -> None:
         self._anchor(self.reference.example, self.candidate.example)
@@ -288,6 +290,7 @@ class Walk:
     def _accept(self, pair: Pair, finding: Finding | None) -> None:
         ours, theirs = pair.reference, pair.candidate
         self.matched.append(pair)
+        self._judged.update(theirs.outputs)
         self._anchor(ours.outputs, theirs.outputs)
         error = self.error_of(theirs.outputs, ours.outputs)
         floats = [self.candidate.values[number].dtype.is_floating_point for number in theirs.outputs]

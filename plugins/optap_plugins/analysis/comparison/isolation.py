@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def _in_pytorch(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _first_float(model: nn.Module) -> torch.Tensor | None:
-    return next((it for it in (*model.parameters(), *model.buffers()) if it.is_floating_point()), None)
+    return next((it for it in chain(model.parameters(), model.buffers()) if it.is_floating_point()), None)
 
 
 def example_for(model: nn.Module, example: Example, made_for: nn.Module | None = None) -> Example:

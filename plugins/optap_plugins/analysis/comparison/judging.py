@@ -71,8 +71,12 @@ def judge(trial: Trial, got: list[torch.Tensor], recorded: Sequence[torch.Tensor
         return Verdict(unchecked=f"it cannot be run again: {str(exact).partition(chr(10))[0]}")
     if (own := worst(got, exact)) is None:
         return Verdict(failure="shape")
-    if own.mismatches and _overflows(got, exact, recorded):
-        return Verdict(own, failure="overflow")
+    if own.mismatches:
+        if _overflows(got, exact, recorded):
+            return Verdict(own, failure="overflow")
+        # The sum of two masks is minus infinity, and rightly so.
+        exact = [_with_infinities(right, ours) for right, ours in zip(exact, got, strict=True)]
+        own = worst(got, exact) or own
     dtype = max([*trial.dtypes, *([trial.working] if trial.working else [])], key=unit)
     if not isinstance(control, Exception) and all(map(is_same, got, control)):
         return Verdict(own, max(own.rel_l2, floor_of(dtype)), is_control=True)
@@ -104,6 +108,12 @@ def _overflows(got: list[torch.Tensor], exact: list[torch.Tensor], recorded: Seq
             if lost.any():
                 return True
     return False
+
+
+def _with_infinities(exact: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    if not (exact.is_floating_point() and got.is_floating_point()):
+        return exact
+    return exact.masked_fill(got.isneginf().to(exact.device), -math.inf)
 
 
 def _within(

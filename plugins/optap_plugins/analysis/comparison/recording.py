@@ -1,6 +1,7 @@
 """Run a model once, and record every operator call on a tape."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -75,7 +76,10 @@ class _Recorder:
             with seeded(generators, call.seed):
                 return run(in_place=True)
         if call.op in _UNINITIALISED:
-            return run(in_place=True)
+            # Zeros are the same in both runs. It stays off the tape, as a custom kernel may fill it unseen.
+            if is_plain(result := run(in_place=True)):
+                result.detach().zero_()
+            return result
         kwargs = {key: value for key, value in call.kwargs.items() if key != "out"}
         arguments, tensors, options = take_apart((call.args, kwargs))
         inputs = [self.number_of(tensor, call) for tensor in tensors]
@@ -176,8 +180,10 @@ def record(
 
 def run_untapped(model: nn.Module, example: Example, setting: Setting) -> dict[str, torch.Tensor]:
     """The results as users get them, with whatever fast path or compiler tapping turns off."""
-    with _running(model, example, attrs.evolve(setting, gradients=False)):
-        return dict(named_tensors(_forward(model, example, setting)))
+    # The tapped run has given the notices.
+    with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
+        with _running(model, example, attrs.evolve(setting, gradients=False)):
+            return dict(named_tensors(_forward(model, example, setting)))
 
 
 def _differentiable(leaves: list[Any], tensor: torch.Tensor) -> torch.Tensor:

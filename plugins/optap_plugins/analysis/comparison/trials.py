@@ -1,7 +1,7 @@
 """Set up trials: which of the reference's calls run, and on whose values."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import attrs
 import torch
@@ -27,6 +27,8 @@ class Trials:
     candidate: Tape
     anchors: Mapping[int, int]
     """The candidate's counterpart of each of the reference's values that has one."""
+    judged: Container[int] = ()
+    """The results of the candidate's paired calls."""
 
     def direct(self, ours: Step, theirs: Step, *, follow_sizes: bool = False) -> Trial | None:
         """The reference's operator, parameters and options on the inputs of the candidate's call."""
@@ -40,7 +42,7 @@ class Trials:
             # Autocast rounds the inputs of the operators that it runs in its dtype.
             rounds = dtypes[0] == theirs.autocast and not theirs.is_cast and other.dtype.is_floating_point
             device = usable(other.device)
-            if self._is_own(a) or b not in candidate.store:
+            if self._is_own(a, b) or b not in candidate.store:
                 if not (value.dtype.is_floating_point and other.dtype.is_floating_point):
                     given[place] = Given(reference.store.get(a), value.dtype, value.dtype, device, True)
                     continue
@@ -98,9 +100,9 @@ class Trials:
             return False
         return error is not None and error.rel_l2 <= 4 * max(map(floor_of, trial.dtypes))
 
-    def _is_own(self, number: int) -> bool:
-        """Whether it is the reference's parameter or buffer, or a cast of one that has no counterpart."""
-        return self.reference.root(number).is_state and number not in self.anchors
+    def _is_own(self, ours: int, theirs: int) -> bool:
+        """Whether it is the reference's parameter or buffer, or a cast of one that has not been judged."""
+        return self.reference.root(ours).is_state and theirs not in self.judged
 
     def _device(self, theirs: Step) -> torch.device:
         return usable(self.candidate.values[theirs.outputs[0]].device)

@@ -8,10 +8,11 @@ import torch
 
 from optap_plugins.analysis.comparison.alignment import Pair
 from optap_plugins.analysis.comparison.backward import walk_backward
-from optap_plugins.analysis.comparison.causes import ADVICE, Cause
-from optap_plugins.analysis.comparison.distance import Distance, distance, largest_error
+from optap_plugins.analysis.comparison.causes import ADVICE
+from optap_plugins.analysis.comparison.distance import distance, largest_error
 from optap_plugins.analysis.comparison.forward import Finding, Walk
 from optap_plugins.analysis.comparison.judging import floor_of
+from optap_plugins.analysis.comparison.overflows import blame_nonfinite, excuse_harmless
 from optap_plugins.analysis.comparison.result import Comparison, Row, Unpaired
 from optap_plugins.analysis.comparison.store import is_plain
 from optap_plugins.analysis.comparison.tape import Tape, dtype_name
@@ -30,7 +31,10 @@ def conclude(
     walk.run(pairs, [(reference.outputs[a], candidate.outputs[b]) for a, b in outputs.items()], tick)
     errors = {a: walk.error_of([candidate.outputs[b]], [reference.outputs[a]]) for a, b in outputs.items()}
     forward = _in_order(walk)
-    _blame_nonfinite(walk, forward, errors)
+    if harmless := excuse_harmless(walk, forward):
+        more = f" and {len(harmless) - 1:,} more overflow" if len(harmless) > 1 else " overflows"
+        notes.append(f"{harmless[0].address}{more}, without harm to the results of this example.")
+    blame_nonfinite(forward, errors.values())
     rows = [_row(walk, finding, "forward") for finding in forward]
     if reference.has_gradients:
         rows += [_row(walk, finding, "backward") for finding in walk_backward(walk, tick)]
@@ -102,22 +106,6 @@ def _in_order(walk: Walk) -> list[Finding]:
     return sorted(walk.findings, key=place)
 
 
-def _blame_nonfinite(walk: Walk, findings: list[Finding], errors: dict[str, Distance | None]) -> None:
-    """A NaN that reaches the result is never mere rounding, even if each operator did right by its inputs."""
-
-    def is_lost(error: Distance | None) -> bool:
-        return error is not None and math.isinf(error.max_abs)
-
-    if any(map(is_lost, errors.values())) and not any(it.cause for it in findings):
-        for finding in findings:
-            if is_lost(finding.error):
-                detail = (
-                    "It is the first to give NaN or infinity on one side only, as after an underflow to 0."
-                )
-                finding.cause = Cause("nonfinite", detail)
-                return
-
-
 def _row(walk: Walk, finding: Finding, phase: Literal["forward", "backward"]) -> Row:
     step = finding.candidate or finding.reference
     assert step is not None
@@ -136,7 +124,7 @@ def _row(walk: Walk, finding: Finding, phase: Literal["forward", "backward"]) ->
         explained=verdict.explained,
         status="suspect" if cause else "unchecked" if verdict.unchecked else "ok",
         reason=cause.reason if cause else None,
-        detail=cause.detail if cause else verdict.unchecked,
+        detail=cause.detail if cause else verdict.unchecked or finding.remark,
         advice=ADVICE[cause.reason] if cause else None,
     )
 
@@ -158,6 +146,14 @@ def _notes(walk: Walk, rows: list[Row]) -> list[str]:
             f"Not checked: {len(unchecked):,} of {len(rows):,} rows. The first is {unchecked[0].address}: "
             f"{unchecked[0].detail}."
         )
+    costly = [row for row in rows if row.status == "ok" and row.phase == "forward" and "float" in row.dtype]
+    for row in costly:
+        if row.own is not None and max(0.1, walk.tolerance) < row.own.rel_l2 < math.inf:
+            notes.append(
+                f"Rounding to {row.dtype} alone changes the result of {row.address} by {row.own.rel_l2:.0%}. "
+                "If the error of the results matters, keep that operator in a wider dtype."
+            )
+            break
     if walk.first_flip is not None:
         notes.append(
             f"{walk.first_flip.address} is the first whose indices or booleans flip with its inputs. "

@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import optap
+from optap._cli import main
+from optap_plugins.cli.demo import compare as demo_step
+from optap_plugins.cli.demo.stage import Demo
+
+SOURCE = """
+import torch
+
+def make(eps=1e-5):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16, eps), torch.nn.Linear(16, 2))
+    model.register_forward_pre_hook(lambda *_: print("running"))
+    return model.eval(), torch.randn(4, 8)
+
+def ported():
+    return make(1e-2)
+
+def broken():
+    return torch.nn.Linear(3, 3), None
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "compared.py").write_text(SOURCE)
+    (tmp_path / "int8.yaml").write_text("features: [{use: fake_quant, format: int8}]")
+    return lambda *words: CliRunner().invoke(main, ["compare", "compared.py:make", *words])
+
+
+@pytest.mark.parametrize(
+    "words", [["--candidate-dtype", "bf16", "--gradients"], ["--autocast", "bf16"], ["--backend", "eager"]]
+)
+def test_rounding_exits_with_0(run, words):
+    result = run(*words)
+    assert (result.exit_code, result.stdout[:10]) == (0, "No culprit")
+
+
+def test_a_culprit_exits_with_1_and_json_is_all_of_stdout(run):
+    result = run("compared.py:ported", "--candidate-dtype", "bf16", "--json", "-o", "out")
+    data = json.loads(result.stdout)
+    assert (result.exit_code, data["culprit"], data["finding"]["reason"]) == (1, "1/layer_norm/0", "option")
+    assert [row["dtype"] for row in data["rows"]] == ["bfloat16"] * 3
+    assert len(list(optap.read_records("out"))) == 4
+
+
+@pytest.mark.parametrize("words", [["int8.yaml"], ["-c", "int8.yaml"]])
+def test_a_config_is_a_candidate(run, words):
+    assert run(*words).stdout.startswith("Culprit: 0/linear/0")
+    result = run(*words, "--exclude", "0", "--all")
+    assert result.stdout.startswith("Culprit: 2/linear/0")
+    assert "1/layer_norm/0" in result.stdout
+
+
+def test_a_run_saved_by_another_process_is_a_candidate(run):
+    words = "compare compared.py:ported --dtype bf16 --save there".split()  # noqa: SIM905
+    subprocess.run([sys.executable, "-m", "optap", *words], check=True, timeout=120, capture_output=True)
+    result = run("there")
+    assert (result.exit_code, result.stdout.splitlines()[0]) == (1, "Culprit: 1/layer_norm/0")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--dtype", "bf16"], "nothing to compare"),
+        (["nowhere"], "no config file and no saved run"),
+        (["int8.yaml", "--candidate-dtype", "bf16"], "is no MODEL"),
+        (["--save", "there", "--backend", "eager"], "records MODEL alone"),
+        (["--autocast", "bf16", "--option", "a=1"], "needs --backend"),
+        (["compared.py:broken"], "shapes cannot be multiplied"),
+    ],
+)
+def test_mistakes_exit_with_2(run, words, message):
+    result = run(*words)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_the_demo_finds_the_fault_that_it_plants(tmp_path, capsys):
+    demo_step.run(Demo(tmp_path, 2))
+    said = " ".join(capsys.readouterr().out.split())
+    assert "first copy: none. Of the second: blocks.1.attn_norm/layer_norm/0." in said
