@@ -54,6 +54,8 @@ class NonFinite:
     _judge: Judge = attrs.field(init=False, repr=False)
     _window: Window = attrs.field(init=False, repr=False)
     _kept: "weakref.WeakSet[Operation]" = attrs.field(init=False, factory=weakref.WeakSet, repr=False)
+    # The models that have run with gradients since the last backward.
+    _trained: set[FeatureTap] = attrs.field(init=False, factory=set, repr=False)
     _attached: bool = attrs.field(init=False, default=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -69,9 +71,10 @@ class NonFinite:
                 window=Window(),
             )
         self._tap, self._judge, self._window = tap, tap.shared["judge"], tap.shared["window"]
+        self._trained = tap.shared.setdefault("trained", set())
         self._attached = True
         tap.around("*", self._around)
-        tap.before_forward(self._name_arguments)
+        tap.before_forward(self._begin_forward)
         tap.after_forward(self._check_output)
 
     def end_step(self, step: int) -> None:
@@ -86,6 +89,7 @@ class NonFinite:
 
     def detach(self) -> None:
         self._attached = False
+        self._trained.discard(self._tap)
 
     def _around(self, call: Call, run: Run) -> Any:
         if call.op in VIEWS:
@@ -178,6 +182,9 @@ class NonFinite:
     def _on_output_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
         if not self._attached:
             return
+        if self._trained:
+            after_backward(optap.untraced(partial(self._check_parameters, list(self._trained))))
+            self._trained.clear()
         with optap.untraced():
             held = operation.gradients[place] = Held(gradient)
             if not held.shape:
@@ -199,7 +206,19 @@ class NonFinite:
             self._window.is_due_after_backward = True
             after_backward(optap.untraced(self._window.flush))
 
-    def _name_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_parameters(self, taps: list[FeatureTap]) -> None:
+        for tap in taps:
+            for name, weight in tap.model.named_parameters():
+                gradient = weight.grad if weight.is_leaf else None
+                if gradient is not None and (calls.waits(gradient) or not is_surely_finite(gradient)):
+                    held = Held(gradient)
+                    self._window.submit(partial(self._judge.accumulated, tap, name, held), [held])
+        self._window.flush()
+
+    def _begin_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Among many ranks, the gradients are still on their way when a backward ends.
+        if self.backward and torch.is_grad_enabled() and self._tap.rank is None:
+            self._trained.add(self._tap)
         names: list[str] = []
         with contextlib.suppress(TypeError, ValueError):
             parameters = inspect.signature(module.forward).parameters.values()

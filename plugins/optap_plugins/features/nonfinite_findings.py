@@ -99,7 +99,7 @@ def _values(verdict: Verdict) -> dict[str, Any]:
     if verdict.gradient is None:
         result = min(call.outputs, key=lambda held: (held.is_finite, not held.has_nan)).describe()
     else:
-        result = verdict.gradient[1].describe() | {"of_input": verdict.gradient[0]}
+        result = verdict.gradient[1].describe() | ({"of_input": verdict.gradient[0]} if call.inputs else {})
     is_born_here = verdict.kind in ("nan", "overflow") and not (verdict.origin or verdict.gradient)
     values = {
         "kind": verdict.kind,

@@ -13,6 +13,7 @@ import attrs
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from optap.features import FeatureTap
 from optap.tracing import Selector
 from optap_plugins.features import nonfinite_operators as operators
 from optap_plugins.features.nonfinite_calls import SETTLED, Cause, Operation
@@ -132,7 +133,7 @@ class Judge:
             return SETTLED, None
         for held, cause in causes.items():
             if cause.reason in ("input", "weight") and _misuses(call, held, cause):
-                return SETTLED, Verdict(cause.reason, call, cause.name, cause.earlier)  # type: ignore[arg-type]
+                return SETTLED, Verdict(cause.reason, call, cause.name, cause.earlier)
         if call.op in operators.ALLOCATORS:
             return Cause("uninitialized", call), None
         for held in call.operands if call.op in operators.CASTS else ():
@@ -147,7 +148,11 @@ class Judge:
                 return Cause("constant", call), None
             return SETTLED, Verdict("nan", call, origin=inherited)
         if operators.is_literal(call, output):
-            return inherited or Cause("mask" if output.only_minus_inf else "constant", call), None
+            if inherited is not None and (
+                inherited.reason == "mask" or not operators.discards_the_rest(call)
+            ):
+                return inherited, None
+            return Cause("mask" if output.only_minus_inf else "constant", call), None
         how = operators.new_infinity(call, output)
         if how == "overflow":
             return SETTLED, Verdict("overflow", call)
@@ -188,9 +193,9 @@ class Judge:
     def returned(self, output: Held) -> None:
         """A model has returned `output`. Masked logits are a proper result."""
         cause = self._known(output)
-        if cause is None or cause is SETTLED or cause.reason == "mask" or output.is_finite:
+        if cause is None or cause is SETTLED or output.is_finite:
             return
-        if cause.reason in ("input", "weight") and output.only_minus_inf:
+        if cause.reason in ("mask", "input", "weight") and output.only_minus_inf:
             return
         assert output.storage is not None and cause.birth is not None
         self._causes[output.storage] = SETTLED
@@ -230,6 +235,16 @@ class Judge:
         elif (gradient.has_nan and not _has_half(call)) or not self._is_scaling(call):
             self._report(Verdict("nan" if gradient.has_nan else "overflow", call, gradient=at))
 
+    def accumulated(self, tap: FeatureTap, name: str, gradient: Held) -> None:
+        """A backward has left `gradient` in a parameter. Untapped code may have had the last word."""
+        if gradient.is_finite or self._spoiled == tap.current_step:
+            return
+        self._spoiled = tap.current_step
+        address = f"{name.rpartition('.')[0]}/grad/0"
+        call = Operation(tap, address, "grad", 0, None, torch.add, ((), {}), [], [], [], False, False, None)
+        if not self._is_scaling(call):
+            self._report(Verdict("gradient", call, name, gradient=(0, gradient)))
+
     def _is_scaling(self, call: Operation) -> bool:
         """Whether a loss scaler is probing for the largest scale, and will skip this step."""
         step, answer = call.tap.current_step, self._loss_scaling
@@ -263,15 +278,17 @@ def _misuses(call: Operation, held: Held, cause: Cause) -> bool:
     """Whether the call computes with a non-finite input or weight, and does not just move or mask with it."""
     if call.op in operators.MOVES or (call.tap.is_outside and cause.name is None):
         return False
-    is_trained = held.is_parameter and call.op not in operators.SOFTMAXES
-    return is_trained or not (held.only_minus_inf and call.op in operators.MASK_USES)
+    is_parameter = cause.reason == "weight" and cause.name in dict(call.tap.model.named_parameters())
+    return (is_parameter and call.op not in operators.SOFTMAXES) or not (
+        held.only_minus_inf and call.op in operators.MASK_USES
+    )
 
 
 def _harm(cause: Cause, reached: Reached) -> Verdict:
     """The finding for a value that has waited, at the place of its birth."""
     assert cause.birth is not None
     if cause.reason in ("input", "weight", "uninitialized"):
-        return Verdict(cause.reason, cause.birth, cause.name, cause.earlier, reached)  # type: ignore[arg-type]
+        return Verdict(cause.reason, cause.birth, cause.name, cause.earlier, reached)
     kind: Kind = "nan" if any(held.has_nan for held in cause.birth.outputs) else "inf"
     if cause.reason == "ignored" and kind == "inf":
         kind = "overflow"

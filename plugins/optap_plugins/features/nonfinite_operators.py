@@ -81,6 +81,21 @@ def is_literal(call: Operation, output: Held) -> bool:
     return bool(written) and (call.op in FILLS or call.op in _ELEMENTWISE)
 
 
+def discards_the_rest(call: Operation) -> bool:
+    """Whether only the literal is left, as in ``where(x > 0, x.log(), -inf)``."""
+    if call.op not in _names("where masked_fill") or not all(held.is_intact for held in call.inputs):
+        return False
+
+    def tame(value: object) -> object:
+        if isinstance(value, Held) and value.tensor is not None:
+            return value.tensor.clone()
+        return 0.0 if isinstance(value, float) else value
+
+    args, kwargs = call.arguments
+    result = call.func(*map(tame, args), **{key: tame(value) for key, value in kwargs.items()})
+    return bool(result.isfinite().all())
+
+
 def _lists_infinity(value: object) -> bool:
     if isinstance(value, dict):
         value = list(value.values())

@@ -53,10 +53,10 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
     end = f", and that reaches {_PLACES[values['reached']]}." if "reached" in values else "."
     if kind == "weight":
         advice = "Check the checkpoint and any cast of it, or the optimizer step that last wrote it."
-        return f"The weight {name} is not finite when {op} reads it{end}", advice
+        return f"The weight {name!r} is not finite when {op} reads it{end}", advice
     if kind == "input" and name:
         return (
-            f"The input {name} is not finite when {op} reads it{end}",
+            f"The input {name!r} is not finite when {op} reads it{end}",
             "Check the data and its preprocessing.",
         )
     if kind == "input":
@@ -65,6 +65,9 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
     if kind == "uninitialized":
         advice = "Fill all of it, or allocate it with zeros. If a custom kernel fills it, look there."
         return f"The memory from {op} is read before it is written{end}", advice
+    if kind == "gradient" and name:
+        advice = "Look at the backward of an autograd.Function that uses it, or at the sum of its gradients."
+        return f"The gradient of {name!r} is not finite, and no tapped operator made it so.", advice
     if kind == "gradient":
         advice = (
             "Look at what uses its result: the loss (tap.outside() and optap nan cover that), operators that "
@@ -78,6 +81,11 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
             )
             return f"{who} overflows {values['dtype']}.", advice
         limit = torch.finfo(getattr(torch, values["dtype"])).max
+        if values.get("wide_amax", limit) < limit:
+            advice = (
+                "A value inside it is too large: for a narrower type there, or for the format of fake_quant."
+            )
+            return f"{op} overflows, though its exact result fits in {values['dtype']}{end}", advice
         size = f": its result reaches {values['wide_amax']:.3g}" if "wide_amax" in values else ""
         return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}{end}", _widen(values)
 

@@ -83,7 +83,7 @@ def test_masks_have_healthy_gradients():
 
 
 def test_a_masked_element_that_is_the_loss_is_found_by_its_gradient():
-    [record] = run(lambda x: -x.masked_fill(x > 0, -math.inf)[1], leaf(0.0, 1), backward=True)
+    [record] = run(lambda x: x.masked_fill(x > 0, -math.inf)[1], leaf(0.0, 1), backward=True)
     assert (record["address"], record["values"]["reached"]) == ("/masked_fill/0", "loss")
 
 
@@ -92,6 +92,25 @@ def test_a_gradient_from_an_untapped_loss_blames_no_operator():
     with optap.attach(model, config()) as tap:
         (model(torch.ones(2)) * 0).sqrt().sum().backward()
     assert brief(tap.records) == [("1/linear/0", "gradient", "backward")]
+
+
+class BadBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 0
+
+
+def test_the_backward_of_a_function_is_found_at_the_next_operator_or_in_the_parameter():
+    records = run(lambda x: BadBackward.apply(x.sin()), leaf(1.0), backward=True)
+    assert brief(records) == [("/sin/0", "gradient", "backward")]
+    layer = Apply(lambda x: x * BadBackward.apply(layer.scale))
+    layer.scale = nn.Parameter(torch.ones(1))
+    [record] = run(nn.Sequential(layer), torch.ones(1), backward=True)
+    assert (*brief([record]), record["values"]["name"]) == (("0/grad/0", "gradient", "backward"), "0.scale")
 
 
 def test_the_loss_is_covered_in_an_outside_block():

@@ -63,6 +63,8 @@ BIRTHS = {
         "overflow",
     ),
     "complex": (lambda x: (x * x).abs(), T([1e30 + 0j]), "/mul/0", "overflow"),
+    "a mask that has turned +inf": (lambda x: -x.masked_fill(x > 0, -INF), T([1.0]), "/masked_fill/0", "inf"),
+    "a pole beside a mask": (lambda x: x.log().masked_fill(x > 0, -INF), T([0.0, 1]), "/log/0", "inf"),
     "a pole in the output": (lambda x: 2 * x.log(), T([0.0, 1]), "/log/0", "inf"),
     "a literal NaN in the output": (
         lambda x: x.masked_fill(x > 0, NAN) + 1,
@@ -107,6 +109,7 @@ HARMLESS = {
     "-1e9, cast": lambda x: x.float().masked_fill(CAUSAL, -1e9).half().softmax(-1),
     "times -1e6": lambda x: (x + CAUSAL.half() * -1e6).softmax(-1),
     "log(0), discarded": lambda x: buckets(torch.arange(5.0)),
+    "log(0), replaced by a mask": lambda x: torch.where(CAUSAL, -INF, (x * ~CAUSAL).log()),
     "1 / 0, discarded": lambda x: torch.where(x == x.min(), 0, 1 / (x - x.min())),
     "NaN as a placeholder": lambda x: x.masked_fill(CAUSAL, NAN).mul(2).nanmean(),
     "a sum that only the check overflows": lambda x: x + 6e4,
@@ -214,6 +217,20 @@ def test_a_weight_keeps_its_name_through_a_cast():
     model.weight.data[0, 0] = NAN
     [record] = run(model, torch.ones(1, 2).double())
     assert (record["address"], record["values"]["name"]) == ("/matmul/0", "weight")
+
+
+def test_minus_inf_in_a_slice_of_a_parameter_is_no_mask():
+    model = Apply(lambda x: x + model.positions[:2])
+    model.positions = nn.Parameter(T([-INF, 1, 2]))
+    assert brief(run(model, torch.ones(2))) == [("/add/0", "weight", "forward")]
+
+
+def test_an_overflow_in_an_applied_format_is_not_put_down_to_the_result():
+    model = nn.Linear(1, 1)
+    entries = [{"use": "fake_quant", "format": "fp16"}, *config()["features"]]
+    with optap.attach(model, {"features": entries}) as tap:
+        model(T([1e6]))
+    assert "exact result fits in float32" in tap.records[0]["values"]["message"]
 
 
 def test_masks_among_inputs_and_buffers_are_no_finding():
