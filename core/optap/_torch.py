@@ -6,6 +6,7 @@ middle of a run.
 
 import contextlib
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -98,6 +99,11 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
+def child_table(modules: list[nn.Module]) -> list[tuple[str, Any]]:
+    """The names and children of all `modules`, without a Python frame for any."""
+    return list(itertools.chain.from_iterable(map(dict.items, map(operator.attrgetter("_modules"), modules))))
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     """The tensors in the places of parameters, which under ``functional_call`` are no Parameters."""
     return module._parameters
@@ -165,6 +171,24 @@ def eager_unless_inlined(function: _F) -> _F:
     return function
 
 
+def when_compiled(function: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
+    """Have torch.compile trace `stand_in` wherever it meets `function`."""
+    function.__dict__.update(_torchdynamo_inline=stand_in, _torchdynamo_disable=False)
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """Have torch.compile run `function` for real as it traces, and keep the result."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+def unbreakable_code() -> CodeType | None:
+    """While torch.compile traces: the function that it is compiling, if that may have no graph break."""
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    whole = translator.one_graph or getattr(translator, "error_on_graph_break", False)
+    return translator.f_code if whole else None
+
+
 def is_capturing() -> bool:
     """Whether torch.export, torch.jit.trace or torch.fx is recording a program."""
     return bool(
@@ -213,6 +237,16 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     for done, axis in enumerate(axis for axis in reversed(mapped) if axis >= 0):
         tensor = tensor.movedim(done + axis, done)
     return tensor
+
+
+def is_batch_of_gradients(tensor: torch.Tensor) -> bool:
+    """As ``is_grads_batched`` and a vectorized ``jacobian`` make. Such a tensor cannot even be detached."""
+    return bool(_C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def has_own_kernels(tensor: torch.Tensor) -> bool:
+    """Whether this is a subclass that implements operators itself, and perhaps only a few."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_data(tensor: torch.Tensor) -> bool:
@@ -327,7 +361,8 @@ def restore_selective_checkpoints(modes: list[object]) -> None:
 
 def module_tables(module: torch.nn.Module) -> "list[dict[Any, Any]]":
     """The dicts in which a module keeps its parameters, buffers, children and forward hooks."""
-    return [module._parameters, module._buffers, module._modules, *forward_hook_tables(module)]
+    tables = [module._parameters, module._buffers, module._modules, *forward_hook_tables(module)]
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript keeps its own in C++
 
 
 def forward_hook_tables(module: torch.nn.Module) -> "list[dict[Any, Any]]":
@@ -385,3 +420,8 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     module = sys.modules.get("torch.distributed._functional_collectives")
     pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
     return tensor.wait() if pending else tensor  # type: ignore[attr-defined]
+
+
+def hooks_ever_registered() -> int:
+    """A count that rises whenever a hook is added to any module or tensor."""
+    return torch.utils.hooks.RemovableHandle.next_id

@@ -183,3 +183,13 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(optap.OptapWarning, match="cannot be written"):
         same(optap.offload(mlp(), X, cache=tmp_path / "file")(X), mlp()(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, torch.jit.script])
+def test_modules_that_keep_their_weights_in_odd_ways_are_compiled_once(wrap):
+    model, spy = wrap(nn.Linear(4, 2)), Spy()
+    fast = optap.offload(model, X, backend=spy, max_batch=2)
+    for _ in range(2):
+        same(fast(X), model(X))
+    assert len(spy.graphs) == 1

@@ -44,7 +44,9 @@ class Weights:
 def _state(module: torch.nn.Module) -> dict[tuple[str, str], object]:
     state: dict[tuple[str, str], object] = {}
     for path, child in module.named_modules():
-        state |= {(path, name): settings(vars(child)[name]) for name in attribute_names(child)}
+        for name in attribute_names(child):
+            value = vars(child)[name]
+            state[path, name] = settings(value), isinstance(value, torch.Tensor) and id(value)
         state |= {(path, name): tensor_digest(it) for name, it in child.named_buffers(recurse=False)}
     return state
 

@@ -1,6 +1,7 @@
 """Export a function, and learn for which shapes the exported program is right."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -41,7 +42,13 @@ def export(
     axes = tuple({axis: torch.export.Dim.AUTO for i, axis in varying if i == n} for n in range(len(parts)))
     results: list[Spec] = []
     try:
-        with plain_torch(parts), _stand_ins([*function.leaves, *result_leaves(result)]):
+        with (
+            warnings.catch_warnings(),
+            plain_torch(parts),
+            _stand_ins([*function.leaves, *result_leaves(result)]),
+        ):
+            # What the forward assigns, as nn.LSTM does, it assigns on a copy.
+            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             flat = _Flat(function.isolated(), results)
             shapes = (axes,) if parts else None
             program = torch.export.export(flat, tuple(parts), dynamic_shapes=shapes, strict=False)

@@ -107,7 +107,7 @@ class Watch:
             own = [(table, key) for table in module_tables(child) for key in table]
             own += [(vars(child), name) for name in attribute_names(child)]
             places += [(table, key) for table, key in own if (path, key) not in volatile]
-        self._dicts, self._keys = zip(*places, strict=True)
+        self._dicts, self._keys = [table for table, _ in places], [key for _, key in places]
         self._values = list(map(dict.get, self._dicts, self._keys))
         weights = [it for name, it in named_weights(module) if name.rpartition(".")[::2] not in volatile]
         tensors = list({id(it): it for it in (*weights, *constants)}.values())

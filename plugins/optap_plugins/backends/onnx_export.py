@@ -90,6 +90,7 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", category=RuntimeWarning, module="onnx")
             yield
     finally:
         logger.setLevel(level)

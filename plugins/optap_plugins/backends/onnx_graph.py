@@ -5,7 +5,7 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -167,6 +167,24 @@ class OnnxGraph:
             )
         return found
 
+    def intermediates(
+        self, call: ModuleCall, run: Callable[[dict[str, Descriptor], list[str]], Sequence[Descriptor] | None]
+    ) -> tuple[list[Descriptor], dict[tuple[str, int], torch.Tensor]]:
+        """What ``Executable.intermediates`` returns.
+
+        ``run(weights, exposed)`` compiles and runs the model with the values `exposed` as further outputs.
+        """
+        labels, finals = self.label(call)._results, self.outputs
+        exposed = [name for name in labels if name not in finals]
+        results = list(run(self.weights(call[0]), exposed) or ())
+        named, values = dict(zip([*finals, *exposed], results, strict=True)), {}
+        for name, label in labels.items():
+            value = named[name].to_tensor()
+            value = torch.view_as_complex(value) if label.dtype.is_complex else value
+            if value.shape == label.shape:
+                values[label.address, label.visit] = value
+        return results[: len(finals)], values
+
     def label(self, call: ModuleCall) -> "Labels":
         """Run `call` in PyTorch, to learn the addresses of this graph's nodes."""
         calls = cattrs.structure(json.loads(self._calls), list[ExportedCall])
@@ -189,23 +207,7 @@ class Labels:
     """The addresses of a graph's nodes and values."""
 
     _places: dict[str, dict[str, Any]]
-    _results: dict[str, Label]
-
-    @property
-    def results(self) -> list[str]:
-        """The names of the values that are the results of operators."""
-        return list(self._results)
-
-    def by_address(self, values: Mapping[str, torch.Tensor]) -> dict[tuple[str, int], torch.Tensor]:
-        """The values of `results`, by address and visit, in the order of the calls."""
-        found = {}
-        for name, label in self._results.items():
-            if (value := values.get(name)) is not None:
-                if label.dtype.is_complex:
-                    value = torch.view_as_complex(value)
-                if value.shape == label.shape:
-                    found[label.address, label.visit] = value
-        return found
+    _results: dict[str, Label]  # by the name of the value that holds an operator's result
 
     def locate(self, *names: str) -> dict[str, Any]:
         """The ``address`` and ``visit``, or else the ``module``, of the first name that is known.

@@ -125,11 +125,9 @@ class _Executable:
     def intermediates(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
     ) -> tuple[list[Descriptor], dict[tuple[str, int], torch.Tensor]]:
-        labels, finals = self._graph.label(call), self._graph.outputs
-        exposed = [name for name in labels.results if name not in finals]
-        results = self._compile(self._graph.weights(call[0]), exposed).run(inputs, None, None) or []
-        values = {name: it.to_tensor() for name, it in zip([*finals, *exposed], results, strict=True)}
-        return results[: len(finals)], labels.by_address(values)
+        return self._graph.intermediates(
+            call, lambda weights, exposed: self._compile(weights, exposed).run(inputs, None, None)
+        )
 
     def profile(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
