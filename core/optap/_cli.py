@@ -25,6 +25,17 @@ class _Commands(click.Group):
             return _unusable(cmd_name, error)
         return command
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """A command that exits ``from`` a KeyboardInterrupt dies of it, so that a shell's loop stops too."""
+        try:
+            return super().main(*args, **kwargs)
+        except SystemExit as exit:
+            if not isinstance(exit.__cause__, KeyboardInterrupt):
+                raise
+        # Python kills itself with the signal once it has cleaned up. The traceback has been shown.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

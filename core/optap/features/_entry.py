@@ -58,6 +58,7 @@ class Running:
         self._check()
         self.fired = False  # the feature was called, or has recorded something
         self.declined = False  # it has answered no
+        self.matched: set[str] = set()  # the selectors that have taken an operator
         self.was_due = False
         self.closed = False
         # For each module that has run: (answer, the step at which to ask again) by site.

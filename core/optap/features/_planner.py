@@ -120,6 +120,10 @@ class Planner:
             and (match := index.match(entry.entry.selector).get(module)) is not None
             and match.takes(call.op, number, call.visit)
         }
+        for entry in here:
+            if len(entry.matched) < len(entry.entry.selector.patterns()[0]):
+                patterns = index.match(entry.entry.selector)[module].select
+                entry.matched.update(p.text for p in patterns if p.takes_op(call.op, number))
         notes: dict[Place, dict[str, Any]] = {}
 
         def jobs(entry: Running, kind: str) -> list[Job]:

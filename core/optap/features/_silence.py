@@ -15,7 +15,7 @@ class Silence:
         self._unmatched: dict[tuple[int, str | None], list[str]] | None = None
         self._due: set[int] = set()
         self._declined: set[int] = set()
-        self._fired: set[int] = set()
+        self._fired: set[int | tuple[int, str]] = set()  # entries, and single selectors of theirs
         self._has_run = False
 
     def note_selectors(self, tapped: Tapped) -> None:
@@ -32,6 +32,7 @@ class Silence:
         self._due |= {entry.index for entry in tapped.entries if entry.was_due}
         self._declined |= {entry.index for entry in tapped.entries if entry.declined}
         self._fired |= {entry.index for entry in tapped.entries if entry.fired}
+        self._fired |= {(entry.index, text) for entry in tapped.entries for text in entry.matched}
 
     def unmatched(self) -> list[tuple[int, str | None]]:
         return list(self._unmatched or ())
@@ -68,7 +69,10 @@ class Silence:
     def warnings(self) -> Iterator[str]:
         failed = {entry for entry, _ in self._unmatched or {}}
         for index, entry in enumerate(self._config.entries):
-            if index in self._fired or index in failed:
+            if index in failed:
+                continue
+            if index in self._fired:
+                yield from self._idle_selectors(index)
                 continue
             if self._unmatched is None:
                 reason = "no model was tapped"
@@ -77,7 +81,7 @@ class Silence:
             elif not self._has_run:
                 reason = "the model did not run on a step on which it was due"
             elif index in self._declined:
-                reason = "it took none of the selected tensors"
+                reason = "it took none of the selected tensors (most skip sparse, complex and boolean ones)"
             else:
                 tensors = f" with the tensors {', '.join(entry.tensors)}" if entry.tensors else ""
                 reason = (
@@ -85,3 +89,15 @@ class Silence:
                     "`optap ops` lists the addresses"
                 )
             yield f"{entry.where()}: {entry.use} never fired: {reason}."
+
+    def _idle_selectors(self, index: int) -> Iterator[str]:
+        """Those of a list that name an operator which never ran, where others of the list took some."""
+        entry = self._config.entries[index]
+        patterns = entry.selector.patterns()[0]
+        idle = [pattern for pattern in patterns if (index, pattern.text) not in self._fired]
+        if len(idle) < len(patterns) and (texts := [pattern.text for pattern in idle if pattern.names_op]):
+            listed = ", ".join(map(repr, texts[:6])) + f" and {len(texts) - 6} more" * (len(texts) > 6)
+            yield (
+                f"{entry.where(texts[0])}: no operator that ran matched {listed}. "
+                "`optap ops` lists the addresses."
+            )

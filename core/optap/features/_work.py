@@ -20,6 +20,7 @@ _PARTIAL = (
     "gathers no tensor. Records of such tensors describe the terms, and say `partial: true`. "
     "For the sum, select the operator that takes it next."
 )
+_UNREADABLE = "The {} of {} is a {}, whose values optap cannot read. Features skip such tensors."
 
 
 @attrs.frozen
@@ -101,9 +102,19 @@ class Work:
             if shard is not None and shard.partial:
                 self._tracer.notify("partial", _PARTIAL.format(name, self.address))
             weight = self._identity(name, tensor)
+            if type(tensor) is not torch.Tensor:
+                if (values := _values_of(tensor)) is None:
+                    return self._tracer.notify(
+                        type(tensor), _UNREADABLE.format(name, self.address, type(tensor).__name__)
+                    )
+                tensor = values
             for job in jobs:
                 entry = job.entry
-                if not entry.closed and entry.accepts("inspect_tensor", tensor):
+                if entry.closed:
+                    continue
+                if not entry.accepts("inspect_tensor", tensor):
+                    entry.declined = True
+                else:
                     site = self.site(job, index, False, weight)
                     site.shard, site._copies = shard, copies
                     self._call(entry.feature.inspect_tensor, site, tensor)
@@ -150,6 +161,22 @@ class Work:
             if not isinstance(error, OptapError):
                 error.add_note(f"optap: in {entry.entry.use}, at the {site.tensor} of {self.address}")
             raise
+
+
+def _values_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A subclass with its own kernels, such as a quantized weight, lacks most that a feature needs."""
+    if not _torch.has_own_kernels(tensor) or tensor.is_nested or not _torch.has_data(tensor):
+        return tensor
+
+    def copy() -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+    # Tensor.dequantize itself would give float32, whatever the dtype.
+    for read in (copy,) if type(tensor).dequantize is torch.Tensor.dequantize else (tensor.dequantize, copy):
+        with contextlib.suppress(Exception):  # each subclass refuses in its own way
+            if type(values := read()) is torch.Tensor:
+                return values
+    return None
 
 
 def _kind(value: Any) -> str:

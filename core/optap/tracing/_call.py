@@ -102,7 +102,7 @@ class Call:
     @property
     def in_place(self) -> bool:
         """Whether the operator writes its result into its first argument."""
-        return self._op.in_place or (not self._op.is_module and self.kwargs.get("inplace") is True)
+        return self._op.in_place or (not self._op.is_module and bool(self.kwargs.get("inplace")))
 
     @property
     def tensors(self) -> list[torch.Tensor]:

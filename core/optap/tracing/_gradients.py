@@ -13,6 +13,7 @@ import torch
 
 from optap import _torch
 from optap.tracing._call import Call
+from optap.tracing._in_place import is_window_of
 
 Receiver: TypeAlias = Callable[[int, torch.Tensor], None]
 
@@ -35,7 +36,7 @@ class _Window:
 
 def _through_base(tensor: torch.Tensor) -> tuple[torch.Tensor, _Window] | None:
     base = _torch.base_of(tensor)
-    if base is None or type(tensor) is not torch.Tensor or base.dtype != tensor.dtype:
+    if base is None or type(tensor) is not torch.Tensor or not is_window_of(tensor, base):
         return None
     if base.grad_fn is None or base.is_nested or base.layout is not torch.strided or _torch.is_transformed():
         return None
@@ -119,8 +120,12 @@ class GradientWatch:
                 self._search(following, seen, found)
 
 
+def _readable(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None or _torch.is_batch_of_gradients(gradient) else gradient
+
+
 def _pass_on(receive: Receiver, place: int, number: int, window: _Window | None, gradients: Any) -> None:
-    if (gradient := gradients[number]) is not None:
+    if (gradient := _readable(gradients[number])) is not None:
         receive(place, window.of(gradient) if window else gradient)
 
 
@@ -135,7 +140,7 @@ class _Sum:
     parts: list[torch.Tensor | None] = attrs.Factory(list)
 
     def add(self, number: int, gradients: Any, _: Any) -> None:
-        self.parts.append(gradients[number])
+        self.parts.append(_readable(gradients[number]))
         if len(self.parts) == self.edges:
             self.finish()
         elif len(self.parts) == 1:  # some of the call's nodes may not run

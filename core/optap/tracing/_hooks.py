@@ -1,10 +1,12 @@
 """Run one operator call with its hooks."""
 
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
 from optap import _torch
+from optap._errors import OptapError
 from optap.tracing import _in_place
 from optap.tracing._call import Call
 from optap.tracing._journal import Page
@@ -45,10 +47,20 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page |
             if replacement is not None:
                 result = replacement
         return result if target is None else _in_place.write_back(call, target, result, type(original))
+    except TypeError as error:
+        if any(frame.f_code is _run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise  # the operator's own
+        raise hook_failure(call, error) from error
     finally:
         state.scope = head
         if selective:
             _torch.restore_selective_checkpoints(selective)
+
+
+def hook_failure(call: Call, error: TypeError) -> OptapError:
+    """torch turns a TypeError under ``a == b`` or ``a += b`` into NotImplemented, and Python goes on."""
+    notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+    return OptapError(f"A hook on {call.address} raised TypeError: {error}{notes}")
 
 
 def _run_around(function: Callable[..., Any], call: Call, inner: Run, *, in_place: bool = False) -> Any:

@@ -90,6 +90,12 @@ class ModuleIndex:
         self._rules = rules
         self._visit(model, "", None, set())
         self.name = type(self._by_path[""][-1].module).__name__
+        self._parents = [
+            node.module
+            for node in self.nodes.values()
+            if node.children or not (node.runs or node.rule.opaque)
+        ]
+        self._layout = _torch.child_table(self._parents)
 
     def _visit(self, module: nn.Module, path: str, parent: Node | None, above: set[int]) -> None:
         key = id(module)
@@ -117,6 +123,10 @@ class ModuleIndex:
             not node.rule.opaque and node.children != _torch.children(node.module)
             for node in self.nodes.values()
         )
+
+    def was_rearranged(self) -> bool:
+        """A quicker `is_stale`, which overlooks a layer that has got its first child."""
+        return self._layout != _torch.child_table(self._parents)
 
     def below(self, node: Node) -> Iterator[Node]:
         seen, waiting = {node}, [node]

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from optap import _torch
 from optap._torch import may_be_checkpointed, mode_at, mode_count, pop_mode, push_mode
-from optap.tracing import _checkpoints, _names, _roles
+from optap.tracing import _checkpoints, _compiled, _names, _roles
 from optap.tracing._call import Call
-from optap.tracing._hooks import run_hooks
+from optap.tracing._hooks import hook_failure, run_hooks
 from optap.tracing._plan import Table
 from optap.tracing._rules import Op
 from optap.tracing._state import PAUSED, Paused, Scope, link, state
@@ -72,11 +72,16 @@ class _Mode(TorchFunctionMode):
                 if hook.active and (replacement := hook.function(call, result)) is not None:
                     result = replacement
             return result
+        except TypeError as error:
+            if state.scope is head:  # the operator's own
+                raise
+            raise hook_failure(call, error) from error
         finally:
             state.scope = head
 
 
 MODE = _Mode()
+_torch.when_compiled(_Mode.__torch_function__, _compiled.stand_in)
 
 
 def _dispatch(

@@ -19,6 +19,7 @@ from optap.tracing._selectors import Selector
 from optap.tracing._state import Bystander, Forward, state
 
 _serials = itertools.count()
+_MODULES_PER_TAPPED = 8  # checked for changes, on average, for each one that is tapped
 
 
 class Handle:
@@ -60,6 +61,7 @@ class Tracer:
         self.has_run = False
         self._index = ModuleIndex(model, rules)
         self._stale = False
+        self._credit = 0
         self._hooks: dict[Hook, None] = {}
         self._plan: Plan | None = None  # None: to be made when next needed
         self._held: Counter[Plan] = Counter()  # the plans of forwards that are running
@@ -131,11 +133,20 @@ class Tracer:
     def begin(self) -> Forward:
         """Start an outermost call. Its plan is held until it is released."""
         with _wrappers.lock:
+            if not self.forwards & (self.forwards - 1):  # the first of a step, and ever fewer after it
+                self._look_for_changes()
             forward = Forward(self, self._current_plan(), self.step, self.forwards)
             self.forwards += 1
             self.has_run = True
             self._held[forward.plan] += 1
             return forward
+
+    def _look_for_changes(self) -> None:
+        """torch tells of no ``insert``, ``del`` or write to ``_modules``. A small tap looks less often."""
+        self._credit += _MODULES_PER_TAPPED * len(self._current_plan().tables)
+        if self._credit >= len(self._index.nodes):
+            self._credit = 0
+            self._stale |= self._index.was_rearranged()
 
     def hold(self, plan: Plan) -> None:
         with _wrappers.lock:
@@ -188,5 +199,12 @@ def _watcher(reference: "weakref.ref[Tracer]") -> Callable[[nn.Module, str, nn.M
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (tracer := reference()) is not None and id(parent) in tracer._index.nodes:
             tracer._stale = True
+            is_new = child is not None and id(child) not in tracer._index.nodes
+            if is_new and any(s.forward.tracer is tracer and s.table is not None for s in state.scope):
+                tracer.notify(
+                    "grown",
+                    f"{type(parent).__name__} gets its module {name!r} during a forward. Until that forward "
+                    "ends, the new module's operators count as those of its caller.",
+                )
 
     return on_new_child

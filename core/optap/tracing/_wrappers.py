@@ -53,8 +53,9 @@ def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
 
 def _under(forward: Any) -> Any:
     """What was there before optap's wrappers. Another library may have put an old one of them back."""
-    while type(forward) is MethodType and hasattr(forward.__func__, "_optap_under"):
-        forward = forward.__func__._optap_under
+    # Not by its attribute alone, which functools.wraps copies to other libraries' wrappers.
+    while type(forward) is MethodType and getattr(forward.__func__, "__globals__", None) is globals():
+        forward = forward.__func__._optap_under  # type: ignore[attr-defined]
     return forward
 
 
@@ -81,6 +82,7 @@ class _Wrapper:
             _torch.CALL: _make_call(self),
             _torch.REPLICATE: self._replicate,
             "__reduce_ex__": self._reduce,
+            "__prepare_scriptable__": self._prepare_scriptable,
         }
         if hasattr(type(module), "__deepcopy__"):
             self._ours["__deepcopy__"] = self._deepcopy
@@ -141,6 +143,14 @@ class _Wrapper:
                 return self.module.__deepcopy__(memo)  # type: ignore[operator]
             finally:
                 attributes.update(wrapped)
+
+    def _prepare_scriptable(self) -> Any:
+        """``torch.jit.script`` reads the source of ``forward``. The module's next call wraps it again."""
+        attributes = vars(self.module)
+        if (under := _under(attributes.pop("forward", _ABSENT))) is not _ABSENT:
+            attributes["forward"] = under
+        prepare = getattr(type(self.module), "__prepare_scriptable__", None)
+        return self.module if prepare is None else prepare(self.module)
 
     def _replicate(self) -> nn.Module:
         for tracer in self.tracers:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -160,4 +159,4 @@ def run(config: str, job: Job) -> None:
     finally:
         if tap is not None and os.getpid() == process:
             summarize(job, tap)
-    sys.exit(status)
+    raise SystemExit(status) from job.script.error

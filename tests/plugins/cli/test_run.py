@@ -81,7 +81,7 @@ def test_a_failure_reads_as_under_python_and_keeps_the_records(ending):
 def test_ctrl_c_keeps_the_records_and_resume_goes_on_from_them():
     write("script.py", FORWARD + "signal.signal(2, signal.default_int_handler); signal.raise_signal(2)")
     result = call(*OPTAP, *RUN, "script.py")
-    assert result.returncode == 128 + signal.SIGINT and "KeyboardInterrupt" in result.stderr
+    assert result.returncode == -signal.SIGINT and result.stderr.count("KeyboardInterrupt") == 1
     write("script.py", FORWARD)
     result = call(*OPTAP, *RUN, "--resume", "script.py")
     assert result.returncode == 0 and "4 records" in result.stderr

@@ -1,0 +1,200 @@
+import operator
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
+
+import optap
+from tapping import Lambda, Net, addresses, assert_nothing_left, assert_same, keeper, results, watch
+
+X = torch.linspace(-1, 1, 8).reshape(2, 4)
+
+
+@pytest.mark.parametrize("kind", ["before", "after", "around"])
+@pytest.mark.parametrize("symbol", [operator.eq, operator.add, operator.iadd, operator.pow])
+def test_python_does_not_swallow_a_hooks_type_error(kind, symbol):
+    model = Lambda(lambda self, x: symbol(x, x))
+    with optap.attach(model) as tap, pytest.raises(optap.OptapError, match=r"hook on /\w+/0 .* no len"):
+        getattr(tap, kind)("*", lambda *_: len(3))
+        model(X.clone())
+    assert_nothing_left()
+
+
+@pytest.mark.parametrize("kind", ["after", "around"])
+def test_an_operators_own_type_error_stays_one(kind):
+    model = Lambda(lambda self, x: F.softmax(x, dim="last"))
+    with optap.attach(model) as tap, pytest.raises(TypeError):
+        getattr(tap, kind)("*", lambda call, second: second() if kind == "around" else None)
+        model(X)
+
+
+def test_a_decorator_that_copies_forwards_attributes_keeps_working():
+    model = nn.Linear(4, 4)
+    with torch.autocast("cpu"):
+        expected = model(X)
+    with optap.attach(model) as tap:
+        seen = watch(tap)
+        model.forward = types.MethodType(torch.autocast("cpu")(model.forward.__func__), model)
+        assert_same(model(X), expected)
+    assert_same(model(X), expected)
+    assert seen == ["/linear/0"]
+
+
+def _scale_the_conjugate(self, x):
+    return torch.fft.irfft(torch.fft.rfft(x).conj().mul_(2))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Sequential(nn.ReLU(), nn.Dropout(inplace=True)).eval(),
+        nn.Sequential(nn.ReLU(), nn.Dropout(0.0, inplace=True)),
+        Lambda(lambda self, x: torch.dropout_(x.relu(), 0.5, False)),
+        Lambda(_scale_the_conjugate),
+    ],
+)
+def test_watching_an_odd_in_place_operator_changes_nothing(model):
+    expected = results(model, X)
+    with optap.attach(model) as tap:
+        watch(tap)
+        assert_same(results(model, X), expected)
+
+
+def test_any_true_inplace_flag_takes_a_replacement():
+    model, x = nn.ReLU(1), X.clone()
+    with optap.attach(model) as tap:
+        tap.after("*", lambda call, out: out + 5)
+        model(x)
+    assert_same(x, X.relu() + 5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_tapped_model_can_be_scripted_and_stays_tapped():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    expected = model(X)
+    with optap.attach(model) as tap:
+        tap.after("1", lambda call, out: out + 1)
+        assert_same([torch.jit.script(model)(X), model(X)], [expected, expected + 1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.insert(0, nn.Sigmoid()),
+        lambda model: model.pop(0),
+        lambda model: model._modules.update({"1": nn.GELU()}),  # as torch.ao.quantization.convert does
+    ],
+)
+def test_addresses_follow_a_change_that_torch_does_not_announce(change):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Tanh())
+    with optap.attach(model) as tap:
+        seen = watch(tap)
+        model(X)
+        tap.step()
+        change(model)
+        seen.clear()
+        model(X)
+    assert seen == [f"{name}/{type(child).__name__.lower()}/0" for name, child in model.named_children()]
+
+
+def test_a_module_made_during_a_forward_gets_a_notice():
+    def forward(self, x):
+        self.late = getattr(self, "late", None) or nn.Tanh()
+        return self.late(x)
+
+    model = Lambda(forward)
+    with optap.attach(model) as tap:
+        seen = watch(tap)
+        with pytest.warns(optap.OptapWarning, match="'late' during a forward"):
+            model(X)
+        model(X)
+    assert seen == ["/tanh/0", "late/tanh/0"]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [
+        ("flex_attention", lambda x: flex_attention(x, x, x)),
+        ("cond", lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))),
+    ],
+)
+def test_what_torch_compiles_by_itself_is_one_operator(op, function):
+    model, x = Lambda(lambda self, x: function(x)), torch.linspace(0, 1, 64).reshape(1, 1, 4, 16)
+    with optap.attach(model) as tap:
+        seen = watch(tap, f"/{op}")
+        got = model(x)
+    assert_same(got, function(x))
+    assert seen == [f"/{op}/0"]
+
+
+def test_a_full_graph_function_inside_a_tapped_module_runs_with_a_notice():
+    helper = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
+    model = Lambda(lambda self, x: helper(x) + 1)
+    with pytest.warns(optap.OptapWarning, match="fullgraph"):
+        assert addresses(model, X)[-1] == "/add/0"
+
+
+def test_batched_gradients_are_skipped(register):
+    model = Net()
+    config, kept = keeper(register)
+    expected = torch.autograd.functional.jacobian(model, X, vectorize=True)
+    with optap.attach(model, config):
+        assert_same(torch.autograd.functional.jacobian(model, X, vectorize=True), expected)
+    assert {tensor for _, tensor in kept} == {"activation", "weight", "other", "output"}
+
+
+class Packed(torch.Tensor):
+    """As a quantized weight, it has next to no kernels."""
+
+    @staticmethod
+    def __new__(cls):
+        return cls._make_wrapper_subclass(cls, (4, 4))
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            return args[0]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.detach.default:
+            raise NotImplementedError(func)
+        return cls()
+
+
+class Dequantizable(Packed):
+    def dequantize(self):
+        return torch.arange(16.0).reshape(4, 4)
+
+
+def _means(weight):
+    model = Lambda(lambda self, x: F.linear(x, self.w), w=nn.Parameter(weight, requires_grad=False))
+    with optap.attach(model, {"features": {"use": "stats", "stats": "mean"}}) as tap:
+        model(torch.ones(4))
+    return {record["tensor"]: record["values"]["mean"] for record in tap.records}
+
+
+def test_a_quantized_weight_is_read_as_its_values_or_skipped_with_a_notice():
+    assert _means(Dequantizable()) == {"activation": 1, "weight": 7.5, "output": 1}
+    with pytest.warns(optap.OptapWarning, match="weight of /linear/0 is a Packed"):
+        assert _means(Packed()) == {"activation": 1, "output": 1}
+
+
+def test_a_misspelled_operator_in_a_list_gets_a_warning():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    config = {"features": {"use": "stats", "select": ["*/linear", "*/layernorm"]}}
+    with pytest.warns(optap.OptapWarning, match=r"matched '\*/layernorm'\."), optap.attach(model, config):
+        model(X)
+
+
+def test_an_entry_that_met_only_sparse_tensors_says_so():
+    model = nn.Embedding(4, 4, sparse=True)
+    config = {"features": {"use": "stats", "tensors": "wgrad"}}
+    with pytest.warns(optap.OptapWarning, match="sparse"), optap.attach(model, config):
+        model(torch.tensor([1])).sum().backward()
