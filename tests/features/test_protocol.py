@@ -163,6 +163,12 @@ def test_a_feature_that_needs_whole_calls_keeps_to_its_selector_and_schedule(reg
     ]
 
 
+def test_tensors_on_a_feature_for_whole_calls_is_an_error(register):
+    register("features", whole=type("Whole", (), {"attach": lambda self, tap: None}))
+    with pytest.raises(optap.ConfigError, match="'tensors' would have no effect"):
+        optap.attach(Net(), {"features": [{"use": "whole", "tensors": "output"}]})
+
+
 def test_each_tap_has_its_own_instances_and_their_state_is_saved(register):
     @attrs.define
     class Count:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from optap import _torch
-from optap._errors import PluginError, suggest
+from optap._errors import ConfigError, PluginError, suggest
 from optap.features._config import Entry
 from optap.features._ledger import Ledger
 from optap.features._parcel import Key
@@ -77,6 +77,9 @@ class Running:
                 )
         if not any(hasattr(self.feature, name) for name in _ACTIONS):
             raise PluginError(f"{where} does nothing: it has none of the methods {', '.join(_ACTIONS)}.")
+        if (self.entry.tensors or self.entry.gemms) and not (self.kinds or self.annotates):
+            key = "tensors" if self.entry.tensors else "gemms"
+            raise ConfigError(f"{where} works on whole calls, so '{key}' would have no effect. Remove it.")
         for name in self.default_tensors:
             if name not in TENSORS:
                 raise PluginError(f"{where} has {name!r} in default_tensors.{suggest(name, TENSORS)}")

@@ -76,7 +76,7 @@ class Silence:
                 continue
             if self._unmatched is None:
                 reason = "no model was tapped"
-            elif index not in self._due:
+            elif index not in self._due and not entry.schedule.due(0):
                 reason = "its schedule named none of the steps that ran"
             elif not self._has_run:
                 reason = "the model did not run on a step on which it was due"
