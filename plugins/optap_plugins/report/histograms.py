@@ -41,7 +41,7 @@ class Histograms:
     _between: int = 0
 
     def add(self, table: int, operator: int, snapshot: Snapshot) -> None:
-        top = max(map(int, snapshot.counts), default=_EXPONENTS.start)
+        top = int(next(reversed(snapshot.counts), _EXPONENTS.start))  # exponents come in rising order
         if (site := self._sites.get((table, operator))) is None:
             if len(self._sites) >= _MOST_SITES:
                 self.left_out += 1
@@ -83,7 +83,7 @@ def _row(snapshot: Snapshot) -> list[Any] | None:
 
 
 def _amax(values: dict[str, Any]) -> float | None:
-    ends = [values["amax"]] if "amax" in values else [values.get("min"), values.get("max")]
+    ends: list[Any] = [values["amax"]] if "amax" in values else [values.get("min"), values.get("max")]
     if all(isinstance(end, float) and math.isfinite(end) for end in ends):
         return float(f"{max(map(abs, ends)):.6g}")
     return None

@@ -1,9 +1,11 @@
 """`report`, and what it returns."""
 
+import contextlib
+import gc
 import html
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import attrs
@@ -85,14 +87,14 @@ def report(
         _checked(out)
 
     reading = Reading(runs, window)
-    with progress_bars(progress) as bars:
+    with progress_bars(progress) as bars, _without_collector():
         for run in runs:
             bars.stage(f"Reading {run.name}", None)
             reading.read(run, bars.advance)
-        _check_shown(reading)
         bars.stage("Writing the page", None)
         reading.tables.thin(MOST_POINTS)
         findings = reading.findings()
+        _check_shown(reading, has_findings=bool(findings))
         text = page.render(reading, findings, title or ", ".join(dict.fromkeys(path.name for path in paths)))
     # A name with half a surrogate pair in it has no UTF-8.
     result = Report([one.text for one in findings], text.encode(errors="backslashreplace").decode())
@@ -101,7 +103,19 @@ def report(
     return result
 
 
-def _check_shown(reading: Reading) -> None:
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Records hold no cycles, and looking for some among all of torch's objects would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _check_shown(reading: Reading, *, has_findings: bool) -> None:
     window = reading.window
     if reading.outside and not reading.tables.all:
         example = reading.names.operators.all[0].label
@@ -110,7 +124,7 @@ def _check_shown(reading: Reading) -> None:
             f"{max(run.folder.steps for run in reading.runs):,} steps, and one address is {example!r}."
         )
     message = None
-    if not any(run.records for run in reading.runs):
+    if not has_findings and not any(run.records for run in reading.runs):
         message = f"{', '.join(str(run.folder.path) for run in reading.runs)}: there are no records to show."
     elif window != Window() and not reading.tables.all:
         message = "select, start and stop narrow the statistics, and these runs have none."

@@ -31,8 +31,8 @@ def pack(points: Points, into: bytearray) -> dict[str, Any]:
 
 def _differences(numbers: NDArray[Any]) -> NDArray[np.int64]:
     """From each to the next, with the sign in the lowest bit."""
-    steps: NDArray[np.int64] = np.diff(numbers.astype(np.int64), prepend=0)
-    return 2 * np.abs(steps) + (steps < 0)
+    gaps = np.asarray(np.diff(numbers, prepend=0), dtype=np.int64)
+    return np.asarray(2 * np.abs(gaps) + (gaps < 0), dtype=np.int64)
 
 
 def _upper_halves(values: NDArray[np.float64]) -> NDArray[np.int64]:

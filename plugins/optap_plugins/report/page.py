@@ -142,6 +142,8 @@ def _notes(reading: Reading) -> Iterator[str]:
         yield f"Statistics are shown {' '.join(limits)} only, which leaves out {left_out}."
     if reading.malformed:
         yield f"Left out: {count(reading.malformed, 'line')} without the form of a record."
+    for feature, number in (+reading.unknown).items():
+        yield f"Not judged: {count(number, 'record')} of {feature} in an unknown form, shown as plain values."
     for feature in dict.fromkeys(table.feature for table in tables.all if table.too_many_names):
         yield f"{feature} has more names of values than a page can hold. The first are shown."
     if tables.histograms.left_out:

@@ -57,6 +57,8 @@ class Reading:
         self.tables = Tables()
         self.analyses: list[tuple[Run, str, Analysis]] = []
         self.malformed = 0
+        self.unknown: collections.Counter[str] = collections.Counter()
+        """By analysis, the records that it could not read."""
         self.outside = 0
         """The records that the window leaves out."""
         self._variants = _Memo(self._add_variant)
@@ -68,12 +70,14 @@ class Reading:
         tables: _Memo[Table] = _Memo(lambda *key: self.tables.new(run, *key))
         analyses = {feature: make(run, self.names) for feature, make in _ANALYSES.items()}
         self.analyses += [(run, feature, analysis) for feature, analysis in analyses.items()]
+        self.analyses.sort(key=lambda one: list(_ANALYSES).index(one[1]))
         records = optap.read_records(run.folder.path)
         while chunk := list(itertools.islice(records, _CHUNK)):
             run.records += len(chunk)
             for key, rows in self._sorted_out(chunk, operators).items():
                 if analysis := analyses.get(key[0]):
                     rows = [row for row in rows if not _takes(analysis, row)]
+                    self.unknown[key[0]] += len(rows)
                 if rows := self._in_window(rows):
                     self.tables.add(tables[key], rows)
             advance()
@@ -85,7 +89,7 @@ class Reading:
             answers[feature] += analysis.findings()
         observed = []
         for run in self.runs:
-            has_birth = any(finding.run is run for finding in answers["nonfinite"])
+            has_birth = any(one.run is run and one.level == "fault" for one in answers["nonfinite"])
             observed += stats_findings(run, self.tables.all, self.names, has_birth=has_birth)
         observed.sort(key=lambda finding: finding.level == "note")
         found = [*itertools.chain.from_iterable(answers.values()), *observed]

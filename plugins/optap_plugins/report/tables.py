@@ -121,7 +121,7 @@ class Tables:
                 table.too_many_names = True
                 continue
             table.names.add(name)
-            values = [mapping.get(key) for mapping in mappings]
+            values: list[Any] = [mapping.get(key) for mapping in mappings]
             kinds = set(map(type, values))
             if kinds <= _NUMBERS:
                 self._add_numbers(table, name, places.copy(), values)

@@ -52,11 +52,16 @@ def thin(points: Points, grid: Grid, most: int) -> tuple[Points, Grid]:
             lanes |= points["variant"]
         order = np.lexsort((points["step"], lanes))
         points, new_lane = points[order], changes(lanes[order])
+        # Decide this before the steps are made coarser in vain.
+        is_crowded = min(len(points), 2 * _FEWEST_BUCKETS * int(new_lane.sum())) > most
+        if is_crowded and not grid.all_variants:
+            grid = attrs.evolve(grid, all_variants=True)
+            continue
         steps = np.ascontiguousarray(points["step"])
         while True:
             new_cell = new_lane | changes(steps // grid.steps)
             # Counting cells is much cheaper than finding their extremes.
-            fits = min(len(points), 2 * np.count_nonzero(new_cell)) <= most
+            fits = min(len(points), 2 * int(new_cell.sum())) <= most
             if fits or not _widens(grid, span):
                 break
             grid = attrs.evolve(grid, steps=2 * grid.steps)

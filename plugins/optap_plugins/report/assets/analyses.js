@@ -81,6 +81,11 @@ function drawComparison(target, { calls, culprit }) {
     }),
   ];
   const [low, high] = extent(traces.flatMap((trace) => trace.y));
+  // The own errors of wider types lie many decades lower, and would squeeze the rest into a strip.
+  const [blamedLow] = extent(traces[3].y);
+  const usual = Float64Array.from(traces[0].y).sort()[traces[0].y.length >> 1] ?? high;
+  const floor = Math.max(low, Math.min(usual / 300, blamedLow / 10));
+  const range = [Math.log10(floor) - 0.2, Math.log10(high) + 0.5];
   const lost = calls.filter((call) => [call.own, call.error].some((value) => value !== null && !Number.isFinite(value)));
   if (lost.length) traces.push(offScale(lost.map((call) => call.place), lost.map((call) => calls.indexOf(call))));
 
@@ -91,7 +96,7 @@ function drawComparison(target, { calls, culprit }) {
     [calls.find((call) => call.phase === "backward"), "backward", "muted", 0.08],
   ].filter(([call]) => call);
   const ticked = calls.filter((_, i) => i % Math.ceil(calls.length / Math.max(2, target.clientWidth / 190)) === 0);
-  const moduleOf = ({ address }) => address.split("/")[0] || address;
+  const moduleOf = ({ address }) => (address.split("/")[0] || address).replace(/^(.{25})..+/, "$1…");
   draw(
     target,
     traces,
@@ -102,9 +107,9 @@ function drawComparison(target, { calls, culprit }) {
         ...titled("operator calls, in order"),
         range: [-0.5 - end / 100, end + 0.5 + end / 100],
         tickvals: ticked.map((call) => call.place),
-        ticktext: ticked.map((call) => plain(shortened(moduleOf(data.operators[call.operator]), 26))),
+        ticktext: ticked.map((call) => plain(moduleOf(data.operators[call.operator]))),
       }),
-      yaxis: axis({ ...titled("relative L2 error"), ...(low <= high ? logAxis(low, high) : { showticklabels: false }) }),
+      yaxis: axis({ ...titled("relative L2 error"), ...(low <= high ? { ...logAxis(floor, high), range } : { showticklabels: false }) }),
       yaxis2: offScaleAxis(),
       shapes: marks.map(([{ place }, , colour]) => (
         { type: "line", x0: place, x1: place, y0: 0, y1: 1, yref: "paper", layer: "below", line: { width: 1, dash: "dot", color: themed(colour) } }

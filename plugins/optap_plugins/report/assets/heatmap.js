@@ -15,6 +15,7 @@ function drawHeatmap(zoom = {}) {
   const allRows = [...points.spans.keys()].filter(isShown);
   column.buckets ??= [...new Set(points.step.map((step) => Math.floor(step / width)))].sort((a, b) => a - b);
   byId("heatmap").hidden = !allRows.length;
+  byId("unzoom").hidden = !zoom.x && !zoom.y;
   if (!allRows.length) {
     byId("heatmap-caption").textContent = "No operator with this statistic matches the search.";
     return;
@@ -85,8 +86,7 @@ function drawHeatmap(zoom = {}) {
           const ends = [0, 1].map((end) => change[`${name}axis.range[${end}]`]);
           return ends.includes(undefined) ? zoom[name] : ends.map(Math.round).sort((a, b) => a - b);
         };
-        if (change["xaxis.autorange"] || change["yaxis.autorange"]) drawHeatmap();
-        else if (!change.autosize) drawHeatmap({ x: range("x"), y: range("y") });
+        if (!change.autosize) drawHeatmap({ x: range("x"), y: range("y") });
       },
     },
   );
@@ -97,7 +97,7 @@ function drawHeatmap(zoom = {}) {
     points.variant.some(Boolean) && "all ranks, visits and outputs",
   ].filter(Boolean);
   byId("heatmap-caption").textContent = [
-    `${counted(allRows.length, "operator")} in call order. Click a cell for its operator, drag to zoom, double-click to go back.`,
+    `${counted(allRows.length, "operator")} in call order. Click a cell for its operator, or drag to zoom.`,
     labelled.length < rows.end - rows.first && "The rows that stand out are labelled.",
     isChange && "Colour is the magnitude over the median of its row.",
     hasLost && "Red is NaN or infinity.",

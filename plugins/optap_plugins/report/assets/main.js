@@ -68,7 +68,7 @@ function connectControls() {
   byId("column").onchange = () => {
     chooseView(state.table, data.tables[state.table].columns[byId("column").selectedIndex].name);
   };
-  byId("colour").onchange = () => drawHeatmap();
+  byId("colour").onchange = byId("unzoom").onclick = () => drawHeatmap();
   byId("peak").onchange = () => (drawHeatmap(), drawTree());
 
   const useFormat = () => (byId("scaled").checked = Boolean(currentFormat()) && currentFormat().scaling !== "none");

@@ -9,7 +9,7 @@ function drawOperator() {
   const [source, code] = operator.source;
   byId("operator-name").textContent = operator.label;
   byId("operator-source").replaceChildren(
-    ...(source ? [source] : []),
+    ...(source ? [element("span", { title: source }, source.replace(/.*[/\\]site-packages[/\\]/, ""))] : []),
     ...(code ? [element("br"), element("code", {}, code)] : []),
   );
   const facts = data.sections.flatMap((section) =>

@@ -49,7 +49,7 @@ function draw(target, traces, layout, { describe, choose, zoomed } = {}) {
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 12 } },
       ...layout,
     },
-    { displayModeBar: false, responsive: true, showTips: false, doubleClick: zoomed ? "autosize" : "reset" },
+    { displayModeBar: false, responsive: true, showTips: false, doubleClick: zoomed ? false : "reset" },
   );
   target.style.height = `${layout.height}px`;
   if (!target.handlers) {

@@ -82,6 +82,9 @@ function cellOf(node, column) {
   return best;
 }
 
+const isFlagged = (node, flagged) =>
+  node.children?.some((child) => isFlagged(child, flagged)) ?? flagged.has(node.operator);
+
 function visibleNodes(columns) {
   const sorted = columns[tree.sort?.column];
   if (!sorted && !state.matches) {
@@ -138,7 +141,7 @@ function treeRow(node, depth, columns) {
   const cells = columns.map((column) => {
     const value = cellOf(node, column);
     if (value === undefined) return element("td");
-    const isBad = !Number.isFinite(value) || column.flagged?.has(node.operator);
+    const isBad = !Number.isFinite(value) || (column.flagged && isFlagged(node, column.flagged));
     return element("td", { className: isBad ? "number bad" : "number" }, (column.format ?? figure)(value));
   });
   const row = element("tr", { tabIndex: 0 }, name, ...cells);
