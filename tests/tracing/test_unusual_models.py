@@ -1,3 +1,4 @@
+import copy
 import operator
 import types
 
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.utils import parametrizations, parametrize
 
 import optap
 from tapping import Lambda, Net, addresses, assert_nothing_left, assert_same, keeper, results, watch
@@ -25,7 +27,7 @@ def test_python_does_not_swallow_a_hooks_type_error(kind, symbol):
 
 @pytest.mark.parametrize("kind", ["after", "around"])
 def test_an_operators_own_type_error_stays_one(kind):
-    model = Lambda(lambda self, x: F.softmax(x, dim="last"))
+    model = Lambda(lambda self, x: F.softmax(x, dim=0.5))
     with optap.attach(model) as tap, pytest.raises(TypeError):
         getattr(tap, kind)("*", lambda call, second: second() if kind == "around" else None)
         model(X)
@@ -198,3 +200,60 @@ def test_an_entry_that_met_only_sparse_tensors_says_so():
     config = {"features": {"use": "stats", "tensors": "wgrad"}}
     with pytest.warns(optap.OptapWarning, match="sparse"), optap.attach(model, config):
         model(torch.tensor([1])).sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda w, k: w[k],
+        lambda w, k: w[k].double(),
+        lambda w, k: w[k].T.double().T,
+        lambda w, k: w[0, : k + 1],
+    ],
+)
+def test_each_slice_of_a_parameter_is_a_weight_that_counts_once(mode, take, tmp_path):
+    def forward(self, k):
+        weight = take(self.w, k)
+        return F.linear(X.to(weight.dtype), weight)
+
+    entry = {"select": "/linear", "tensors": "weight"}
+    config = {"features": [{"use": "dump", **entry}, {"use": "stats", "stats": "l1_norm", **entry}]}
+    with mode():
+        model = Lambda(forward, w=nn.Parameter(torch.arange(32.0).reshape(2, 4, 4)))
+        with optap.attach(model, config, out=tmp_path / "run") as tap:
+            for k in (0, 1, 0, 1):
+                model(k)
+        expected = sum(take(model.w, k).sum().item() for k in (0, 1))
+    assert [record["feature"] for record in tap.records] == ["dump", "dump", "stats"]
+    assert tap.records[-1]["values"] == {"l1_norm": expected}
+
+
+def test_a_module_can_be_copied_as_parametrizations_come_and_go():
+    model = nn.Linear(4, 4)
+    with optap.attach(model) as tap:
+        tap.after("/linear", lambda call, out: out + 1)
+        parametrizations.weight_norm(model)
+        assert_same(copy.deepcopy(model)(X) + 1, model(X))
+        parametrize.remove_parametrizations(model, "weight")
+        assert_same(copy.deepcopy(model)(X) + 1, model(X))
+    assert "__deepcopy__" not in vars(model)
+
+
+def test_accelerate_can_take_its_mixed_precision_off_again():
+    utils = pytest.importorskip("accelerate.utils")
+    model = Net()
+    expected = model(X)
+    with optap.attach(model) as tap:
+        watch(tap)
+        model._original_forward = model.forward  # the rest of this paragraph is what `prepare` does
+        mixed = utils.convert_outputs_to_fp32(torch.autocast("cpu")(model.forward.__func__))
+        model.forward = types.MethodType(mixed, model)
+        assert not torch.equal(model(X), expected)
+
+        assert_same(utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)(X), expected)
+
+
+def test_a_class_name_as_a_selector_is_told_apart_from_a_path():
+    with optap.attach(Net()) as tap, pytest.raises(optap.ConfigError, match=r"'a\.fc' is a Linear"):
+        watch(tap, "Linear")

@@ -14,6 +14,7 @@ from optap.features._layout import Layout, Place
 from optap.features._shards import local_part, shard_of
 from optap.features._site import Site
 from optap.tracing import Call
+from optap.tracing._roles import part_of
 
 _PARTIAL = (
     "The {} of {} is a Partial DTensor: each rank holds one term of a sum that is still to come, and optap "
@@ -51,6 +52,7 @@ class Work:
         self._where = (call.address, call.module, call.op, call.visit, call.step)
         self._forward = call.forward
         self._parameter = parameter
+        self._weights = call._scope.forward.weights
         self._tracer = call._scope.forward.tracer
 
     def site(self, job: Job, index: int = 0, recomputing: bool = False, weight: object = None) -> Site:
@@ -81,14 +83,15 @@ class Work:
         if name != "weight":
             return None
         parameter = self._parameter
-        dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        offset = tensor.storage_offset() if dense else 0
-        return id(parameter) if isinstance(parameter, torch.nn.Parameter) else None, offset
+        is_whole = parameter is None or parameter is tensor or parameter.numel() == tensor.numel()
+        part = () if is_whole else part_of(tensor, self._weights)
+        return id(parameter) if isinstance(parameter, torch.nn.Parameter) else None, part
 
     def inspect(self, name: str, tensor: torch.Tensor, index: int = 0) -> None:
         jobs = self.jobs.inspect.get(name)
         if not jobs:
             return
+        weight = self._identity(name, tensor)
         with contextlib.ExitStack() as stack:
             if _torch.is_transformed():
                 stack.enter_context(_torch.transforms_off())
@@ -101,7 +104,6 @@ class Work:
             tensor, shard = local_part(tensor)
             if shard is not None and shard.partial:
                 self._tracer.notify("partial", _PARTIAL.format(name, self.address))
-            weight = self._identity(name, tensor)
             if type(tensor) is not torch.Tensor:
                 if (values := _values_of(tensor)) is None:
                     return self._tracer.notify(

@@ -180,6 +180,9 @@ class ModuleIndex:
         if pattern.text.startswith("re:"):
             return ""
         glob, rest = re.fullmatch(r"([^/@]*)(.*)", pattern.text, re.DOTALL).groups()  # type: ignore[union-attr]
+        of_class = [path for path, at in self._by_path.items() if type(at[-1].module).__name__ == glob]
+        if of_class:
+            return f" A selector takes paths, and no classes: {of_class[0] or '*'!r} is a {glob}."
         words = {word for path in self._by_path for word in path.split(".") if not word.isdecimal()}
 
         def respell(word: re.Match[str]) -> str:

@@ -131,7 +131,7 @@ def _dispatch(
         if forward.tracer.bystander is not None and (op.body is None or table is None):
             forward.tracer.bystander(args, kwargs, result)
     if parameter is not None:
-        _roles.remember_weight(forward, result, parameter)
+        _roles.remember_weight(forward, result, parameter, args[0])
     return result
 
 

@@ -8,13 +8,26 @@ from torch import nn
 
 from optap import _torch
 from optap.tracing._rules import Op
-from optap.tracing._state import Forward
+from optap.tracing._state import Forward, Weights
 from optap.tracing._values import tensors_in
 
 
-def remember_weight(forward: Forward, result: Any, parameter: torch.Tensor) -> None:
-    if isinstance(result, torch.Tensor) and result is not parameter:
-        forward.weights[id(result)] = weakref.ref(result), weakref.ref(parameter)
+def remember_weight(forward: Forward, result: Any, parameter: torch.Tensor, source: torch.Tensor) -> None:
+    if isinstance(result, torch.Tensor) and result is not parameter and result is not source:
+        part = () if source is parameter else part_of(source, forward.weights)
+        forward.weights[id(result)] = weakref.ref(result), weakref.ref(parameter), part
+
+
+def part_of(weight: torch.Tensor, known: Weights) -> tuple[object, ...]:
+    """Tells slices of one parameter apart, such as experts, also after a cast has made them start at 0."""
+    dense = type(weight) is torch.Tensor and weight.layout is torch.strided and not weight.is_nested
+    if not dense or _torch.is_transformed():
+        return ()
+    here = weight.storage_offset(), weight.numel()
+    for candidate in (weight, _torch.base_of(weight)):
+        if (made := known.get(id(candidate))) is not None and made[0]() is candidate and made[2]:
+            return made[2] if made[2][-1] == here else (*made[2], here)
+    return (here,)
 
 
 def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
@@ -30,6 +43,12 @@ def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) ->
         for parameter in _torch.own_parameters(owner).values():
             if parameter is candidate:
                 return candidate
+    if torch.is_inference_mode_enabled() and tensor.layout is torch.strided and not _torch.is_transformed():
+        # A view of a parameter that was made in inference mode does not know its base.
+        for parameter in _torch.own_parameters(owner).values():
+            dense = type(parameter) is nn.Parameter and parameter.layout is torch.strided
+            if parameter is not None and dense and _torch.shares_memory(parameter, tensor):
+                return parameter
     return None
 
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from optap.tracing._tracer import Tracer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+# The casts and views of parameters by id: each with its parameter, and the part of it that it was made from.
+Weights = dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], tuple[object, ...]]]
 
 
 class Forward:
@@ -31,7 +33,7 @@ class Forward:
         self.step = step
         self.number = number  # within the step
         self.visits: dict[int, int] = {}
-        self.weights: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
+        self.weights: Weights = {}
         self.journal: Journal | None = None
         self.recomputing = False
 

@@ -199,6 +199,7 @@ def _watcher(reference: "weakref.ref[Tracer]") -> Callable[[nn.Module, str, nn.M
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (tracer := reference()) is not None and id(parent) in tracer._index.nodes:
             tracer._stale = True
+            _wrappers.refresh(parent)
             is_new = child is not None and id(child) not in tracer._index.nodes
             if is_new and any(s.forward.tracer is tracer and s.table is not None for s in state.scope):
                 tracer.notify(

@@ -5,6 +5,7 @@ the module's hooks can be told from its parent's code. The other attributes keep
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -39,6 +40,12 @@ def unwrap(module: nn.Module, tracer: "Tracer") -> None:
         if not wrapper.tracers:
             wrapper.restore(vars(module))
             wrapper.forward = _ABSENT
+
+
+def refresh(module: nn.Module) -> None:
+    """A parametrization gives a module a new class, whose ``__deepcopy__`` would copy the wrapper too."""
+    if (wrapper := _wrapper_of(module)) is not None and hasattr(type(module), "__deepcopy__"):
+        vars(module)["__deepcopy__"] = wrapper._ours.setdefault("__deepcopy__", wrapper._deepcopy)
 
 
 def _without(tracers: "tuple[Tracer, ...]", tracer: "Tracer") -> "tuple[Tracer, ...]":
@@ -140,7 +147,7 @@ class _Wrapper:
             wrapped = {name: attributes[name] for name in (*self._ours, "forward")}
             try:
                 self.restore(attributes)
-                return self.module.__deepcopy__(memo)  # type: ignore[operator]
+                return copy.deepcopy(self.module, memo)
             finally:
                 attributes.update(wrapped)
 
@@ -219,6 +226,8 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
         forward.__wrapped__ = original = type(module).forward  # type: ignore[attr-defined]
         forward.__doc__ = original.__doc__
     else:
+        if under is not _ABSENT:  # accelerate follows this chain to take its own wrappers off
+            forward.__wrapped__ = under.__func__ if type(under) is MethodType else under  # type: ignore[attr-defined]
         with contextlib.suppress(TypeError, ValueError):
             signature = inspect.signature(inner if under is _ABSENT else under)
             first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
@@ -228,13 +237,13 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
     return forward
 
 
-def _rebind(function: Any, original: nn.Module, copy: nn.Module) -> Any:
+def _rebind(function: Any, original: nn.Module, twin: nn.Module) -> Any:
     if isinstance(function, MethodType) and function.__self__ is original:
-        return MethodType(function.__func__, copy)
+        return MethodType(function.__func__, twin)
     if isinstance(function, functools.partial):
-        args = (copy if argument is original else argument for argument in function.args)
+        args = (twin if argument is original else argument for argument in function.args)
         return functools.partial(function.func, *args, **function.keywords)
     raise OptapError(
-        f"This copy of a {type(copy).__name__} was made while two other libraries and optap wrapped its "
+        f"This copy of a {type(twin).__name__} was made while two other libraries and optap wrapped its "
         "forward, and would run the original's weights. Copy it before you attach."
     )

@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 import safetensors.torch
@@ -38,6 +38,16 @@ class _Spent:
         return cls._open.setdefault(folder / prefix, cls(sum(file.stat().st_size for file in earlier)))
 
 
+class _Saved:
+    """A partial that gives no record. It makes the same weight `repeated` for the rest of the step."""
+
+    def merge(self, other: Self) -> Self:
+        return self
+
+    def result(self) -> dict[str, Any]:
+        return {}
+
+
 @attrs.define(kw_only=True)
 class Dump:
     """Saves tensors as safetensors files in the run folder, with a record that names each file.
@@ -54,7 +64,6 @@ class Dump:
     _spent: _Spent | None = attrs.field(init=False, default=None, repr=False)
     _stopped: bool = attrs.field(init=False, default=False, repr=False)
     _serials: "itertools.count[int]" = attrs.field(init=False, factory=itertools.count, repr=False)
-    _weights: set[object] = attrs.field(init=False, factory=set, repr=False)
     _found_format: bool | None = attrs.field(init=False, default=None, repr=False)
     _lock: Any = attrs.field(init=False, factory=threading.Lock, repr=False)
 
@@ -71,8 +80,10 @@ class Dump:
 
     def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
         with self._lock:
-            if self._stopped or self._has_weight(site):
+            if self._stopped or site.repeated:
                 return
+            if site.tensor == "weight":
+                site.accumulate(_Saved())
             tensors, facts = self._contents(site, tensor)
             if (shard := site.shard) is not None:
                 facts |= {"whole_shape": list(shard.shape), "offset": shard.offset and list(shard.offset)}
@@ -82,22 +93,12 @@ class Dump:
                 )
 
     def end_step(self, step: int) -> None:
-        self._weights.clear()
         self._serials = itertools.count()
 
     def detach(self) -> None:
         self._spent = None
         if self._found_format is False:
             _warn("dump saved no encoded form: fake_quant applies no format that has one to its tensors.")
-
-    def _has_weight(self, site: "Site") -> bool:
-        """A weight is the same for all visits and micro-batches of a step."""
-        if site.tensor != "weight":
-            return False
-        key = site.model, site.address, site.gemm, id(site.parameter)
-        seen = key in self._weights
-        self._weights.add(key)
-        return seen
 
     def _contents(self, site: "Site", tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         tensors = {"tensor": tensor} if self.high_precision else {}
