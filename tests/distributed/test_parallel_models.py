@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 
 import optap
 from optap.features import RunFolder, local_part
-from optap_plugins.features.nonfinite_findings import births_first
+from optap_plugins.features.nonfinite.findings import births_first
 from parallel_models import STATS, batch, by_site, loss_of, mesh_of, net, spread, stats_of, tensors_of
 from ranks import on_ranks
 

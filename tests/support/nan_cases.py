@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 import optap
-from optap_plugins.features import nonfinite_calls
+from optap_plugins.features.nonfinite import calls
 
 
 class Apply(nn.Module):
@@ -22,7 +22,7 @@ class Apply(nn.Module):
 def either_path(request, monkeypatch):
     """Run a test twice: once as on the CPU, and once with calls waiting, as on an accelerator."""
     if request.param == "deferred":
-        monkeypatch.setattr(nonfinite_calls, "waits", lambda tensor: True)
+        monkeypatch.setattr(calls, "waits", lambda tensor: True)
 
 
 def config(**options):

@@ -1,19 +1,19 @@
 """Analyses that name the operator which broke a model."""
 
-from optap_plugins.analysis.nan import NanReport, find_nan
 from optap_plugins.analysis.comparison import Comparison, compare, save_run
+from optap_plugins.analysis.nan import NanReport, find_nan
 from optap_plugins.analysis.tuning import TunePlan, tune
-from optap_plugins.features.nonfinite_findings import NonFiniteError
-from optap_plugins.features.nonfinite_replay import replay_call
+from optap_plugins.features.nonfinite.findings import NonFiniteError
+from optap_plugins.features.nonfinite.replay import replay_call
 
 __all__ = [
+    "Comparison",
     "NanReport",
     "NonFiniteError",
-    "Comparison",
     "TunePlan",
     "compare",
-    "save_run",
     "find_nan",
     "replay_call",
+    "save_run",
     "tune",
 ]

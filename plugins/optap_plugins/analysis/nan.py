@@ -11,7 +11,7 @@ from torch import nn
 
 import optap
 from optap_plugins.examples import Example, call_model
-from optap_plugins.features.nonfinite_text import render
+from optap_plugins.features.nonfinite.text import render
 
 
 @attrs.frozen
@@ -59,7 +59,7 @@ def find_nan(
         "save": out is not None,
     }
     config = {"features": [entry | {"loss_scaling": False}]}  # whatever scaler the process has besides
-    tap = optap.attach(model, config, out=out)
+    tap = optap.attach(model, config, out=out, group=False)
     try:
         with tap, _left_as_it_was(model), torch.set_grad_enabled(loss is not None):
             output = call_model(model, example)

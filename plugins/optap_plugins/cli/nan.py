@@ -12,8 +12,8 @@ import torch
 import optap
 from optap.features import to_json
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, script_options
-from optap_plugins.features.nonfinite_findings import NonFiniteError, births_first
-from optap_plugins.features.nonfinite_text import render
+from optap_plugins.features.nonfinite.findings import NonFiniteError, births_first
+from optap_plugins.features.nonfinite.text import render
 from optap_plugins.terminal import printable
 
 _SHOWN = 5

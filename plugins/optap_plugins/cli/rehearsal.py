@@ -80,7 +80,7 @@ def rehearse(config: Config, model: torch.nn.Module, example: Example) -> list[d
     """For each entry, the addresses at which it acts on `example`, with the tensors there."""
     watchers = [_Watcher(entry.schedule == type(entry.schedule)()) for entry in config.entries]
     entries = tuple(entry.rehearsal(w.watch) for entry, w in zip(config.entries, watchers, strict=True))
-    tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()))
+    tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()), group=False)
     try:
         for entry, watcher in zip(config.entries, watchers, strict=True):
             if hasattr(watcher.feature, "attach") and not watcher.takes_tensors:

@@ -12,4 +12,4 @@ def optap_register_features(register: Register) -> None:
     register("fake_quant", "optap_plugins.features.fake_quant:FakeQuant")
     register("keep_precision", "optap_plugins.features.fake_quant:KeepPrecision")
     register("quant_stats", "optap_plugins.features.quant_stats:QuantStats")
-    register("nonfinite", "optap_plugins.features.nonfinite:NonFinite")
+    register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import optap
 from nan_cases import Apply, brief, config, either_path, run  # noqa: F401
 from optap_plugins.analysis import NonFiniteError, replay_call
-from optap_plugins.features import nonfinite_calls
+from optap_plugins.features.nonfinite import calls
 
 BAD = torch.tensor([-1.0, 4])
 
@@ -182,7 +182,7 @@ def test_a_finding_draws_no_random_numbers():
 def reads(monkeypatch):
     """Treat the CPU as an accelerator, and list the reads that would wait for it."""
     seen = []
-    monkeypatch.setattr(nonfinite_calls, "waits", lambda tensor: True)
+    monkeypatch.setattr(calls, "waits", lambda tensor: True)
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda self, read=original: (seen.append(1), read(self))[1])
@@ -200,7 +200,7 @@ def test_an_accelerator_is_read_once_for_the_forward_and_once_for_the_backward(r
 
 
 def test_waiting_calls_are_bounded_in_bytes(reads, monkeypatch):
-    monkeypatch.setattr(nonfinite_calls, "_WINDOW_BYTES", 10 * 400)
+    monkeypatch.setattr(calls, "_WINDOW_BYTES", 10 * 400)
     alive, most = weakref.WeakSet(), []
 
     def chain(x):

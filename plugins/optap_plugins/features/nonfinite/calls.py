@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from optap.features import FeatureTap
-from optap_plugins.features.nonfinite_values import Held, read_ranges
+from optap_plugins.features.nonfinite.values import Held, read_ranges
 
 _WINDOW_CALLS = 4096
 _WINDOW_BYTES = 1 << 29

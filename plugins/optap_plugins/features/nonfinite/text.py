@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from optap_plugins.features import nonfinite_operators as operators
+from optap_plugins.features.nonfinite import operators
 from optap_plugins.terminal import printable
 
 _PLACES = {"output": "the model's output", "loss": "the loss", "gradient": "a gradient"}

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 
 from optap.tracing import Call
-from optap_plugins.features.nonfinite_calls import Operation
-from optap_plugins.features.nonfinite_values import Held
+from optap_plugins.features.nonfinite.calls import Operation
+from optap_plugins.features.nonfinite.values import Held
 
 
 def _names(text: str) -> frozenset[str]:

@@ -10,10 +10,10 @@ import attrs
 import safetensors
 
 import optap
-from optap_plugins.features import nonfinite_replay as replay
-from optap_plugins.features.nonfinite_calls import Cause, Operation
-from optap_plugins.features.nonfinite_judge import Verdict
-from optap_plugins.features.nonfinite_text import explain, render
+from optap_plugins.features.nonfinite import replay
+from optap_plugins.features.nonfinite.calls import Cause, Operation
+from optap_plugins.features.nonfinite.judge import Verdict
+from optap_plugins.features.nonfinite.text import explain, render
 
 _INPUTS = 16  # listed in a record: an optimizer's call may have thousands
 RECEIVED = ("input", "weight", "gradient")

@@ -15,9 +15,9 @@ from torch.amp.grad_scaler import GradScaler
 
 from optap.features import FeatureTap
 from optap.tracing import Selector
-from optap_plugins.features import nonfinite_operators as operators
-from optap_plugins.features.nonfinite_calls import SETTLED, Cause, Operation
-from optap_plugins.features.nonfinite_values import Held, readable
+from optap_plugins.features.nonfinite import operators
+from optap_plugins.features.nonfinite.calls import SETTLED, Cause, Operation
+from optap_plugins.features.nonfinite.values import Held, readable
 
 Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "weight", "gradient"]
 Reached: TypeAlias = Literal["output", "loss", "gradient"]

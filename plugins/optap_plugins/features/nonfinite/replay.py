@@ -16,8 +16,8 @@ from torch.overrides import get_overridable_functions, resolve_name
 
 import optap
 from optap.tracing import map_tensors, tensors_in
-from optap_plugins.features.nonfinite_calls import Operation
-from optap_plugins.features.nonfinite_values import Held, dtype_name
+from optap_plugins.features.nonfinite.calls import Operation
+from optap_plugins.features.nonfinite.values import Held, dtype_name
 
 FOLDER = "nonfinite"
 _KEY = "optap.call"

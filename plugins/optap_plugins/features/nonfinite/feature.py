@@ -15,12 +15,12 @@ from torch import nn
 import optap
 from optap.features import FeatureTap
 from optap.tracing import Call, GradientWatch, Run, Selector, after_backward, map_tensors, tensors_in
-from optap_plugins.features import nonfinite_calls as calls
-from optap_plugins.features.nonfinite_calls import Operation, Window
-from optap_plugins.features.nonfinite_findings import Findings
-from optap_plugins.features.nonfinite_judge import Judge
-from optap_plugins.features.nonfinite_operators import ALLOCATORS, BLIND, VIEWS, overwrites, reads
-from optap_plugins.features.nonfinite_values import Held, is_surely_finite, readable
+from optap_plugins.features.nonfinite import calls
+from optap_plugins.features.nonfinite.calls import Operation, Window
+from optap_plugins.features.nonfinite.findings import Findings
+from optap_plugins.features.nonfinite.judge import Judge
+from optap_plugins.features.nonfinite.operators import ALLOCATORS, BLIND, VIEWS, overwrites, reads
+from optap_plugins.features.nonfinite.values import Held, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
 

@@ -1,0 +1,1 @@
+"""The ``nonfinite`` feature: where a NaN or an overflow is born."""
