@@ -53,6 +53,7 @@ class Running:
         )
         self.annotates = hasattr(feature, "annotate")
         self.default_tensors = tuple(getattr(feature, "default_tensors", ("activation", "weight", "output")))
+        self.gemms_only = bool(entry.gemms or getattr(feature, "gemms_only", False))
         self._accepts = getattr(feature, "accepts", None)
         self._asks = any(hasattr(feature, f"{kind}_enabled") for kind in self.kinds)
         self._check()

@@ -16,7 +16,8 @@ from optap import _torch
 from optap.features._layout import GRADIENT_OF
 from optap.features._work import Work
 from optap.tracing import Call, Run
-from optap.tracing._values import map_leaves, map_tensors, replace_at
+from optap.tracing._call import replace_inputs
+from optap.tracing._values import map_leaves, map_tensors
 
 _GEMM_OF = {"activation": "dgrad", "weight": "wgrad", "other": "wgrad"}
 
@@ -42,27 +43,24 @@ def check_nesting(call: Call, work: Work) -> None:
 
 
 def run_gemm(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:
-    device = tensors[0].device.type
-    with contextlib.ExitStack() as stack:
-        if _autocasts(device) and "out" not in call.kwargs:
-            # Inside a Function the casts would be hidden from autograd, and from the modifiers.
-            low = torch.get_autocast_dtype(device)
-            tensors = [
-                t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors
-            ]
-            stack.enter_context(torch.autocast(device, enabled=False))
-        places = iter(range(len(tensors)))
-        template = map_tensors((call.args, call.kwargs), lambda _: _Hole(next(places)))
-        product = _Product(work, call.func, template, roles, (call, run))
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return product.forward(tensors)
-        outer = _inside.split
-        try:
-            _inside.split = True
-            return _Split.apply(product, *tensors)  # type: ignore[no-untyped-call]
-        finally:
-            _inside.split = outer
-            product.running = None
+    if _torch.any_autocast() and _autocasts(device := tensors[0].device.type) and "out" not in call.kwargs:
+        # Inside a Function the casts would be hidden from autograd, and from the modifiers.
+        low = torch.get_autocast_dtype(device)
+        tensors = [t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+        with torch.autocast(device, enabled=False):
+            return run_gemm(call, run, work, tensors, roles)
+    product = _Product(work, call.func, None, roles, (call, run))
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return product.forward(tensors)
+    places = iter(range(len(tensors)))
+    product.template = map_tensors((call.args, call.kwargs), lambda _: _Hole(next(places)))
+    outer = _inside.split
+    try:
+        _inside.split = True
+        return _Split.apply(product, *tensors)  # type: ignore[no-untyped-call]
+    finally:
+        _inside.split = outer
+        product.running = None
 
 
 def _autocasts(device: str) -> bool:
@@ -90,7 +88,7 @@ class _Product:
             inputs[place] = self.work.modify(
                 (name, "fprop"), inputs[place], recomputing=call.recomputing, detach=True
             )
-        call.args, call.kwargs = replace_at((call.args, call.kwargs), inputs)
+        replace_inputs(call, inputs)
         return self.work.modify(("output", "fprop"), run(), recomputing=call.recomputing, detach=True)
 
     def backward(

@@ -14,6 +14,8 @@ def _in_layer(site: Site) -> bool:
 class LayersOnly:
     """Has the methods that the feature has, and answers for it at all other sites."""
 
+    gemms_only = True
+
     def __init__(self, feature: Any) -> None:
         self._feature = feature
 

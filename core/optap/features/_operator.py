@@ -9,6 +9,7 @@ from optap.features import _gemm
 from optap.features._layout import GRADIENT_OF, Place
 from optap.features._work import Work
 from optap.tracing import Call, GradientWatch, Run
+from optap.tracing._call import replace_inputs
 from optap.tracing._values import replace_at, tensors_in
 
 _BACKWARD = frozenset({"gradient", *GRADIENT_OF.values()})
@@ -74,7 +75,7 @@ def _run_modified(
         )
         for name, place in roles.items()
     }
-    call.args, call.kwargs = replace_at((call.args, call.kwargs), inputs)
+    replace_inputs(call, inputs)
     if ("output", None) not in modify and ("gradient", None) not in modify:
         return run(in_place=True)
     result = run()

@@ -12,16 +12,33 @@ from optap.features._operator import run_operator
 from optap.features._work import Job, Jobs, Work
 from optap.tracing import Call, Run
 from optap.tracing._call import roles_of
-from optap.tracing._index import Match, ModuleIndex
+from optap.tracing._index import Match, Matcher, ModuleIndex
 from optap.tracing._plan import Hook
+from optap.tracing._rules import Rules
 from optap.tracing._tracer import Tracer
 
 _Due: TypeAlias = dict[Running, frozenset[int]]  # with the modules in which each entry sleeps
 
 
 @attrs.frozen
+class _GemmsOf:
+    match: Match
+    rules: Rules
+
+    @property
+    def by_visit(self) -> bool:
+        return self.match.by_visit
+
+    def takes(self, op: str, index: int, visit: int) -> bool:
+        return self.match.takes(op, index, visit) and (self.rules.is_gemm(op) or self.match.names(op, index))
+
+    def opens(self, composite: str) -> bool:
+        return self.match.opens(composite)
+
+
+@attrs.frozen
 class _AnyOf:
-    matches: list[Match]
+    matches: list[Matcher]
 
     @property
     def by_visit(self) -> bool:
@@ -78,7 +95,8 @@ class Planner:
         for entry, asleep in self._due.items():
             for key, match in index.match(entry.entry.selector).items() if entry.kinds else ():
                 if key not in asleep:
-                    found.setdefault(key, _AnyOf([])).matches.append(match)
+                    matcher = _GemmsOf(match, self._tracer.rules) if entry.gemms_only else match
+                    found.setdefault(key, _AnyOf([])).matches.append(matcher)
         return found
 
     def _around(self, call: Call, run: Run) -> Any:

@@ -41,6 +41,9 @@ class Feature(Protocol):
     default_tensors: tuple[str, ...]
     """For an entry without ``tensors:`` and ``gemms:``. Else: activation, weight and output."""
 
+    gemms_only: bool
+    """It takes only GEMMs and operators that the selector names, so the core may pass the others by."""
+
     def annotate(self, site: "Site") -> None:
         """Write to ``site.notes``. All due entries do so, once a step, before any is asked or called."""
 

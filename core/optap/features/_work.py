@@ -146,7 +146,9 @@ class Work:
                 result = self._call(job.entry.feature.modify_tensor, site, value)
                 if copies is not None:
                     copies.release()
-                if not isinstance(result, torch.Tensor) or _kind(result) != _kind(value):
+                if not (
+                    isinstance(result, torch.Tensor) and result.dtype is value.dtype and _fits(result, value)
+                ):
                     raise PluginError(
                         f"{job.entry.entry.use}.modify_tensor was given {_kind(value)} as the {job.tensor} "
                         f"of {self.address}, and must return the same, not {_kind(result)}."
@@ -179,6 +181,10 @@ def _values_of(tensor: torch.Tensor) -> torch.Tensor | None:
             if type(values := read()) is torch.Tensor:
                 return values
     return None
+
+
+def _fits(result: torch.Tensor, value: torch.Tensor) -> bool:
+    return value.is_nested or result.shape == value.shape
 
 
 def _kind(value: Any) -> str:

@@ -15,7 +15,7 @@ from optap.tracing import _roles
 from optap.tracing._plan import Slot
 from optap.tracing._rules import Op
 from optap.tracing._state import Scope
-from optap.tracing._values import tensors_in
+from optap.tracing._values import PLAIN_TENSORS, replace_at, tensors_in
 
 _HOOK_RUNNERS = ("run_hooks", "__torch_function__")
 _NOT_THE_MODEL = {"torch", "optap", "optap_plugins", "contextlib", "functools"}
@@ -150,3 +150,14 @@ def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], t
             parameters[place] = tensors[place]
     roles = _roles.assign(call._op, found, {place: p is not None for place, p in parameters.items()})
     return roles, parameters[roles["weight"]] if "weight" in roles else None
+
+
+def replace_inputs(call: Call, replacements: dict[int, torch.Tensor]) -> None:
+    """Replace tensors by their places in ``call.tensors``."""
+    args, count = list(call.args), max(replacements, default=-1) + 1
+    if count <= len(args) and PLAIN_TENSORS.issuperset(map(type, args[:count])):  # the usual case
+        for place, tensor in replacements.items():
+            args[place] = tensor
+        call.args = tuple(args)
+    else:
+        call.args, call.kwargs = replace_at((call.args, call.kwargs), replacements)

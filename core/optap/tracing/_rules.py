@@ -112,6 +112,7 @@ class Rules(dict[Any, Op]):
         own = [offer.qualified for offer in offers("operator_rules") if offer.plugin.distribution == "optap"]
         self._operators: dict[object, dict[str, Any]] = {}
         self._modules: dict[object, ModuleRule] = {}
+        self._gemms: set[str] = set()
         self._by_class: dict[type, ModuleRule] = {}
         for name in (*own, *([names] if isinstance(names, str) else names)):
             for rule in plugins.create("operator_rules", name):
@@ -151,10 +152,16 @@ class Rules(dict[Any, Op]):
                 gemm=given.get("gemm"),
                 keeps_weight=keeps_weight,
             )
+        if op.gemm is not None:
+            self._gemms.add(name)
         if len(self) > 10_000:  # a model that makes new functions on every call
             self.clear()
         self[func] = op
         return op
+
+    def is_gemm(self, name: str) -> bool:
+        """Whether an operator that has run under this name, perhaps inside a composite, is a GEMM."""
+        return name in self._gemms or name.rpartition(".")[2] in self._gemms
 
     def of_module(self, module: nn.Module) -> ModuleRule:
         cls = type(module)

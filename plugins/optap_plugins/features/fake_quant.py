@@ -53,6 +53,10 @@ class FakeQuant:
         # A random format draws anew for each micro-batch, and alike when checkpointing recomputes one.
         self._cache = WeightCache(0 if self._states.template.is_random else self.cache_mb * 1e6)
 
+    @property
+    def gemms_only(self) -> bool:
+        return not self.all_ops
+
     def annotate(self, site: "Site") -> None:
         if self._takes(site) and not site.notes.get(EXEMPT):
             site.notes[IN_USE] = self._states.at(site)
