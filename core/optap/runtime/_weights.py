@@ -63,6 +63,9 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if _is_dense(tensor) else id(tensor)
 
 
+# Their forward reads no setting, and they are half of a typical model: skipping them shortens every check.
+_WITHOUT_SETTINGS = (torch.nn.Linear, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.Identity)
+
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
 
@@ -105,7 +108,12 @@ class Watch:
         places = []
         for path, child in modules.items():
             own = [(table, key) for table in module_tables(child) for key in table]
-            own += [(vars(child), name) for name in attribute_names(child)]
+            if (
+                type(child) not in _WITHOUT_SETTINGS
+                or any(forward_hook_tables(child))
+                or "weight" in vars(child)
+            ):
+                own += [(vars(child), name) for name in attribute_names(child)]
             places += [(table, key) for table, key in own if (path, key) not in volatile]
         self._dicts, self._keys = [table for table, _ in places], [key for _, key in places]
         self._values = list(map(dict.get, self._dicts, self._keys))

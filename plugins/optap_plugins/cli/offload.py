@@ -114,7 +114,7 @@ def _parse_sizes(ctx: click.Context, param: click.Parameter, value: str | None) 
     return [int(word) for word in words] or None
 
 
-def parse_options(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
+def _parse_options(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, Any]:
     options = {}
     for value in values:
         key, equals, text = value.partition("=")
@@ -141,6 +141,16 @@ def _runners(
     return lambda: run(fast.original), lambda: run(fast)
 
 
+backend_options = click.option(
+    "--option",
+    "options",
+    multiple=True,
+    callback=_parse_options,
+    metavar="KEY=VALUE",
+    help="An option of the backend, such as threads=4.",
+)
+
+
 @click.command(short_help="Run a model on another runtime: error and speed by batch size.")
 @model_options()
 @click.option("--backend", metavar="NAME", help="The runtime. Default: the first that is installed.")
@@ -154,14 +164,7 @@ def _runners(
     "--sizes", callback=_parse_sizes, metavar="N,N", help="Batch sizes to try. Default: 1, 3 and --max-batch."
 )
 @click.option("--submodule", metavar="PATH", help="Offload only this part, and measure the whole model.")
-@click.option(
-    "--option",
-    "options",
-    multiple=True,
-    callback=parse_options,
-    metavar="KEY=VALUE",
-    help="An option of the backend, such as threads=4.",
-)
+@backend_options
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
