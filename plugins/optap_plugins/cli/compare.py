@@ -14,7 +14,7 @@ from optap.features import to_json
 from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
 from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, blamed, check_device, model_options
-from optap_plugins.cli.offload import parse_options
+from optap_plugins.cli.offload import backend_options
 from optap_plugins.examples import move_example
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -58,14 +58,7 @@ def _candidate(
 @click.option("-c", "--config", metavar="FILE", help="Run the candidate under this config.")
 @click.option("--autocast", type=DTYPE, help="Run the candidate under autocast to bf16 or fp16.")
 @click.option("--backend", metavar="NAME", help="Offload the candidate to this runtime.")
-@click.option(
-    "--option",
-    "options",
-    multiple=True,
-    callback=parse_options,
-    metavar="KEY=VALUE",
-    help="An option of the backend, such as precision=bf16.",
-)
+@backend_options
 @click.option("--gradients", is_flag=True, help="Also compare the backward pass.")
 @click.option("--select", multiple=True, metavar="SELECTOR", help="Check only these operators.")
 @click.option("--exclude", multiple=True, metavar="SELECTOR", help="Do not check these.")

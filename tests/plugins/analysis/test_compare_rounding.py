@@ -166,6 +166,17 @@ def test_weights_that_went_through_bfloat16_are_named_as_such():
     assert "rounded to bfloat16" in compare(model, cast(model, torch.bfloat16).float(), x).suspects[0].detail
 
 
+def test_a_weight_of_a_tensor_subclass_is_named_as_such():
+    class Packed(nn.Parameter):
+        pass
+
+    model = nn.Linear(8, 8)
+    candidate = cast(model)
+    candidate.weight = Packed(model.weight.detach().round(decimals=1))
+    (row,) = compare(model, candidate, torch.randn(2, 8)).suspects
+    assert row.reason == "weight"
+
+
 class Rotary(nn.Module):
     def __init__(self, base):
         super().__init__()

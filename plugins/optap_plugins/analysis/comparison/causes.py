@@ -38,11 +38,15 @@ def evidence(reference: Tape, ours: Step, candidate: Tape, theirs: Step, *, sure
     for a, b in zip(ours.inputs, theirs.inputs, strict=False):
         root, other = reference.values[a].root, candidate.values[b].root
         if reference.values[root].is_state and candidate.values[other].is_state:
+            name = candidate.values[other].name or "A weight"
             if reference.store.is_comparable(root) and candidate.store.is_comparable(other):
                 if how := _difference(candidate.store.get(other), reference.store.get(root)):
-                    return Cause("weight", f"{candidate.values[other].name or 'A weight'} {how}.")
+                    return Cause("weight", f"{name} {how}.")
             elif reference.values[root].shape != candidate.values[other].shape:
-                return Cause("weight", f"{candidate.values[other].name or 'A weight'} has another shape.")
+                return Cause("weight", f"{name} has another shape.")
+            elif not sure and reference.store.is_comparable(root) and other in candidate.store:
+                kind = type(candidate.store.get(other)).__name__
+                return Cause("weight", f"{name} is no plain tensor in the candidate: its type is {kind}.")
     for path in differing_options(ours.options, theirs.options):
         right, got = ours.options.get(path), theirs.options.get(path)
         if not sure or _is_clear(right, got):

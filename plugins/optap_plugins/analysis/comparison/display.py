@@ -32,7 +32,7 @@ def _is_float(row: "Row") -> bool:
 def _size(row: "Row", error: Distance | None) -> str:
     if error is not None and error.mismatches and not _is_float(row):
         return f"{error.mismatches:,} differ"
-    return _number(error and error.rel_l2)
+    return _number(error.rel_l2 if error else None)
 
 
 def cells(row: "Row") -> list[str]:
@@ -44,7 +44,7 @@ def cells(row: "Row") -> list[str]:
         _size(row, row.own),
         _number(row.explained if _is_float(row) else None),
         _size(row, error),
-        _number(error and error.max_abs),
+        _number(error.max_abs if error else None),
         "-" if error is None else f"{error.cosine:.6f}",
     ]
 

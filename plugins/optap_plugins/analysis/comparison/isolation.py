@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -33,11 +34,16 @@ def borrowed(model: nn.Module) -> Iterator[State]:
         state[id(parameter)] = name, parameter
     copies: dict[int, torch.Tensor] = {}
     saved: list[tuple[nn.Module, str, Any]] = []
+    buffers = defaultdict(list)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        path, _, name = name.rpartition(".")
+        buffers[path].append((name, buffer))
     try:
         for path, module in _in_pytorch(model):
-            attributes = (*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items())
-            for name, value in attributes:
-                if value is None or isinstance(value, int | float):
+            for name, value in (*buffers[path], *vars(module).items()):
+                if isinstance(value, dict):  # most of a module's attributes, and the quickest test
+                    continue
+                if value is None or isinstance(value, (int, float)):
                     saved.append((module, name, value))
                 elif isinstance(value, torch.Tensor) and not value.requires_grad:
                     saved.append((module, name, value))

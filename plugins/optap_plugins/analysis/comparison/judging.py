@@ -63,7 +63,7 @@ def judge(trial: Trial, got: list[torch.Tensor], recorded: Sequence[torch.Tensor
     """`got` are the candidate's results, and `recorded` the reference's on its own inputs."""
     control = _attempt(trial, "control")
     # In float64, the same seed draws other numbers.
-    exact = control if trial.is_random else _attempt(trial, "exact")
+    exact = control if trial.is_random or trial.is_exact else _attempt(trial, "exact")
     is_wide = not (trial.is_random or isinstance(exact, Exception))
     if isinstance(exact, Exception):
         exact = control

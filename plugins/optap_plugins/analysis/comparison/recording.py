@@ -137,8 +137,9 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 @contextlib.contextmanager
-def _running(model: nn.Module, example: Example, setting: Setting) -> Iterator[tuple[State, optap.Tap]]:
-    devices = devices_of(model, example)
+def _running(
+    model: nn.Module, devices: set[torch.device], setting: Setting
+) -> Iterator[tuple[State, optap.Tap]]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(setting.gradients))
@@ -160,8 +161,9 @@ def record(
 ) -> tuple[Tape, bool]:
     """The tape of one run on `example`, which is used up, and whether a second run would be the same."""
     tape = Tape(store, has_gradients=setting.gradients)
-    with _running(model, example, setting) as (state, tap):
-        recorder = _Recorder(tape, state, generators_of(devices_of(model, example)), tick)
+    devices = devices_of(model, example)
+    with _running(model, devices, setting) as (state, tap):
+        recorder = _Recorder(tape, state, generators_of(devices), tick)
         leaves = [it for it in model.parameters() if it.requires_grad]
         if setting.gradients:
             example = map_tensors(example, partial(_differentiable, leaves))
@@ -182,7 +184,7 @@ def run_untapped(model: nn.Module, example: Example, setting: Setting) -> dict[s
     """The results as users get them, with whatever fast path or compiler tapping turns off."""
     # The tapped run has given the notices.
     with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
-        with _running(model, example, attrs.evolve(setting, gradients=False)):
+        with _running(model, devices_of(model, example), attrs.evolve(setting, gradients=False)):
             return dict(named_tensors(_forward(model, example, setting)))
 
 

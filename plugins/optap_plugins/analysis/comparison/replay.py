@@ -74,6 +74,12 @@ class Trial:
     def narrows(self) -> bool:
         return self.working is None and any(given.narrows for given in self.given.values())
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it only picks elements, and so gives the same in any precision."""
+        step = self.steps[0]
+        return not (self.working or self.cotangents or step.computes or step.is_cast or self.narrows)
+
     def run(self, mode: Mode, shake: int = 0) -> list[torch.Tensor]:
         """With `shake`, each value moves by up to a rounding error; ``-shake`` moves it the other way."""
         generator = torch.Generator().manual_seed(abs(shake)) if shake else None

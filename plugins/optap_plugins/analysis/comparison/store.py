@@ -72,7 +72,7 @@ class Store:
         tensors, layouts = {}, {}
         for number, tensor in self._snapshots.items():
             # The order of the axes in memory decides which kernel runs, and so how it rounds.
-            order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
             layout: dict[str, Any] = {} if tensor.is_contiguous() else {"order": order}
             packed = (tensor.permute(order) if layout else tensor).contiguous().cpu()
             if packed.is_complex():
