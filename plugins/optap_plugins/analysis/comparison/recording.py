@@ -145,7 +145,7 @@ def _running(
         stack.enter_context(torch.set_grad_enabled(setting.gradients))
         stack.enter_context(seeded(generators_of(devices), 0))
         state = stack.enter_context(borrowed(model))
-        yield state, stack.enter_context(optap.attach(model, setting.config))
+        yield state, stack.enter_context(optap.attach(model, setting.config, group=False))
 
 
 def _forward(model: nn.Module, example: Example, setting: Setting) -> Any:
