@@ -203,6 +203,14 @@ def operator_name(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op)._qualified_op_name)
 
 
+def escapes_autocast(func: Callable[..., Any]) -> bool:
+    """Whether this is an operator of torch's for which autocast casts nothing, such as ``_grouped_mm``."""
+    name = operator_name(func) if isinstance(func, OPERATOR_TYPES) else f"aten::{func.__name__}"
+    if not (name.startswith("aten::_") and _C._dispatch_has_kernel(name)):
+        return False  # the public products are all cast, and custom operators may be made of those
+    return not _C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
+
+
 def custom_operator(value: Any) -> Any:
     """The ``torch.ops`` operator behind the result of ``torch.library.custom_op``; anything else as it is."""
     return getattr(value, "_opoverload", value)

@@ -257,3 +257,38 @@ def test_accelerate_can_take_its_mixed_precision_off_again():
 def test_a_class_name_as_a_selector_is_told_apart_from_a_path():
     with optap.attach(Net()) as tap, pytest.raises(optap.ConfigError, match=r"'a\.fc' is a Linear"):
         watch(tap, "Linear")
+
+
+@pytest.mark.parametrize("gemm", ["fprop", "dgrad", "wgrad"])
+def test_the_grouped_product_of_experts_is_a_gemm(gemm):
+    def rounded(tensor, axis, where):
+        if where != gemm:
+            return tensor
+        return optap.fake_quantize(tensor.movedim(axis, -1), "mxfp4", block_size=3).movedim(-1, axis)
+
+    torch.manual_seed(0)
+    x, w, g = torch.randn(7, 8), torch.randn(2, 4, 8), torch.randn(7, 4)
+    expert = torch.tensor([0, 0, 0, 1, 1, 1, 1])
+    ends = torch.tensor([3, 7], dtype=torch.int32)
+    model = Lambda(lambda self, x: F.grouped_mm(x, self.w.mT, offs=ends), w=nn.Parameter(w.clone()))
+    entry = {"use": "fake_quant", "format": {"name": "mxfp4", "block_size": 3}, "gemms": gemm}
+    given = x.clone().requires_grad_()
+    with optap.attach(model, {"features": [{**entry, "select": "/grouped_mm/0"}]}):
+        out = model(given)
+        out.backward(g)
+    outer = torch.einsum("tn,tk->tnk", rounded(g, 0, "wgrad"), rounded(x, 0, "wgrad"))
+    expected = [
+        torch.einsum("tk,tnk->tn", rounded(x, 1, "fprop"), rounded(w, 2, "fprop")[expert]),
+        torch.einsum("tn,tnk->tk", rounded(g, 1, "dgrad"), rounded(w, 1, "dgrad")[expert]),
+        torch.zeros_like(w).index_add(0, expert, outer),
+    ]
+    torch.testing.assert_close([out, given.grad, model.w.grad], expected)
+
+
+def test_a_modified_gemm_that_autocast_leaves_alone_is_not_cast():
+    ends = torch.tensor([2], dtype=torch.int32)
+    model = Lambda(lambda self, x: F.grouped_mm(x, self.w, offs=ends), w=nn.Parameter(torch.ones(1, 4, 4)))
+    with torch.autocast("cpu"):
+        expected = model(X)
+        with optap.attach(model, {"features": {"use": "fake_quant", "format": "fp16", "tensors": "weight"}}):
+            assert_same(model(X), expected)

@@ -43,7 +43,8 @@ def check_nesting(call: Call, work: Work) -> None:
 
 
 def run_gemm(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:
-    if _torch.any_autocast() and _autocasts(device := tensors[0].device.type) and "out" not in call.kwargs:
+    casts = _torch.any_autocast() and "out" not in call.kwargs and not _torch.escapes_autocast(call.func)
+    if casts and _autocasts(device := tensors[0].device.type):
         # Inside a Function the casts would be hidden from autograd, and from the modifiers.
         low = torch.get_autocast_dtype(device)
         tensors = [t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]

@@ -32,6 +32,12 @@ def _matmul(left: int, right: int) -> GemmAxes:
 
 
 @functools.cache
+def _grouped(left: int, right: int) -> GemmAxes:
+    result = 3 if left == right else 2  # an input with two axes has its groups side by side
+    return GemmAxes(((left - 1,), (right - 2,)), ((result - 1,), (right - 1,)), ((left - 2,), (result - 2,)))
+
+
+@functools.cache
 def _convolution(left: int, right: int, *, transposed: bool = False) -> GemmAxes:
     channel = 1 if left == right else 0  # there may be no batch axis
     kernel = _axes(2, right)
@@ -49,6 +55,7 @@ def rules() -> Iterator[OperatorRule]:
     yield OperatorRule("matmul", inputs={"input": 0, "other": 1}, gemm=_matmul)
     for name in ("mm", "bmm"):
         yield OperatorRule(name, inputs={"input": 0, "mat2": 1}, gemm=_matmul)
+    yield OperatorRule("_grouped_mm", name="grouped_mm", inputs={"input": 0, "mat2": 1}, gemm=_grouped)
     transposed = functools.partial(_convolution, transposed=True)
     for size in "123":
         yield OperatorRule(f"conv{size}d", inputs={"input": 0, "weight": 1}, gemm=_convolution)
