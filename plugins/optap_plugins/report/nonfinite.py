@@ -10,7 +10,7 @@ from optap_plugins.report.runs import Run
 from optap_plugins.report.tables import Row
 
 _MOST_ROWS = 100
-_PASSED_ON = ("input", "weight", "gradient")
+_PASSED_ON = ("input", "weight", "gradient", "output")
 _NOUNS = {"nan": "NaN", "overflow": "overflow"}
 
 

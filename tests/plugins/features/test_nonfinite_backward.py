@@ -209,3 +209,41 @@ def test_results_and_gradients_are_those_of_the_untapped_model():
     expected = gradients()
     with optap.attach(model, config()):
         assert all(map(torch.equal, gradients(), expected))
+
+
+def attend(x, mask):
+    return nn.functional.scaled_dot_product_attention(x[None, None], x[None, None], x[None, None], mask)
+
+
+MASK = torch.full((2, 2), -math.inf, dtype=torch.float16).triu(1)
+STEEP = {
+    "a mask that is given": (attend, "/scaled_dot_product_attention/0"),
+    "a mask that is made": (lambda x, mask: attend(x, mask.clone()), "/scaled_dot_product_attention/0"),
+    "a masked cast": (lambda x, mask: (x + mask).float().exp() * 4, "/float/0"),
+    "a masked temperature": (lambda x, mask: ((x + mask) / 0.25).exp(), "/div/0"),
+    "a negative power": (lambda x, mask: x.pow(-1), "/pow/0"),
+}
+
+
+@pytest.mark.parametrize("name", STEEP)
+def test_a_gradient_that_only_the_scale_makes_overflow_is_an_overflow(name):
+    function, address = STEEP[name]
+    x = leaf([-0.1, 0.1], [-0.2, -0.1], dtype=torch.float16)
+    assert torch.autograd.grad(function(x, MASK).sum(), x)[0].isfinite().all()
+    scaled = Apply(lambda x, mask: function(x, mask).float() * 60000)
+    records = run(scaled, x, MASK, backward=True, loss_scaling=False)
+    assert brief(records) == [(address, "overflow", "backward")]
+    assert run(scaled, x, MASK, backward=True, loss_scaling=True) == []
+
+
+@pytest.mark.parametrize("is_scaling", [False, True])
+def test_an_infinity_that_a_reduction_brings_is_not_born_in_the_clipping(is_scaling):
+    model = nn.Linear(2, 1)
+    with optap.attach(model, config(loss_scaling=is_scaling)) as tap, tap.outside():
+        model(torch.ones(2)).backward()
+        with optap.untraced():
+            model.weight.grad[0, 0] = math.inf
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    assert model.weight.grad.isnan().any()
+    found = [(record["values"]["kind"], record["values"].get("name")) for record in tap.records]
+    assert found == ([] if is_scaling else [("input", "weight.grad")])

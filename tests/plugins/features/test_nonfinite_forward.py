@@ -62,6 +62,24 @@ BIRTHS = {
         "/mul/0",
         "overflow",
     ),
+    "overflow in a sum beside a mask": (
+        lambda x: x.masked_fill(x < 0, -INF).sum(1).clamp(-1, 1),
+        half([4e4, 4e4], [-1, 1]),
+        "/sum/0",
+        "overflow",
+    ),
+    "NaN beside a placeholder": (
+        lambda x: x.masked_fill(x > 0, NAN).sqrt().nansum(),
+        T([-1.0, 1]),
+        "/sqrt/0",
+        "nan",
+    ),
+    "a kernel outside torch at the end": (
+        lambda x: torch.from_numpy((x + 1).numpy() * NAN).view(-1),
+        T([1.0]),
+        "/output/0",
+        "output",
+    ),
     "complex": (lambda x: (x * x).abs(), T([1e30 + 0j]), "/mul/0", "overflow"),
     "a mask that has turned +inf": (lambda x: -x.masked_fill(x > 0, -INF), T([1.0]), "/masked_fill/0", "inf"),
     "a pole beside a mask": (lambda x: x.log().masked_fill(x > 0, -INF), T([0.0, 1]), "/log/0", "inf"),
@@ -112,6 +130,8 @@ HARMLESS = {
     "log(0), replaced by a mask": lambda x: torch.where(CAUSAL, -INF, (x * ~CAUSAL).log()),
     "1 / 0, discarded": lambda x: torch.where(x == x.min(), 0, 1 / (x - x.min())),
     "NaN as a placeholder": lambda x: x.masked_fill(CAUSAL, NAN).mul(2).nanmean(),
+    "a placeholder in a root": lambda x: x.masked_fill(CAUSAL, NAN).sqrt().nansum(),
+    "a mask in a sum": lambda x: x.masked_fill(CAUSAL, -INF).cumsum(-1).exp(),
     "a sum that only the check overflows": lambda x: x + 6e4,
 }
 
@@ -335,3 +355,31 @@ UNUSUAL = {
 def test_unusual_tensors_run_and_hide_nothing(name, mode):
     with mode():
         assert brief(run(UNUSUAL[name], T([-1.0, 4]))) == [("/sqrt/0", "nan", "forward")]
+
+
+def test_scores_that_overflow_in_fused_attention_are_not_put_down_to_its_mask():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, torch.full((3, 3), -INF).triu(1))
+
+    [record] = run(attend, torch.full((1, 1, 3, 4), 1e20))
+    assert "origin" not in record["values"]
+    assert "wider type" in record["values"]["advice"]
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_running_statistics_that_overflow_are_found_though_every_result_is_finite(kind):
+    norm, x = kind(1, track_running_stats=True).half(), half([[2000, -2000]])
+    [record] = run(norm, x)
+    assert norm.running_var.isinf().all()
+    assert (record["values"]["kind"], record["values"]["result"]["inf"]) == ("overflow", 1)
+    assert "running statistics" in record["values"]["message"]
+
+    assert norm.eval()(x).isfinite().all()
+    [record] = run(norm, x)
+    assert (record["values"]["kind"], record["values"]["name"]) == ("weight", "running_var")
+
+
+def test_running_statistics_are_not_blamed_for_the_input_that_spoils_them():
+    [record] = run(nn.Sequential(Apply(torch.log), nn.BatchNorm1d(1)), T([[0.0], [1]]))
+    assert brief([record]) == [("1/batch_norm/0", "nan", "forward")]
+    assert record["values"]["origin"]["address"] == "0/log/0"

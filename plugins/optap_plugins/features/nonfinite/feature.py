@@ -19,7 +19,15 @@ from optap_plugins.features.nonfinite import calls
 from optap_plugins.features.nonfinite.calls import Operation, Window
 from optap_plugins.features.nonfinite.findings import Findings
 from optap_plugins.features.nonfinite.judge import Judge
-from optap_plugins.features.nonfinite.operators import ALLOCATORS, BLIND, VIEWS, overwrites, reads
+from optap_plugins.features.nonfinite.operators import (
+    ALLOCATORS,
+    BLIND,
+    NORMS,
+    VIEWS,
+    overwrites,
+    reads,
+    running_statistics,
+)
 from optap_plugins.features.nonfinite.values import Held, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
@@ -72,6 +80,7 @@ class NonFinite:
             )
         self._tap, self._judge, self._window = tap, tap.shared["judge"], tap.shared["window"]
         self._trained = tap.shared.setdefault("trained", set())
+        self._judge.models.add(tap.model)
         self._attached = True
         tap.around("*", self._around)
         tap.before_forward(self._begin_forward)
@@ -94,6 +103,24 @@ class NonFinite:
     def _around(self, call: Call, run: Run) -> Any:
         if call.op in VIEWS:
             return run(in_place=True)
+        return self._normalize(call, run) if call.op in NORMS else self._check(call, run)
+
+    def _normalize(self, call: Call, run: Run) -> Any:
+        """An infinite running variance gives a finite result, now and later: it needs a look of its own."""
+        statistics, updates = running_statistics(call)
+        before = {id(tensor): Held(tensor) for tensor in statistics}
+        targets = list(before.values()) if updates else []
+        for held in targets:
+            held.protect(_COPY_BYTES)
+        result = self._check(call, run)
+        if any(calls.waits(tensor) or not is_surely_finite(tensor) for tensor in statistics):
+            inputs = [before.get(id(tensor)) or Held(tensor) for tensor in call.tensors]
+            operation = self._describe(call, inputs, statistics, targets)
+            operation.operands = [*before.values(), *inputs[:updates]]
+            self._submit(operation)
+        return result
+
+    def _check(self, call: Call, run: Run) -> Any:
         is_watched = self.backward and torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
         if is_watched or overwrites(call) or "out" in call.kwargs:
             return self._follow(call, run, is_watched)
@@ -148,6 +175,9 @@ class NonFinite:
         arguments = map_tensors((call.args, call.kwargs), lambda _: next(remaining))
         unread = arguments[1].get("out")
         unread = unread if isinstance(unread, list | tuple) else [unread]
+        statistics, updates = running_statistics(call) if call.op in NORMS else ([], False)
+        if updates:
+            unread = [h for h, t in zip(inputs, call.tensors, strict=True) if any(t is s for s in statistics)]
         results = [Held(tensor) for tensor in outputs]
         if len(targets) == len(results):  # under another hook, the operator has run on a copy
             for held, target in zip(results, targets, strict=True):
@@ -234,10 +264,11 @@ class NonFinite:
 
     def _check_output(self, module: nn.Module, output: Any) -> None:
         with self._window.lock:
+            for name, tensor in _named_tensors("output", output):
+                if calls.waits(tensor) or not is_surely_finite(tensor):
+                    held = Held(tensor)
+                    self._window.submit(partial(self._judge.returned, self._tap, name, held), [held])
             self._window.flush()
-            if self._judge.knows_causes():
-                for _, tensor in _named_tensors("", output):
-                    self._judge.returned(Held(tensor))
 
 
 def _note_weights(call: Call, inputs: list[Held]) -> None:

@@ -16,7 +16,7 @@ from optap_plugins.features.nonfinite.judge import Verdict
 from optap_plugins.features.nonfinite.text import explain, render
 
 _INPUTS = 16  # listed in a record: an optimizer's call may have thousands
-RECEIVED = ("input", "weight", "gradient")
+RECEIVED = ("input", "weight", "gradient", "output")
 """The kinds of finding for a value that was born elsewhere, such as on another rank."""
 
 

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 import attrs
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from optap.features import FeatureTap
@@ -19,7 +20,7 @@ from optap_plugins.features.nonfinite import operators
 from optap_plugins.features.nonfinite.calls import SETTLED, Cause, Operation
 from optap_plugins.features.nonfinite.values import Held, readable
 
-Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "weight", "gradient"]
+Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "weight", "gradient", "output"]
 Reached: TypeAlias = Literal["output", "loss", "gradient"]
 
 # Of several causes, the first in this order explains a result.
@@ -55,6 +56,7 @@ class Judge:
         self.arguments: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
         # Memory from torch.empty that looks finite, until something writes to it.
         self._blank: weakref.WeakKeyDictionary[torch.UntypedStorage, Cause] = weakref.WeakKeyDictionary()
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._searched = -1  # the last step in which scalers were looked for
         self._excused = -1  # the last step in which a scaler's or an ignored fault passed
@@ -69,9 +71,6 @@ class Judge:
 
     def _ignores(self, call: Operation) -> bool:
         return self._ignore is not None and self._ignore.matches(call.address, call.visit)
-
-    def knows_causes(self) -> bool:
-        return bool(self._causes)
 
     def forward(self, call: Operation) -> None:
         bad = [held for held in call.outputs if not held.is_finite]
@@ -142,11 +141,15 @@ class Judge:
         if inherited is not None and inherited.reason == "uninitialized":
             return inherited, None
         if output.has_nan:
-            if carrier := _first([cause for held, cause in causes.items() if held.has_nan]):
+            carrier = _first([cause for held, cause in causes.items() if held.has_nan])
+            if carrier is not None and not operators.has_new_nan(call, output):
                 return carrier, None
             if operators.is_literal(call, output):
                 return Cause("constant", call), None
-            return SETTLED, Verdict("nan", call, origin=inherited)
+            origin = _first([cause for held, cause in causes.items() if not held.has_nan])
+            if origin is not None and operators.fails_without_its_mask(call):
+                origin = None
+            return SETTLED, Verdict("nan", call, origin=origin)
         if operators.is_literal(call, output):
             if inherited is not None and (
                 inherited.reason == "mask" or not operators.discards_the_rest(call)
@@ -170,12 +173,23 @@ class Judge:
                 return known
             if name is None and self._spoiled == call.tap.current_step:
                 return SETTLED
+            # Among many ranks, a reduction brings the others' gradients, and with them their scaler's probes.
+            if name is None and (name := self._gradient_name(held)) and self._is_scaling(call):
+                return SETTLED
         if held.is_pure_mask:
             return known or Cause("mask", call, name)
         return Cause(reason, call, name, known)
 
     def _argument(self, call: Operation, held: Held) -> str | None:
         return None if held.storage is None or call.tap.is_outside else self.arguments.get(held.storage)
+
+    def _gradient_name(self, held: Held) -> str | None:
+        for model in self.models:
+            for name, weight in model.named_parameters():
+                dense = readable(weight.grad) if weight.is_leaf and weight.grad is not None else None
+                if dense is not None and dense.untyped_storage() is held.storage:
+                    return f"{name}.grad"
+        return None
 
     def _weights(self, call: Operation) -> dict[int, str]:
         """The names of the model's parameters and buffers, by their memory."""
@@ -190,10 +204,18 @@ class Judge:
         )
         return {place: name for place, name in enumerate(names) if name is not None}
 
-    def returned(self, output: Held) -> None:
+    def returned(self, tap: FeatureTap, name: str, output: Held) -> None:
         """A model has returned `output`. Masked logits are a proper result."""
         cause = self._known(output)
-        if cause is None or cause is SETTLED or output.is_finite:
+        if cause is SETTLED or output.is_finite:
+            return
+        if cause is None:
+            call = _stand_in(tap, "", "output", [output])
+            is_given = self._argument(call, output) or id(output.storage) in self._weights(call)
+            if not (is_given or output.only_minus_inf or self._spoiled == tap.current_step):
+                self._remember(call, SETTLED)
+                self._spoiled = tap.current_step
+                self._report(Verdict("output", call, name))
             return
         if cause.reason in ("mask", "input", "weight") and output.only_minus_inf:
             return
@@ -219,6 +241,10 @@ class Judge:
         cause, at = call.cause, (place, gradient)
         if cause is SETTLED:
             return
+        # A gradient may overflow beside a mask as it does anywhere else.
+        may_overflow = not gradient.has_nan or _has_half(call)
+        is_spared = may_overflow and operators.masks_spare_backward(call)
+        cause = None if is_spared else cause
         if not all(held.is_finite for held in call.gradients.values()):
             if not (was_spoiled or self._is_scaling(call)):
                 self._report(Verdict("gradient", call, gradient=at))
@@ -226,13 +252,13 @@ class Judge:
             self._report(_harm(cause, "gradient"))
         elif cause is not None or operators.is_singular(call, gradient):
             self._report(Verdict("nan" if gradient.has_nan else "inf", call, origin=cause, gradient=at))
-        elif not all(held.is_finite for held in call.operands):
+        elif not (is_spared or all(held.is_finite for held in call.operands)):
             bad = (held for held in call.operands if not held.is_finite)
             names = (held.name or self._weights(call).get(id(held.memory)) for held in bad)
             name = next(filter(None, names), None)
             if name or not was_spoiled:
                 self._report(Verdict("weight" if name else "input", call, name, gradient=at))
-        elif (gradient.has_nan and not _has_half(call)) or not self._is_scaling(call):
+        elif not may_overflow or not self._is_scaling(call):
             self._report(Verdict("nan" if gradient.has_nan else "overflow", call, gradient=at))
 
     def accumulated(self, tap: FeatureTap, name: str, gradient: Held) -> None:
@@ -240,8 +266,7 @@ class Judge:
         if gradient.is_finite or self._spoiled == tap.current_step:
             return
         self._spoiled = tap.current_step
-        address = f"{name.rpartition('.')[0]}/grad/0"
-        call = Operation(tap, address, "grad", 0, None, torch.add, ((), {}), [], [], [], False, False, None)
+        call = _stand_in(tap, name.rpartition(".")[0], "grad", [])
         if not self._is_scaling(call):
             self._report(Verdict("gradient", call, name, gradient=(0, gradient)))
 
@@ -259,6 +284,13 @@ class Judge:
         if answer:
             self._excused = step
         return answer
+
+
+def _stand_in(tap: FeatureTap, module: str, op: str, outputs: list[Held]) -> Operation:
+    """The place of a finding at which no operator runs."""
+    return Operation(
+        tap, f"{module}/{op}/0", op, 0, None, torch.add, ((), {}), [], [], outputs, False, False, None
+    )
 
 
 def _has_half(call: Operation) -> bool:

@@ -4,8 +4,10 @@ import math
 from typing import Literal
 
 import torch
+from torch.nn import functional
 
 from optap.tracing import Call
+from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Operation
 from optap_plugins.features.nonfinite.values import Held
 
@@ -39,6 +41,8 @@ FILLS = _names(
 # They never read their first tensor.
 BLIND = ALLOCATORS | {"copy_", "fill_", "zero_", "normal_", "uniform_", "full_like", "new_full", "new_tensor"}
 SHAPED_BY_SECOND = _names("to type_as expand_as reshape_as")
+# They may write to running statistics, which are not among their results.
+NORMS = _names("batch_norm instance_norm")
 
 # They never overflow: an infinity is their true value.
 _POLES = _names(
@@ -48,7 +52,9 @@ _POLES = _names(
 # An infinity is their true value where an operand is zero, and an overflow elsewhere.
 _DIVISIONS = _names("div reciprocal rsqrt pow float_power floor_divide addcdiv _foreach_div _foreach_addcdiv")
 _ELEMENTWISE = CASTS | _DIVISIONS | _names("add sub mul exp exp2 expm1 square addcmul log_softmax")
+_PARTLY_DEFINED = _names("sqrt log log2 log10 log1p xlogy acos asin acosh atanh logit erfinv fmod remainder")
 _ADDS_TO_FIRST = _names("baddbmm addmm")
+_ACCUMULATORS = _names("sum nansum cumsum index_add scatter_add")
 _REDUCTIONS = _names("sum mean nansum nanmean cross_entropy binary_cross_entropy_with_logits kl_div")
 # Their gradient does not exist at some ordinary inputs, such as a vector of zeros.
 _KINKED = _names("std var_mean std_mean norm linalg_norm linalg_vector_norm atan2 hypot angle cdist")
@@ -64,6 +70,15 @@ def reads(op: str, inputs: list[Held], kwargs: dict[str, object]) -> list[Held]:
     if op in SHAPED_BY_SECOND:
         return inputs[:1]
     return inputs[1:] if op in BLIND or (op in _ADDS_TO_FIRST and kwargs.get("beta") == 0) else inputs
+
+
+def running_statistics(call: Call) -> tuple[list[torch.Tensor], bool]:
+    """Those of a normalisation, and whether it updates them, in which case its result does not use them."""
+    if call.func not in (functional.batch_norm, functional.instance_norm):
+        return [], False
+    given = dict(zip(("input", "running_mean", "running_var"), call.args, strict=False)) | call.kwargs
+    found = [given[name] for name in ("running_mean", "running_var") if given.get(name) is not None]
+    return found, bool(given.get("training", given.get("use_input_stats")))
 
 
 def is_loss(call: Operation, output: Held) -> bool:
@@ -106,6 +121,22 @@ def _lists_infinity(value: object) -> bool:
     return isinstance(value, float) and math.isinf(value)
 
 
+def has_new_nan(call: Operation, output: Held) -> bool:
+    """Whether `output` has a NaN at a place where no operand has one, as far as that is known."""
+    values, aligned = output.values, None if call.op in SOFTMAXES else _aligned(call, output)
+    if values is None or aligned is None:
+        return False
+    fresh = values.isnan()
+    for operand in aligned:
+        fresh &= ~operand.isnan()
+    return bool(fresh.any())
+
+
+def fails_without_its_mask(call: Operation) -> bool:
+    """Whether the scores overflow inside fused attention, so that its mask is not to blame for a NaN."""
+    return call.op == "scaled_dot_product_attention" and replay.fails_without_infinities(call)
+
+
 def new_infinity(call: Operation, output: Held) -> Literal["overflow", "pole", "mask"] | None:
     """How the infinities in `output` came about; None if the inputs' own account for them."""
     inherits = not all(held.is_finite for held in call.operands)
@@ -114,7 +145,8 @@ def new_infinity(call: Operation, output: Held) -> Literal["overflow", "pole", "
     values, aligned = output.values, _aligned(call, output)
     if values is None or aligned is None:
         if inherits:
-            return None
+            adds_up = call.op in _ACCUMULATORS
+            return "overflow" if adds_up and replay.fails_without_infinities(call) else None
         return "pole" if call.op in _DIVISIONS and _may_be_zero(call) else "overflow"
     fresh = values.isinf()
     for operand in aligned:
@@ -138,7 +170,7 @@ def _aligned(call: Operation, output: Held) -> list[torch.Tensor] | None:
     """The operands of which each element bears on the same element of the result, if that is known."""
     if call.op in _ADDS_TO_FIRST and all(held.is_finite for held in call.operands[-2:]):
         operands = call.operands[:-2]
-    elif call.op in _ELEMENTWISE and not output.dtype.is_complex and output.tensor is not None:
+    elif (call.op in _ELEMENTWISE or call.op in _PARTLY_DEFINED) and not output.dtype.is_complex:
         operands = call.operands
     else:
         return None
@@ -168,14 +200,30 @@ def _is_mask_value(operand: torch.Tensor, result: torch.dtype) -> torch.Tensor:
     return found
 
 
+def masks_spare_backward(call: Operation) -> bool:
+    """Whether all that is not finite in the call is -inf, and its derivatives are finite all the same."""
+    if not all(held.is_finite or held.only_minus_inf for held in (*call.operands, *call.outputs)):
+        return False
+    if call.op in _ADDS_TO_FIRST:
+        return all(held.is_finite for held in call.operands[-2:])
+    is_scaled = call.op in _names("mul div") and len(call.operands) == 1 and call.scalars
+    is_linear = call.op in MOVES or call.op in _names("add sub log_softmax")
+    if is_scaled:  # by a temperature
+        is_linear = not call.operands[0].is_finite and all(0 < abs(s) < math.inf for s in call.scalars)
+    return is_linear or all(held.is_finite for held in call.outputs)
+
+
 def is_singular(call: Operation, gradient: Held) -> bool:
     """Whether the operator has no finite derivative at its input, so that no loss scale can help."""
     op = call.op.removesuffix("_")
     if op in _KINKED:
         return gradient.has_nan
     low, high = (call.operands[0].range if call.operands else None) or (math.nan, math.nan)
-    if op == "sqrt" or (op == "pow" and (not call.scalars or call.scalars[0] < 1)):
-        return low <= 0 <= high
+    # With a negative exponent, a zero has given an infinity in forward already.
+    if op == "sqrt" or (op == "pow" and call.scalars and 0 < call.scalars[0] < 1):
+        return low == 0
+    if op == "pow" and not call.scalars:
+        return low <= 0 <= high and (call.operands[-1].range or (0, 0))[0] < 1
     if op in ("acos", "asin", "acosh"):
         return low == 1 if op == "acosh" else max(-low, high) == 1
     return False

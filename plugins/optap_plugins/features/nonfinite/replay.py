@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import torch
 from torch.overrides import get_overridable_functions, resolve_name
 
 import optap
-from optap.tracing import map_tensors, tensors_in
+from optap.tracing import tensors_in
 from optap_plugins.features.nonfinite.calls import Operation
 from optap_plugins.features.nonfinite.values import Held, dtype_name
 
@@ -160,42 +161,46 @@ def replay_call(
     )
 
 
-def _fill(value: Any, function: Callable[[Held], Any]) -> Any:
-    if isinstance(value, Held):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(_fill(item, function) for item in value)
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
-
-
 def wide_amax(call: Operation) -> float | None:
     """The largest magnitude in the call's result when it is computed in float64, if that is finite."""
     if call.op.removesuffix("_") in ("half", "bfloat16", "float", "to", "type", "type_as", "copy"):
         ends = [abs(end) for held in call.operands if held.is_finite for end in held.range or ()]
         return max(ends, default=None)
+    results = _again(call, lambda tensor: tensor.to(torch.float64, copy=True), torch.float64)
+    ends = [result.abs().max().item() for result in results if result.numel()]
+    return float(max(ends)) if ends and all(map(math.isfinite, ends)) else None
+
+
+def fails_without_infinities(call: Operation) -> bool:
+    """Whether the result is still not finite when zeros stand in for the infinities in the inputs."""
+    results = _again(call, lambda tensor: tensor.nan_to_num(math.nan, 0, 0))
+    return not all(result.isfinite().all() for result in results)
+
+
+def _again(
+    call: Operation, convert: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
+) -> list[torch.Tensor]:
+    """The call's results on the copies that `convert` makes of its floats; none if it cannot run again."""
     # Anything else may have effects, such as a collective that the other ranks would not join.
     if resolve_name(call.func) not in _functions() or not all(held.is_intact for held in call.inputs):
-        return None
+        return []
     devices = {held.tensor.device for held in call.inputs if held.tensor is not None}
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
-    def widen(held: Held) -> Any:
-        return map_tensors(
-            held.tensor, lambda t: t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True)
-        )
+    def fill(value: Any) -> Any:
+        if isinstance(value, Held) and value.tensor is not None:
+            return convert(value.tensor) if value.tensor.is_floating_point() else value.tensor.clone()
+        if type(value) in (list, tuple):
+            return type(value)(map(fill, value))
+        return dtype if dtype and isinstance(value, torch.dtype) and value.is_floating_point else value
 
     args, kwargs = call.arguments
     # It is only a hint: a device may lack float64, or the memory.
     with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError), torch.no_grad():
-        wide = _fill(args, widen)
-        options = {
-            key: _fill(value, widen) for key, value in kwargs.items() if key not in ("out", "generator")
-        }
+        args = fill(args)
+        options = {key: fill(value) for key, value in kwargs.items() if key not in ("out", "generator")}
         others = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
-            result = call.func(*wide, **options)
-        amax = torch.stack(
-            [t.abs().max().double() for t in tensors_in(wide[0] if result is None else result)]
-        ).max()
-        return amax.item() if amax.isfinite() else None
-    return None
+            result = call.func(*args, **options)
+        return tensors_in(args[0] if result is None else result)
+    return []

@@ -54,6 +54,14 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
     if kind == "weight":
         advice = "Check the checkpoint and any cast of it, or the optimizer step that last wrote it."
         return f"The weight {name!r} is not finite when {op} reads it{end}", advice
+    if kind == "output":
+        advice = "It comes from an operator that is not selected, or from a kernel outside torch."
+        return f"The model's {name} is not finite, and no tapped operator made it so.", advice
+    if kind == "input" and name and name.endswith(".grad"):
+        advice = (
+            "Look at the backward of an autograd.Function, at gradient hooks, or at a sum that overflows."
+        )
+        return f"The gradient {name!r} is not finite when {op} reads it{end}", advice
     if kind == "input" and name:
         return (
             f"The input {name!r} is not finite when {op} reads it{end}",
@@ -80,6 +88,11 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
                 "Scale the loss down, use a wider type here, or look for what makes the gradient so large."
             )
             return f"{who} overflows {values['dtype']}.", advice
+        if op in operators.NORMS and len(values["result"]["shape"]) == 1:
+            advice = (
+                "Keep this layer in float32, or scale down its input. In evaluation it gives only its bias."
+            )
+            return f"The running statistics of {op} overflow {values['dtype']}.", advice
         limit = torch.finfo(getattr(torch, values["dtype"])).max
         if values.get("wide_amax", limit) < limit:
             advice = (
