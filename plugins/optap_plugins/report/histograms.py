@@ -1,6 +1,7 @@
 """The magnitude histograms that a page has room for."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -26,9 +27,11 @@ class _Site:
     between: list[Snapshot] = attrs.Factory(list)
 
 
-def is_histogram(name: str, value: dict[str, Any]) -> bool:
-    """Whether it has the form that ``stats`` gives one: counts by binary exponent."""
-    return name == "histogram" and all(key.removeprefix("-").isdecimal() and len(key) < 6 for key in value)
+def is_histogram(name: str, values: Sequence[dict[str, Any]]) -> bool:
+    """Whether they have the form that ``stats`` gives one: counts by binary exponent."""
+    if name != "histogram":
+        return False
+    return all(key.removeprefix("-").isdecimal() and len(key) < 6 for key in set[str]().union(*values))
 
 
 @attrs.define

@@ -22,7 +22,7 @@ _ANALYSES: dict[str, Callable[[Run, Names], Analysis]] = {
     "compare": Compare,
     "tune": Tune,
 }
-_CHUNK = 8192
+_ROWS_A_TABLE, _LARGEST_CHUNK = 512, 8192  # enough for NumPy to pay, few enough to stay in the cache
 _LAST_STEP = 2**52  # a page's numbers are doubles
 
 _Value = TypeVar("_Value")
@@ -72,7 +72,9 @@ class Reading:
         self.analyses += [(run, feature, analysis) for feature, analysis in analyses.items()]
         self.analyses.sort(key=lambda one: list(_ANALYSES).index(one[1]))
         records = optap.read_records(run.folder.path)
-        while chunk := list(itertools.islice(records, _CHUNK)):
+        while chunk := list(
+            itertools.islice(records, min(_ROWS_A_TABLE * (len(tables) + 1), _LARGEST_CHUNK))
+        ):
             run.records += len(chunk)
             for key, rows in self._sorted_out(chunk, operators).items():
                 if analysis := analyses.get(key[0]):

@@ -132,7 +132,7 @@ class Tables:
             if dict in kinds:
                 at = [i for i, value in enumerate(values) if type(value) is dict]
                 nested = [values[i] for i in at]
-                if is_histogram(name, dict.fromkeys(itertools.chain.from_iterable(nested))):
+                if is_histogram(name, nested):
                     for (operator, variant, step, _), i in zip(places[at].tolist(), at, strict=True):
                         snapshot = Snapshot(step, variant, mappings[i][key], mappings[i])
                         self.histograms.add(table.number, operator, snapshot)

@@ -81,7 +81,7 @@ class Tune:
             words += [f"{verdict.formats[0]} does the most harm at ", mention, f" ({worst.why}). "]
         falls_short = verdict.met is False or verdict.holdout_met is False
         level: Level = "warning" if falls_short else "note" if verdict.met is None else "fine"
-        title = "Operators to keep" if verdict.met and kept else "Most harmed"
+        title = "Most harmed" if not verdict.met else "Operators to keep" if kept else "Precision plan"
         advice = f"{self.run.name}/{CONFIG_FILE} is the config that does it." if verdict.met else ""
         return [Finding(level, title, self.run, (*words, verdict.text), advice)]
 
