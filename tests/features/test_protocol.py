@@ -226,7 +226,7 @@ def test_a_selector_without_a_module_fails_with_its_line_and_leaves_no_folder(tm
     ("entry", "reason"),
     [
         ({"select": "*/conv2d"}, "no operator that ran matched '.*conv2d'"),
-        ({"tensors": "wgrad"}, "with the tensors wgrad"),
+        ({"tensors": "wgrad"}, "had no wgrad"),
         ({"start": 5}, "its schedule named none"),
     ],
 )

@@ -292,3 +292,17 @@ def test_a_modified_gemm_that_autocast_leaves_alone_is_not_cast():
         expected = model(X)
         with optap.attach(model, {"features": {"use": "fake_quant", "format": "fp16", "tensors": "weight"}}):
             assert_same(model(X), expected)
+
+
+def test_tracing_where_nothing_is_seen_is_an_error_and_no_empty_graph():
+    with optap.untraced(), pytest.raises(optap.OptapError, match="untraced"):
+        optap.trace(Net(), X)
+
+
+def test_gradients_that_come_too_late_get_a_warning():
+    model = nn.Linear(4, 4)
+    config = {"features": {"use": "stats", "tensors": "gradient"}}
+    with pytest.warns(optap.OptapWarning, match="need a backward pass"), optap.attach(model, config):
+        out = model(X)
+    with pytest.warns(optap.OptapWarning, match="after its tap was detached"):
+        out.sum().backward()

@@ -17,8 +17,10 @@ class Silence:
         self._declined: set[int] = set()
         self._fired: set[int | tuple[int, str]] = set()  # entries, and single selectors of theirs
         self._has_run = False
+        self._advisers: set[int] = set()  # they only leave notes for other entries
 
     def note_selectors(self, tapped: Tapped) -> None:
+        self._advisers = {entry.index for entry in tapped.entries if entry.annotates and not entry.kinds}
         found = dict(tapped.complaints())
         earlier = {key: [] for key in found} if self._unmatched is None else self._unmatched
         self._unmatched = {
@@ -78,10 +80,16 @@ class Silence:
                 reason = "no model was tapped"
             elif index not in self._due and not entry.schedule.due(0):
                 reason = "its schedule named none of the steps that ran"
+            elif index in self._advisers:
+                reason = "it only bears on other entries, and none worked on an operator that it selects"
             elif not self._has_run:
                 reason = "the model did not run on a step on which it was due"
             elif index in self._declined:
                 reason = "it took none of the selected tensors (most skip sparse, complex and boolean ones)"
+            elif entry.tensors and any((index, text) in self._fired for text in entry.selector.select):
+                reason = f"the operators that it selects had no {' and no '.join(entry.tensors)}"
+                if any("grad" in name for name in entry.tensors):
+                    reason += ". Gradients need a backward pass before the tap is detached"
             else:
                 tensors = f" with the tensors {', '.join(entry.tensors)}" if entry.tensors else ""
                 reason = (

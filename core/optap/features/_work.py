@@ -21,6 +21,7 @@ _PARTIAL = (
     "gathers no tensor. Records of such tensors describe the terms, and say `partial: true`. "
     "For the sum, select the operator that takes it next."
 )
+_LATE = "A backward pass of {} ran after its tap was detached, so its gradients are not recorded."
 _UNREADABLE = "The {} of {} is a {}, whose values optap cannot read. Features skip such tensors."
 
 
@@ -91,11 +92,13 @@ class Work:
         jobs = self.jobs.inspect.get(name)
         if not jobs:
             return
-        weight = self._identity(name, tensor)
+        weight, mapped = self._identity(name, tensor), 0
         with contextlib.ExitStack() as stack:
             if _torch.is_transformed():
+                axes = tensor.dim()
                 stack.enter_context(_torch.transforms_off())
                 tensor = _torch.untransformed(tensor)
+                mapped = tensor.dim() - axes
             if _torch.any_autocast() and torch.amp.is_autocast_available(tensor.device.type):
                 stack.enter_context(torch.autocast(tensor.device.type, enabled=False))
             copies = jobs[0].entry.ledger.copies(self._tracer.model, name, tensor)
@@ -113,12 +116,16 @@ class Work:
             for job in jobs:
                 entry = job.entry
                 if entry.closed:
-                    continue
-                if not entry.accepts("inspect_tensor", tensor):
+                    if "grad" in name:
+                        self._tracer.notify("late", _LATE.format(self._tracer.index.name))
+                elif not entry.accepts("inspect_tensor", tensor):
                     entry.declined = True
                 else:
                     site = self.site(job, index, False, weight)
                     site.shard, site._copies = shard, copies
+                    if mapped:
+                        site.mapped_axes = mapped
+                        site.summed_axes = job.axes and tuple(a if a < 0 else a + mapped for a in job.axes)
                     self._call(entry.feature.inspect_tensor, site, tensor)
 
     def modify(

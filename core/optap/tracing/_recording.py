@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from optap import _torch
+from optap._errors import OptapError
 from optap.tracing._call import Call
 from optap.tracing._flow import Flow, Origin, named_tensors
 from optap.tracing._hooks import Run
 from optap.tracing._nodes import Edge, Node, TensorInfo, info_of, node_id
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector, escape
+from optap.tracing._state import Paused, state
 from optap.tracing._tracer import Tracer
 from optap.tracing._values import PLAIN_TENSORS, tensors_in
 
@@ -59,6 +61,8 @@ class Recording:
 
     def run(self, selector: Selector, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tracer = self._tracer
+        if isinstance(state.scope, Paused):
+            raise OptapError("In a hook or in optap.untraced(), no operator is seen. Trace outside it.")
         for name, value in (*zip(_positional_names(tracer.model), args, strict=False), *kwargs.items()):
             for path, tensor in named_tensors(value, name):
                 self.inputs[key := f"input:{escape(path)}"] = info_of(tensor)
