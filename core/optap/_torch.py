@@ -29,7 +29,9 @@ try:
     pop_mode: Callable[[], object] = _C._pop_torch_function_stack
     sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
     is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
-    transforms_off: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableFuncTorch
+    _pop_transform = _C._functorch.pop_dynamic_layer_stack
+    _push_transform = _C._functorch.push_dynamic_layer_stack
+    _forward_ad: Any = torch.autograd.forward_ad
     any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
     after_backward: Callable[[Callable[[], None]], None] = (
         torch.autograd.Variable._execution_engine.queue_callback
@@ -190,12 +192,19 @@ def unbreakable_code() -> CodeType | None:
 
 
 def is_capturing() -> bool:
-    """Whether torch.export, torch.jit.trace or torch.fx is recording a program."""
-    return bool(
-        torch.compiler.is_exporting()
-        or _C._get_tracing_state()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-    )
+    """Whether torch.export, torch.jit.trace or torch.fx is recording a program in this thread."""
+    if _C._get_tracing_state():
+        return True
+    if not (torch.compiler.is_exporting() or torch.fx._symbolic_trace._is_fx_tracing_flag):
+        return False
+    # Those two flags are the whole process's.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (
+        frame.f_code.co_name in ("trace", "export", "_export")
+        and frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
+        frame = frame.f_back
+    return frame is not None
 
 
 def operator_name(op: Any) -> str:
@@ -233,6 +242,24 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(_C._is_alias_of(a, b))
+
+
+def transforms_off() -> contextlib.AbstractContextManager[None]:
+    """Step outside vmap and grad. Switching off their dispatch alone would break every autograd.Function."""
+    return _transforms_popped() if is_transformed() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _transforms_popped() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        while is_transformed():
+            undo.callback(_push_transform, _pop_transform())
+        yield
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode AD is running, through ``dual_level`` or ``torch.func.jvp``."""
+    return bool(_forward_ad._current_level >= 0)
 
 
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:

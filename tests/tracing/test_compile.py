@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -110,7 +112,7 @@ def test_a_compiled_function_inside_a_tapped_module_is_seen():
     "capture",
     [
         lambda m: torch.export.export(m, (X,)).module(),
-        lambda m: torch.jit.trace(m, X),
+        lambda m: torch.jit.trace(m, X, check_trace=False),
         torch.fx.symbolic_trace,
     ],
 )
@@ -121,3 +123,11 @@ def test_a_captured_program_is_that_of_the_plain_model(capture):
         tap.after("*", lambda call, out: out + 1)
         program = capture(model)
     assert_same(program(X), expected)
+
+
+def test_an_export_in_one_thread_does_not_silence_a_tap_in_another():
+    model = Net()
+    with optap.attach(model) as tap, ThreadPoolExecutor(1) as pool:
+        seen = watch(tap)
+        torch.export.export(Lambda(lambda _, x: (pool.submit(model, X).result(), x * 2)[1]), (X.clone(),))
+    assert seen == list(Net.ADDRESSES)

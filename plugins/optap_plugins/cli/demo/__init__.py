@@ -14,6 +14,7 @@ STEPS = [
     "training",
     "nan",
     "compare",
+    "offload",
     "tune",
     "report",
 ]
