@@ -17,7 +17,7 @@ def run(demo: Demo) -> None:
     name, norm = [it for it in port.named_modules() if isinstance(it[1], torch.nn.LayerNorm)][2]
     assert isinstance(norm, torch.nn.LayerNorm)
     norm.eps = 1e-2
-    spoiled = compare(demo.model, port, demo.example)
+    spoiled = compare(demo.model, port, demo.example, out=demo.folder / "compare")
 
     errors = [max(it.rel_l2 for it in result.outputs.values() if it) for result in (sound, spoiled)]
     demo.say(
