@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from importlib import metadata
@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from optap._errors import PluginError, suggest
-from optap.plugins._loading import HOOKS, Offer, Plugin, import_file
+from optap.plugins._loading import HOOKS, NotInstalled, Offer, Plugin, import_file
 from optap.plugins._options import build, check_options
 
 KINDS = tuple(HOOKS)
@@ -77,7 +77,7 @@ def _is_blocked(distribution: str, name: str, patterns: tuple[str, ...] | None =
     )
 
 
-def _all_offers() -> list[Offer]:
+def _offers_and_hints() -> list[Offer]:
     patterns = _blocks()
     with _lock:
         plugins = [p for p in _plugins() if not _is_blocked(p.distribution, p.name, patterns)]
@@ -87,6 +87,19 @@ def _all_offers() -> list[Offer]:
             if plugin.offers:
                 by_target.setdefault(id(plugin.target), plugin.offers)
     return [offer for found in by_target.values() for offer in found]
+
+
+def _all_offers() -> list[Offer]:
+    return [offer for offer in _offers_and_hints() if not isinstance(offer.factory, NotInstalled)]
+
+
+def _hint(kind: str, name: str) -> NotInstalled | None:
+    present = {_fold(plugin.distribution) for plugin in _plugins()}
+    for offer in _offers_and_hints():
+        hint = offer.factory
+        if isinstance(hint, NotInstalled) and (offer.kind, offer.name.casefold()) == (kind, name.casefold()):
+            return None if _fold(hint.distribution) in present else hint
+    return None
 
 
 def offers(kind: str) -> list[Offer]:
@@ -116,6 +129,8 @@ def find(kind: str, name: str) -> Offer:
         raise PluginError(f"The {label} {bare!r} is claimed by {claims}. Name one in full, or block one.")
     if any(is_meant(offer) for offer in _all_offers()):
         raise PluginError(f"The {label} {name!r} is blocked.")
+    if hint := _hint(kind, bare):
+        raise PluginError(f"There is no {label} {name!r}. {hint}")
     words = [offer.qualified if distribution else offer.name for offer in available]
     message = f"There is no {label} {name!r}.{suggest(name, words)}"
     for plugin in _plugins():
@@ -135,6 +150,11 @@ def create(kind: str, name: str, /, **options: Any) -> Any:
     """Call the factory `name` with `options`, converted to its types. A wrong one is a `ConfigError`."""
     factory = get(kind, name)
     return build(factory, name, check_options(factory, name, options))
+
+
+def revision() -> Hashable | None:
+    """A value that stays the same for as long as look-ups do. None while a config's own plugins count."""
+    return None if any(_scope.get()) else (*_registered, *_blocked, os.environ.get("OPTAP_BLOCK"))
 
 
 def names(kind: str) -> list[str]:

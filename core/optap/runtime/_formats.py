@@ -1,7 +1,6 @@
 """Number formats: what a dtype plugin defines to be one, and the round trip through it."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -100,7 +99,7 @@ class Encoded:
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _maker(name: str, catalog_state: object, /, **options: Any) -> Callable[[], Any]:
+def _maker(name: str, revision: object, /, **options: Any) -> Callable[[], Any]:
     factory = _catalog.get("dtype", name)
     checked = check_options(factory, name, options)
     made = build(factory, name, checked)
@@ -109,10 +108,10 @@ def _maker(name: str, catalog_state: object, /, **options: Any) -> Callable[[], 
 
 def _create(name: str, options: dict[str, Any]) -> Any:
     # A look-up costs as much as rounding a small tensor, so its result stands until the plugins change.
-    if any(_catalog._scope.get()) or (options and not set(map(type, options.values())) <= _PLAIN):
+    revision = _catalog.revision()
+    if revision is None or (options and not set(map(type, options.values())) <= _PLAIN):
         return _catalog.create("dtype", name, **options)
-    state = (*_catalog._registered, *_catalog._blocked, os.environ.get("OPTAP_BLOCK"))
-    return _maker(name, state, **options)()
+    return _maker(name, revision, **options)()
 
 
 def _round_trip(tensor: torch.Tensor, format: NumberFormat) -> torch.Tensor:
