@@ -1,5 +1,6 @@
 """Quantized weights, kept until they may be stale."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -19,7 +20,8 @@ _SAMPLES = 61
 
 @attrs.frozen
 class _Kept:
-    parameter: "weakref.ref[torch.Tensor]"
+    # Not the parameter: torch refuses to swap a tensor that has a weak reference, as Module.to may do.
+    storage: "weakref.ref[torch.UntypedStorage]"
     identity: Hashable
     sample: torch.Tensor | None
     result: torch.Tensor
@@ -33,16 +35,20 @@ class WeightCache:
     _kept: dict[Hashable, _Kept] = attrs.field(init=False, factory=dict)
     _used: int = attrs.field(init=False, default=0)
     _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
-    _unhook: Callable[[], object] | None = attrs.field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.budget:
+            _watch_optimizers()
+            _caches.add(self)
 
     def get(self, site: "Site", tensor: torch.Tensor, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         parameter = site.parameter
         identity = None if parameter is None or not self.budget else _identity(parameter, tensor)
         if parameter is None or identity is None:
             return compute()
-        key, sample = (site.address, site.gemm), _sample(tensor)
+        key, sample, storage = (site.address, site.gemm), _sample(tensor), parameter.untyped_storage()
         kept = self._kept.get(key)
-        same = kept is not None and kept.parameter() is parameter and kept.identity == identity
+        same = kept is not None and kept.storage() is storage and kept.identity == identity
         if kept and same and (sample is None or kept.sample is None or torch.equal(sample, kept.sample)):
             return kept.result
         random_state = _random_state(tensor.device)
@@ -51,16 +57,13 @@ class WeightCache:
         if storage_pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
             self._keep(
                 key,
-                _Kept(weakref.ref(parameter), identity, None if sample is None else sample.clone(), result),
+                _Kept(weakref.ref(storage), identity, None if sample is None else sample.clone(), result),
             )
         return result
 
     def clear(self) -> None:
         with self._lock:
             self._kept, self._used = {}, 0
-            if self._unhook:
-                self._unhook()
-                self._unhook = None
 
     def _keep(self, key: Hashable, kept: _Kept) -> None:
         with self._lock:
@@ -69,19 +72,21 @@ class WeightCache:
             if self._used + kept.result.nbytes <= self.budget:
                 self._kept[key] = kept
                 self._used += kept.result.nbytes
-                self._unhook = self._unhook or self._watch_optimizers()
 
-    def _watch_optimizers(self) -> Callable[[], object]:
-        """Fused optimizers change weights and leave their version counters as they were."""
-        reference = weakref.ref(self)
 
-        def forget(*_: object) -> None:
-            # The hook stays: torch is iterating over its hooks now.
-            if cache := reference():
-                with cache._lock:
-                    cache._kept, cache._used = {}, 0
+_caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 
-        return weakref.finalize(self, register_optimizer_step_post_hook(forget).remove)
+
+def _after_step(*_: object) -> None:
+    """Fused optimizers change weights and leave their version counters as they were."""
+    for cache in list(_caches):
+        cache.clear()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    # Once, and for good: adding or removing a hook fails inside another, where a tap may well step.
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
@@ -109,7 +114,7 @@ def _identity(parameter: torch.Tensor, tensor: torch.Tensor) -> Hashable | None:
         is_cast = tensor.dtype != parameter.dtype or tensor.device != parameter.device
         if not is_cast or tensor.numel() != parameter.numel() or version_of(tensor):
             return None
-    place = (parameter.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    place = (id(parameter), parameter.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
     # Autograd cannot save a tensor that was made in inference mode.
     return version_of(parameter), place, tensor.dtype, tensor.device, torch.is_inference_mode_enabled()
 

@@ -280,12 +280,37 @@ def test_training_may_follow_inference_mode():
 
 
 def test_nothing_stays_behind_after_detaching(results):
-    model, hooks = nn.Linear(8, 8), len(optimizers._global_optimizer_post_hooks)
-    with optap.attach(model, config(**WEIGHTS)):
-        model(torch.randn(4, 8))
+    model, hooks = nn.Linear(8, 8), []
+    for _ in range(2):
+        with optap.attach(model, config(**WEIGHTS)):
+            model(torch.randn(4, 8))
+        hooks.append(len(optimizers._global_optimizer_post_hooks))
     gc.collect()
-    assert results[0]() is None
-    assert len(optimizers._global_optimizer_post_hooks) == hooks
+    assert all(result() is None for result in results)
+    assert hooks[0] == hooks[1]  # one serves the whole process
+
+
+def test_a_cached_weight_can_be_swapped(results):
+    model, x = nn.Linear(8, 8, bias=False), torch.randn(4, 8)
+    with optap.attach(model, config(**WEIGHTS)), torch.no_grad():
+        model(x)
+        torch.utils.swap_tensors(model.weight, nn.Parameter(torch.randn(8, 8)))
+        torch.testing.assert_close(model(x), x @ q(model.weight).T)
+
+
+def test_a_tap_can_step_and_run_inside_an_optimizer_hook(results):
+    model, x, found = nn.Linear(8, 8, bias=False), torch.randn(4, 8), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.5, fused=True)
+
+    def hook(*_):
+        tap.step()
+        found.append(model(x))
+
+    with optap.attach(model, config(**WEIGHTS)) as tap, optimizers.register_optimizer_step_post_hook(hook):
+        for _ in range(2):
+            model(x).sum().backward()
+            optimizer.step()
+            torch.testing.assert_close(found[-1], x @ q(model.weight).T)
 
 
 def test_stochastic_rounding_differs_by_call_and_repeats_by_run():
