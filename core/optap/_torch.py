@@ -413,6 +413,9 @@ def share_state(source: torch.nn.Module, target: torch.nn.Module) -> None:
 # How often a tensor has been written in place. A C callable, as it runs for every weight on every call.
 write_count: "Callable[[torch.Tensor], int]" = operator.attrgetter("_version")
 
+# A number that changes whenever a dict does. The guards of torch.compile rest on it too.
+dict_version: "Callable[[dict[Any, Any]], int]" = torch._C._dynamo.guards.dict_version
+
 
 def fake_tensor_mode() -> Any:
     """A context in which operators compute shapes and no data; ``from_tensor`` makes an input for it."""

@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from optap import _torch
+from optap._errors import OptapError
 from optap.features._layout import GRADIENT_OF
 from optap.features._work import Work
 from optap.tracing import Call, Run
@@ -51,7 +52,9 @@ def run_gemm(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], role
         with torch.autocast(device, enabled=False):
             return run_gemm(call, run, work, tensors, roles)
     product = _Product(work, call.func, None, roles, (call, run))
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    # Under vmap a tensor does not show that it needs a gradient, and `forward` would cut that off.
+    records = torch.is_grad_enabled() and (_torch.is_transformed() or any(t.requires_grad for t in tensors))
+    if not (records or _torch.may_have_tangents()):
         return product.forward(tensors)
     places = iter(range(len(tensors)))
     product.template = map_tensors((call.args, call.kwargs), lambda _: _Hole(next(places)))
@@ -113,6 +116,11 @@ class _Product:
         return [found.get(place) for place in range(len(tensors))]
 
     def _modify(self, name: str, gemm: str, tensor: torch.Tensor) -> torch.Tensor:
+        if _torch.is_batch_of_gradients(tensor) and (name, gemm) in self.work.jobs.modify:
+            raise OptapError(
+                f"The {name} of {self.work.address} cannot be modified under is_grads_batched, as in a "
+                "vectorized jacobian. Use torch.func.jacrev, or vectorize=False."
+            )
         value = self.work.modify((name, gemm), tensor, detach=True)
         if value is not tensor and tensor.requires_grad and torch.is_grad_enabled():
             return _StraightThrough.apply(tensor, value)  # type: ignore[no-any-return, no-untyped-call]
@@ -187,6 +195,13 @@ class _Split(torch.autograd.Function):
         device = gradient.device.type
         with torch.autocast(device, enabled=False) if _autocasts(device) else contextlib.nullcontext():
             return None, *ctx.product.backward(ctx.saved_tensors, gradient, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise OptapError(
+            f"Forward-mode AD cannot pass through {ctx.product.work.address}, whose tensors are modified. "
+            "Use backward, or exclude this operator."
+        )
 
 
 class _StraightThrough(torch.autograd.Function):

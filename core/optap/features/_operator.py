@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optap import _torch
 from optap.features import _gemm
 from optap.features._layout import GRADIENT_OF, Place
 from optap.features._work import Work
@@ -92,8 +93,12 @@ def _run_modified(
 
 
 def _with_modified_gradient(work: Work, place: Place, tensor: torch.Tensor, index: int = 0) -> torch.Tensor:
-    if place not in work.jobs.modify or not (tensor.requires_grad and torch.is_grad_enabled()):
+    if place not in work.jobs.modify or not torch.is_grad_enabled():
         return tensor
+    if not tensor.requires_grad:
+        hidden = _torch.is_transformed() and tensor.is_floating_point()
+        modify = partial(work.modify, place, index=index)
+        return _MappedGradient.apply(tensor, modify) if hidden else tensor  # type: ignore[no-untyped-call]
     # A clone and no view: a later in-place operator would cut a view's node, and this hook, out of the graph.
     copy = tensor.clone()
     if copy.grad_fn is not None:
@@ -103,3 +108,21 @@ def _with_modified_gradient(work: Work, place: Place, tensor: torch.Tensor, inde
 
 def _modify_gradient(work: Work, place: Place, index: int, gradients: Any, _: Any) -> Any:
     return None if gradients[0] is None else (work.modify(place, gradients[0], index),)
+
+
+class _MappedGradient(torch.autograd.Function):
+    """Under vmap a tensor shows neither that it needs a gradient nor its node, so no hook can go there."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, modify: Any) -> torch.Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.modify = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return ctx.modify(gradient), None

@@ -56,8 +56,11 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Shard | None]:
     """What this rank holds of `tensor`, detached, and its `Shard` unless that is all of it.
 
-    It never communicates. Any tensor but a DTensor is whole.
+    It never communicates. Any tensor but a DTensor is whole. Under vmap it gives the whole batch.
     """
+    if _torch.is_transformed():
+        with _torch.transforms_off():
+            return local_part(_torch.untransformed(tensor))
     if type(tensor) is torch.Tensor:
         return tensor.detach(), None
     if not is_distributed(tensor):

@@ -120,6 +120,8 @@ class Site:
     shard: Shard | None = None
     """For a DTensor of which this rank holds only a part. None until there is a tensor to look at."""
     _copies: Copies | None = attrs.field(default=None, repr=False)
+    mapped_axes: int = 0
+    """How many leading axes of an inspector's tensor are those of ``vmap``. `summed_axes` counts them."""
 
     @property
     def entry(self) -> int:

@@ -17,6 +17,7 @@ import torch
 import optap
 from optap_plugins.features.sharded_format import obstacle
 from optap_plugins.features.site_format import axis_order, encoded_tensors, format_in_use
+from optap_plugins.features.unrounded import Unrounded
 
 if TYPE_CHECKING:
     from optap.features import Site
@@ -65,6 +66,7 @@ class Dump:
     _stopped: bool = attrs.field(init=False, default=False, repr=False)
     _serials: "itertools.count[int]" = attrs.field(init=False, factory=itertools.count, repr=False)
     _found_format: bool | None = attrs.field(init=False, default=None, repr=False)
+    _before: Unrounded = attrs.field(init=False, factory=Unrounded, repr=False)
     _lock: Any = attrs.field(init=False, factory=threading.Lock, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -74,6 +76,11 @@ class Dump:
     def attach(self, tap: Any) -> None:
         if tap.folder is None:
             raise optap.ConfigError("dump writes into the run folder, and there is none. Give out= (-o).")
+
+    def annotate(self, site: "Site") -> None:
+        # Encoding a rounded result again could give it other scales.
+        if self.encoded and not self._stopped:
+            self._before.ask(site)
 
     def inspect_tensor_enabled(self, site: "Site", step: int) -> bool | tuple[bool, None]:
         return (False, None) if self._stopped else True
@@ -94,6 +101,7 @@ class Dump:
 
     def end_step(self, step: int) -> None:
         self._serials = itertools.count()
+        self._before.clear()
 
     def detach(self) -> None:
         self._spent = None
@@ -105,11 +113,16 @@ class Dump:
         if not self.encoded:
             return tensors, {}
         format = format_in_use(site) if tensor.is_floating_point() else None
+        unrounded = self._before.take(site, tensor)
+        if format and (site.mapped_axes or unrounded.shape != tensor.shape):
+            self._found_format = True
+            _warn("dump saves no encoded form under vmap, where each sample has scales of its own.")
+            return tensors, {}
         if format and (reason := obstacle(format, site)):
             self._found_format = True
             _warn(f"dump saves no encoded form of some shards: {reason}.")
             return tensors, {}
-        encoded = format.encode(site, tensor) if format else None
+        encoded = format.encode(site, unrounded) if format else None
         self._found_format = self._found_format or encoded is not None
         if format is None or encoded is None:
             return tensors, {}

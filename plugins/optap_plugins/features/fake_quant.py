@@ -14,11 +14,11 @@ from optap_plugins.features.site_format import (
     IN_USE,
     IN_USE_GEMM,
     INPUTS,
-    UNROUNDED,
     FormatSpec,
     SiteFormat,
     is_quantized_by_default,
 )
+from optap_plugins.features.unrounded import Unrounded
 from optap_plugins.features.weight_cache import WeightCache
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ class FakeQuant:
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         format = self._states.at(site)
         if not site.recomputing and site.notes.get(IN_USE) is format:
-            for slot in site.notes.get(UNROUNDED, ()):
-                vars(slot)[f"{site.address} {site.tensor} {site.index}"] = tensor.detach()
+            Unrounded.leave(site, tensor)
         if hasattr(tensor, "placements"):
             return round_distributed(format, site, tensor, reduces=self.reduce_scales)
         if site.tensor == "weight" and site.is_gemm and not tensor.requires_grad:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 QuantStat = Literal["underflows%", "overflows%", "mse", "sqnr_db", "scale_inv_min", "scale_inv_max"]
 Totals: TypeAlias = dict[str, torch.Tensor]
+_Limits: TypeAlias = tuple[torch.Tensor | float, float]
 
 NEED_ENCODING = ("overflows%", "scale_inv_min", "scale_inv_max")
 _MERGE = {"scale_inv_min": torch.minimum, "scale_inv_max": torch.maximum}
@@ -65,38 +66,48 @@ def _merged(first: Totals, second: Totals) -> Totals:
     return first | second | merged
 
 
-def measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequence[QuantStat]) -> Totals:
-    """The totals that `stats` need, on the tensor's device."""
+def measure(
+    format: SiteFormat, site: "Site", tensors: Sequence[torch.Tensor], stats: Sequence[QuantStat]
+) -> Totals:
+    """The totals that `stats` need, on the device of the tensors, which are rounded one by one."""
+    return functools.reduce(_merged, (_measure(format, site, tensor, stats) for tensor in tensors))
+
+
+def _measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequence[QuantStat]) -> Totals:
     needs_scales = any(stat in NEED_ENCODING for stat in stats)
     encoded = format.encode(site, tensor) if needs_scales else None
     if encoded is None:
-        rounded, block, grids, largest = format.round_trip(site, tensor), None, [], None
+        rounded, block, grids, limits = format.round_trip(site, tensor), None, [], None
     else:
         tensor, rounded, block = arrange(site, tensor), encoded.decode(), encoded.block
         grids = [grid for grid in (encoded.block_scales(), encoded.zero_points) if grid is not None]
-        largest = _largest(format, encoded)
+        limits = _limits(format, encoded)
     tensor, rounded = torch.atleast_1d(tensor, rounded.contiguous())
     grids = [grid.contiguous() if block else grid.reshape((1,) * tensor.dim()) for grid in grids]
-    found = (_measure_piece(stats, largest, *piece) for piece in pieces(block, [tensor, rounded], grids))
+    found = (_measure_piece(stats, limits, *piece) for piece in pieces(block, [tensor, rounded], grids))
     return functools.reduce(_merged, found)
 
 
-def _largest(format: SiteFormat, encoded: Encoded) -> float | None:
-    """The magnitude, in units of the scale, beyond which an element counts as clipped."""
+def _limits(format: SiteFormat, encoded: Encoded) -> _Limits | None:
+    """The values, in units of the scale, beyond which an element counts as clipped."""
     limits: ElementRange | None = getattr(format.format, "element_range", None)
     if limits is None:
         return None
     if encoded.zero_points is not None:
         # The codes run from -largest - 1 to largest. Rounding the zero point moves the ends by half a step.
-        return (limits.largest + 1) * (1 + 2**-20)
+        end = (limits.largest + 1) * (1 + 2**-20)
+        return -end, end
     # amax / (amax / largest) may come out an ulp or two above largest. Powers of two divide exactly.
     exact = encoded.scales is None or encoded.scales.dtype is torch.float8_e8m0fnu
-    return limits.largest * (1 if exact else 1 + 2**-21)
+    slack = 1 if exact else 1 + 2**-21
+    # Two's complement reaches further down than up.
+    lowest = -limits.largest if encoded.codebook is None else encoded.codebook.nan_to_num(0, 0, 0).amin()
+    return lowest * slack, limits.largest * slack
 
 
 def _measure_piece(
     stats: Sequence[QuantStat],
-    largest: float | None,
+    limits: _Limits | None,
     tensor: torch.Tensor,
     rounded: torch.Tensor,
     scales: torch.Tensor | None = None,
@@ -113,11 +124,11 @@ def _measure_piece(
         wide = tensor.to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
         totals["signal"] = torch.linalg.vector_norm(wide).square()
         totals["error"] = torch.linalg.vector_norm(wide.sub_(rounded)).square()
-    if "overflows%" in stats and largest is not None:
+    if "overflows%" in stats and limits is not None:
         # An inf counts also where it has made its block's scale NaN.
         steps = tensor.float() if scales is None else tensor.float() / scales.nan_to_num(3e38)
         steps = steps if zero_points is None else steps + (zero_points + 0.5)
-        totals["overflows%"] = torch.count_nonzero(steps.abs() > largest)
+        totals["overflows%"] = torch.count_nonzero((steps < limits[0]) | (steps > limits[1]))
     if scales is not None and any(stat in _MERGE for stat in stats):
         within = [axis for axis, size in enumerate(scales.shape) if size == 1]
         counted = (nonzero.any(within, keepdim=True) if within else nonzero) & (scales > 0)

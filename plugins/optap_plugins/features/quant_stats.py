@@ -1,6 +1,5 @@
 """The ``quant_stats`` feature."""
 
-import threading
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, get_args
@@ -9,24 +8,22 @@ import attrs
 import torch
 
 import optap
-from optap.features import local_part
 from optap_plugins.features.format_states import FormatStates
 from optap_plugins.features.quant_error import NEED_ENCODING, QuantError, QuantStat, measure
 from optap_plugins.features.sharded_format import obstacle
 from optap_plugins.features.site_format import (
     IN_USE,
     INPUTS,
-    UNROUNDED,
     FormatSpec,
     SiteFormat,
     format_in_use,
     is_quantized_by_default,
+    samples,
 )
+from optap_plugins.features.unrounded import RESULTS, Unrounded
 
 if TYPE_CHECKING:
     from optap.features import Site
-
-_RESULTS = ("output", "dgrad", "wgrad", "other_grad")
 
 
 @attrs.define(kw_only=True)
@@ -45,7 +42,7 @@ class QuantStats:
     default_format: FormatSpec | None = None
     all_ops: bool = False
     _tried: dict[str, FormatStates] = attrs.field(init=False, repr=False)
-    _before: threading.local = attrs.field(init=False, factory=threading.local, repr=False)
+    _before: Unrounded = attrs.field(init=False, factory=Unrounded, repr=False)
     _warned: set[str] = attrs.field(init=False, factory=set, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -58,26 +55,25 @@ class QuantStats:
 
     @property
     def default_tensors(self) -> tuple[str, ...]:
-        return INPUTS if self._tried else (*INPUTS, "gradient", *_RESULTS)
+        return INPUTS if self._tried else (*INPUTS, "gradient", *RESULTS)
 
     def annotate(self, site: "Site") -> None:
-        # Inspectors get a result after it is rounded, when it no longer shows the error.
-        if not self.formats and site.tensor in _RESULTS:
-            site.notes.setdefault(UNROUNDED, []).append(self._before)
+        if not self.formats:
+            self._before.ask(site)
 
     def inspect_tensor_enabled(self, site: "Site", step: int) -> bool:
         tries = bool(self._tried) and (self.all_ops or is_quantized_by_default(site))
         return tries or (not self.formats and IN_USE in site.notes)
 
     def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
-        unrounded = vars(self._before).pop(f"{site.address} {site.tensor} {site.index}", None)
+        axes = tensor.dim() - site.mapped_axes
+        tensor = self._before.take(site, tensor)
         if site.repeated or not tensor.is_floating_point():
             return
         if self.formats:
             formats = {f"{label}.": states.at(site) for label, states in self._tried.items()}
         elif in_use := format_in_use(site):
             formats = {"": in_use}
-            tensor = tensor if unrounded is None else local_part(unrounded)[0]
         else:
             formats = {"": next(iter(self._tried.values())).at(site)}
         formats = {prefix: format for prefix, format in formats.items() if self._fits(format, site)}
@@ -86,12 +82,13 @@ class QuantStats:
         stats = tuple(dict.fromkeys(self.stats or get_args(QuantStat)))
         for format in formats.values():
             self._warn_of_missing(format)
-        totals = {prefix: measure(format, site, tensor, stats) for prefix, format in formats.items()}
+        alone, parts = samples(site, tensor, tensor.dim() - axes)
+        totals = {prefix: measure(format, alone, parts, stats) for prefix, format in formats.items()}
         in_use_labels = frozenset(format.label for prefix, format in formats.items() if not prefix)
         site.accumulate(QuantError(stats, tensor.numel(), totals, in_use_labels))
 
     def end_step(self, step: int) -> None:
-        vars(self._before).clear()
+        self._before.clear()
         for states in self._tried.values():
             states.end_step()
 

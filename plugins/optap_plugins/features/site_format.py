@@ -1,7 +1,7 @@
 """A number format at a site: what ``fake_quant``, ``quant_stats``, ``dump`` and ``tune`` share."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
@@ -22,9 +22,6 @@ IN_USE_GEMM = "format_gemm"
 """The GEMM in which it is applied, which an inspector's site may leave unnamed."""
 EXEMPT = "keep_precision"
 """The note that ``keep_precision`` sets."""
-
-UNROUNDED = "unrounded"
-"""A note of thread-locals in which ``fake_quant`` leaves its input, for inspectors that run after it."""
 
 INPUTS = ("activation", "weight", "other")
 
@@ -121,6 +118,14 @@ def arrange(site: "Site", tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as the format sees it: in `axis_order`, with the summed axes merged into one."""
     order = axis_order(site, tensor)
     return tensor if order is None else tensor.permute(order).flatten(-len(site.summed_axes or ()))
+
+
+def samples(site: "Site", tensor: torch.Tensor, mapped: int) -> tuple["Site", Sequence[torch.Tensor]]:
+    """The parts that are rounded on their own, which under vmap are the samples, and a site for them."""
+    if not mapped:
+        return site, [tensor]
+    summed = site.summed_axes and tuple(a if a < 0 else a - site.mapped_axes for a in site.summed_axes)
+    return attrs.evolve(site, summed_axes=summed, mapped_axes=0), tensor.flatten(0, mapped - 1).unbind()
 
 
 def encoded_tensors(encoded: Encoded) -> dict[str, torch.Tensor]:

@@ -226,3 +226,22 @@ def test_visits_in_different_formats_name_both():
 def test_without_a_format_anywhere_it_is_not_silent():
     with pytest.warns(optap.OptapWarning, match="quant_stats"):
         assert not run(nn.Linear(4, 2), [torch.ones(4)], {"use": "quant_stats"})
+
+
+def test_mxint8_clips_below_minus_two_and_above_its_largest():
+    x = torch.zeros(1, 32)
+    x[0, :2] = torch.tensor([-1.995, 1.995])
+    assert values_of(x, "mxint8")["overflows%"] == 100 / 32
+
+
+@pytest.mark.parametrize("format", ["nvfp4", {"name": "int4", "margin": 1}, {"name": "int4", "affine": True}])
+def test_the_dumped_codes_of_a_result_decode_to_what_the_model_got(format, tmp_path):
+    model = nn.Linear(32, 32)
+    entries = [{"use": "fake_quant", "format": format}, {"use": "dump", "encoded": True}]
+    config = {"version": 1, "features": [{**entry, "tensors": "output"} for entry in entries]}
+    with optap.attach(model, config, out=tmp_path) as tap:
+        output = model(torch.randn(8, 32))
+    values = tap.records[0]["values"]
+    saved = load_file(tmp_path / values["file"])
+    assert torch.equal(saved.pop("tensor"), output)
+    assert torch.equal(optap.runtime.Encoded(**saved, block=values.get("block")).decode(), output)
