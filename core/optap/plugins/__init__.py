@@ -12,11 +12,13 @@ from optap.plugins._catalog import (
     unblock,
     unregister,
 )
+from optap.plugins._loading import NotInstalled
 from optap.plugins._options import Description, Option, describe
 
 __all__ = [
     "KINDS",
     "Description",
+    "NotInstalled",
     "Option",
     "Status",
     "block",

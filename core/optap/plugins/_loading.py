@@ -34,6 +34,23 @@ def _explain(error: BaseException) -> str:
     return str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
 
 
+@attrs.frozen
+class NotInstalled:
+    """Registered in place of a factory: says which distribution has that name, and how to install it.
+
+    It is not listed, and never conflicts with the real thing.
+    """
+
+    distribution: str
+    install: str
+
+    def __str__(self) -> str:
+        return f"It needs the package {self.distribution}: {self.install}"
+
+    def __call__(self, **options: Any) -> Any:
+        raise PluginError(str(self))
+
+
 @attrs.define(eq=False)
 class Offer:
     """One name that a plugin registered."""

@@ -63,10 +63,8 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The module is there, and one of its own imports is not.
-    if name.casefold() == "hf" and "hf" not in optap.plugins.names("model_loader"):
-        raise optap.ConfigError(
-            "hf:NAME needs the optap-huggingface package. In optap's source tree: "
-            "pip install ./contrib/optap-huggingface"
-        )
-    loaders = optap.plugins.names("model_loader")
-    raise optap.ConfigError(f"There is no module or model loader {name!r}.{optap.suggest(name, loaders)}")
+    try:
+        optap.plugins.get("model_loader", name)
+    except optap.PluginError as error:  # It has the nearest name, or the command that installs the loader.
+        raise optap.ConfigError(str(error).replace("no model loader", "no module or model loader")) from None
+    raise optap.ConfigError(f"There is no module {name!r}.")
