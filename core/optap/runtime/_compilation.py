@@ -25,10 +25,10 @@ from optap.runtime._function import Function, Parts, plain_torch, result_leaves
 from optap.runtime._layout import Axis, Shapes, agree, find_layout, reshaped, resized, shapes_of, with_size
 from optap.runtime._options import Options
 from optap.runtime._probes import Verdict, first_difference, probe_batch, probe_sequence
-from optap.runtime._protocols import Graph
+from optap.runtime._protocols import Computation
 from optap.runtime._sharing import Compiled, Translation
 from optap.runtime._values import descriptors, outline, part_names, tensors
-from optap.runtime._weights import attribute_names, describe_weights, named_weights
+from optap.runtime._weights import FUNCTIONS, attribute_names, describe_weights, named_weights
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
@@ -46,7 +46,7 @@ def _state(module: torch.nn.Module) -> dict[tuple[str, str], object]:
     for path, child in module.named_modules():
         for name in attribute_names(child):
             value = vars(child)[name]
-            state[path, name] = settings(value), isinstance(value, torch.Tensor) and id(value)
+            state[path, name] = settings(value), isinstance(value, (torch.Tensor, *FUNCTIONS)) and id(value)
         state |= {(path, name): tensor_digest(it) for name, it in child.named_buffers(recurse=False)}
     return state
 
@@ -208,12 +208,14 @@ class Compilation:
             inputs = self._offline_inputs(parts, shapes)
             source: object = key[0]
             if translation:
-                graph = Graph(inputs, translation.content)
+                computation = Computation(inputs, translation.content)
             else:
-                graph = Graph(inputs, function=_InTorch(self.function, self.result))
+                computation = Computation(inputs, function=_InTorch(self.function, self.result))
                 source = id(self.function.module), self._fingerprint
             identity = digest(source, shapes, self.weights.digest)
-            self._compiled[key] = _sharing.compiled(self.options, identity, graph, self.weights.descriptors)
+            self._compiled[key] = _sharing.compiled(
+                self.options, identity, computation, self.weights.descriptors
+            )
         return self._compiled[key]
 
     def _offline_inputs(self, parts: Parts, shapes: Shapes) -> tuple[Descriptor, ...]:
@@ -258,7 +260,7 @@ class Compilation:
 
 @attrs.frozen(eq=False)
 class _InTorch:
-    """`Graph.function`. It holds no compilation, which holds the executable that holds it."""
+    """`Computation.function`. It holds no compilation, which holds the executable that holds it."""
 
     function: Function
     result: object

@@ -44,7 +44,7 @@ class Cancellation:
 
 
 @attrs.frozen(eq=False)
-class Graph:
+class Computation:
     """What a backend compiles.
 
     `inputs` are offline descriptors, with -1 for a size that varies between runs. A backend that has
@@ -80,8 +80,8 @@ class Backend(Protocol):
     def dynamic_shapes(self) -> bool:
         """Whether one executable takes inputs of several sizes. If not, each size is compiled apart."""
 
-    def compile(self, graph: Graph, weights: Sequence[Descriptor]) -> Executable:
-        """Compile `graph`. `weights` are the module's parameters and buffers, under the module's names."""
+    def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> Executable:
+        """Compile it. `weights` are the module's parameters and buffers, under the module's names."""
 
 
 class BatchStrategy(Protocol):

@@ -17,7 +17,7 @@ from optap.runtime._descriptor import Descriptor
 from optap.runtime._fingerprint import class_digest, digest, settings
 from optap.runtime._formulas import Formulas
 from optap.runtime._options import Options
-from optap.runtime._protocols import BackendError, Executable, Graph
+from optap.runtime._protocols import BackendError, Computation, Executable
 
 
 @attrs.frozen(eq=False)
@@ -88,13 +88,15 @@ def translation(
         return found
 
 
-def compiled(options: Options, source: str, graph: Graph, weights: Sequence[Descriptor]) -> Compiled:
+def compiled(
+    options: Options, source: str, computation: Computation, weights: Sequence[Descriptor]
+) -> Compiled:
     key = _Key(digest(source, _options_of(options.backend)), options.backend)
     with _lock:
         found = _compiled.get(key)
         if found is None:
             with blaming(options, "compile the module"):
-                found = Compiled(options.backend.compile(graph, weights))
+                found = Compiled(options.backend.compile(computation, weights))
             if close := getattr(found.executable, "close", None):
                 weakref.finalize(found, close)
             # What stands in for an offline weight is the backend's secret, and so cannot be compared.

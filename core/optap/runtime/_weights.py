@@ -1,7 +1,7 @@
 """A module's weights as descriptors, and the watch that notices when they or the module change."""
 
 import functools
-import operator
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optap._errors import ConfigError, OptapError, suggest
-from optap._torch import forward_hook_tables, hooks_ever_registered, module_tables, write_count
+from optap._torch import dict_version, forward_hook_tables, hooks_ever_registered, module_tables, write_count
 from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor
 from optap.runtime._elements import ElementType
@@ -63,8 +63,10 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if _is_dense(tensor) else id(tensor)
 
 
-# Their forward reads no setting, and they are half of a typical model: skipping them shortens every check.
+# Their forward reads no setting, so a change to one needs no new export.
 _WITHOUT_SETTINGS = (torch.nn.Linear, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.Identity)
+
+FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
@@ -83,8 +85,8 @@ def _watch_optimizers() -> None:
 
 
 def attribute_names(module: torch.nn.Module) -> list[str]:
-    """The attributes that hold plain settings or tensors."""
-    kinds = (*PLAIN, tuple, torch.Tensor)
+    """The attributes that hold plain settings, functions or tensors."""
+    kinds = (*PLAIN, *FUNCTIONS, tuple, torch.Tensor)
     return [name for name, it in vars(module).items() if isinstance(it, kinds) and not name.startswith("_")]
 
 
@@ -108,6 +110,7 @@ class Watch:
         places = []
         for path, child in modules.items():
             own = [(table, key) for table in module_tables(child) for key in table]
+            own.append((vars(child), "forward"))  # Libraries patch it on the instance.
             if (
                 type(child) not in _WITHOUT_SETTINGS
                 or any(forward_hook_tables(child))
@@ -117,6 +120,8 @@ class Watch:
             places += [(table, key) for table, key in own if (path, key) not in volatile]
         self._dicts, self._keys = [table for table, _ in places], [key for _, key in places]
         self._values = list(map(dict.get, self._dicts, self._keys))
+        self._tables = list({id(it): it for it in (*self._filled, *self._dicts)}.values())
+        self._versions: list[int] = []
         weights = [it for name, it in named_weights(module) if name.rpartition(".")[::2] not in volatile]
         tensors = list({id(it): it for it in (*weights, *constants)}.values())
         self._counted = [it for it in tensors if not it.is_inference()]
@@ -136,10 +141,15 @@ class Watch:
             if any(self._hookless):
                 return False
             self._hooks = hooks
-        return list(map(len, self._filled)) == self._lengths and (
-            all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._values))
-            or all(map(_is_same_setting, map(dict.get, self._dicts, self._keys), self._values))
-        )
+        # A run has flushed the caches, so the check costs what it touches: here, only each dict's header.
+        versions = list(map(dict_version, self._tables))
+        if versions != self._versions:
+            if list(map(len, self._filled)) != self._lengths:
+                return False
+            if not all(map(_is_same_setting, map(dict.get, self._dicts, self._keys), self._values)):
+                return False
+            self._versions = versions
+        return True
 
     def is_current(self) -> bool:
         return (

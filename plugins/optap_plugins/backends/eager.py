@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import optap
-from optap.runtime import Cancellation, Descriptor, Graph
+from optap.runtime import Cancellation, Computation, Descriptor
 from optap.tracing import Call, Run, tensors_in
 from optap_plugins.backends.labels import ModuleCall
 
@@ -28,9 +28,9 @@ class Eager:
     takes_strides = True
     allocates_outputs = True
 
-    def compile(self, graph: Graph, weights: Sequence[Descriptor]) -> "EagerExecutable":
-        assert graph.function is not None
-        return EagerExecutable(graph.function)
+    def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> "EagerExecutable":
+        assert computation.function is not None
+        return EagerExecutable(computation.function)
 
 
 class _Interruptible(TorchFunctionMode):
@@ -64,7 +64,7 @@ class EagerExecutable:
                 values[call.address, call.visit] = found[0].clone()
 
         module, args, kwargs = call
-        with optap.attach(module) as tap:
+        with optap.attach(module, group=False) as tap:
             tap.after("*", keep)
             module(*args, **kwargs)
         return self.function(inputs), values
@@ -83,7 +83,7 @@ class EagerExecutable:
 
         returned = self.function(inputs)  # first, so that the timed run is warm
         module, args, kwargs = call
-        with optap.attach(module) as tap:
+        with optap.attach(module, group=False) as tap:
             tap.around("*", measure)
             module(*args, **kwargs)
         return returned, events

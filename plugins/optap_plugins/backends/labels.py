@@ -121,7 +121,7 @@ def label_calls(calls: Sequence[ExportedCall], call: ModuleCall) -> dict[int, tu
             seen[id(call.owner), getattr(call.func, "__name__", "")].append((_forward_line(), label))
 
     with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
-        with optap.attach(module) as tap, torch.no_grad():
+        with optap.attach(module, group=False) as tap, torch.no_grad():
             tap.after("*", note)
             module(*args, **kwargs)
 

@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 
 import optap
-from optap.runtime import Descriptor, ElementType, Graph
+from optap.runtime import Computation, Descriptor, ElementType
 from optap_plugins.backends.labels import (
     ExportedCall,
     Label,
@@ -78,16 +78,16 @@ class OnnxBackend:
 
         return translate(program)
 
-    def load(self, graph: Graph) -> "OnnxGraph":
-        """The translation, with the sizes that `graph` fixes and the user's transform applied."""
+    def load(self, computation: Computation) -> "OnnxGraph":
+        """The translation, with the computation's fixed sizes and the user's transform applied."""
         import onnx
 
-        assert graph.translation is not None
-        model = onnx.ModelProto.FromString(graph.translation)
+        assert computation.translation is not None
+        model = onnx.ModelProto.FromString(computation.translation)
         notes = {entry.key: entry.value for entry in model.metadata_props}
         count = int(notes["optap.inputs"])
-        shapes = [it.shape for it in bindable(graph.inputs)]
-        plain = all(it.quantization is None for it in graph.inputs)
+        shapes = [it.shape for it in bindable(computation.inputs)]
+        plain = all(it.quantization is None for it in computation.inputs)
         for value, shape in zip(model.graph.input[:count], shapes, strict=True) if plain else ():
             for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=True):
                 if size >= 0:

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 import optap
-from optap.runtime import Cancellation, Descriptor, ElementType, Graph
+from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_plugins.backends.labels import ModuleCall
 from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxGraph, bindable, require
 
@@ -84,12 +84,12 @@ class OnnxRuntime(OnnxBackend):
                     f"This onnxruntime has no provider {name!r}.{optap.suggest(name, available)}"
                 )
 
-    def compile(self, graph: Graph, weights: Sequence[Descriptor]) -> "_Executable":
-        gpus = [it.device_index for it in graph.inputs if it.memory == "cuda"]
+    def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> "_Executable":
+        gpus = [it.device_index for it in computation.inputs if it.memory == "cuda"]
         default: Provider = (
             ("CUDAExecutionProvider", {"device_id": gpus[0]}) if gpus else "CPUExecutionProvider"
         )
-        loaded = self.load(graph)
+        loaded = self.load(computation)
         return _Executable(self, self.providers or (default,), loaded, loaded.weights(weights))
 
 

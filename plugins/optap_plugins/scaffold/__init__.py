@@ -72,7 +72,7 @@ _IMPORTED = {
     "Any",
     "Descriptor",
     "Executable",
-    "Graph",
+    "Computation",
     "Path",
     "Sequence",
     "Site",

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 import optap
-from optap.runtime import Cancellation, Descriptor, ElementType, Graph
+from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_openvino._tensors import copied, openvino, shared
 from optap_plugins.backends.onnx_graph import ModuleCall, OnnxBackend, OnnxGraph, bindable
 
@@ -54,10 +54,10 @@ class OpenVino(OnnxBackend):
         openvino()
         super().__attrs_post_init__()
 
-    def compile(self, graph: Graph, weights: Sequence[Descriptor]) -> "_Executable":
-        loaded = self.load(graph)
+    def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> "_Executable":
+        loaded = self.load(computation)
         used = loaded.weights(weights)
-        precision = self.precision or _own_precision([*bindable(graph.inputs), *used.values()])
+        precision = self.precision or _own_precision([*bindable(computation.inputs), *used.values()])
         properties: dict[str, Any] = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
