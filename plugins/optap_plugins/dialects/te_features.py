@@ -8,6 +8,7 @@ import attrs
 
 import optap
 from optap_plugins.dialects.te_targets import GEMMS, Target
+from optap_plugins.dialects.te_values import Value
 from optap_plugins.features.quant_error import QuantStat
 from optap_plugins.features.stats_summary import Stat
 
@@ -27,6 +28,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "mxfp8": _FORMATS["MXFP8E4M3"],
     "nvfp4": {"name": "nvfp4"},
 }
+_STAT_OPTIONS = {"max_blockwise_dynamic_range": ("block_size", "dims")}
 _QUANT_STAT = re.compile(rf"(?:({'|'.join(_RECIPES)})_)?(.*?)(_columnwise)?", re.DOTALL)
 # The GEMM that sums a tensor over its other axis.
 _COLUMNWISE = {"activation": "wgrad", "weight": "dgrad", "gradient": "wgrad"}
@@ -36,10 +38,26 @@ def _spec(format: dict[str, Any]) -> Any:
     return format if len(format) > 1 else format["name"]
 
 
+def _listed_stats(target: Target) -> list[Value]:
+    stats = target.need("stats")
+    if not stats.items():
+        stats.notice("an empty 'stats' logs nothing.")
+    return stats.items()
+
+
+def _stat_options(stat: str, options: Value) -> Iterator[tuple[str, Any]]:
+    known = _STAT_OPTIONS.get(stat, ())
+    for key, value in options.fields().items():
+        if key in known:
+            yield key, value.data
+        else:
+            value.ignore(key, f"option of {stat}", known)
+
+
 def _stats(target: Target) -> Iterator[Entry]:
     known = ("cur_amax", *get_args(Stat))
     plain = []
-    for item in target.need("stats").items():
+    for item in _listed_stats(target):
         # A statistic with options is a mapping from its name.
         for name, options in item.data.items() if isinstance(item.data, Mapping) else [(item.text(), None)]:
             stat = str(name).lower()
@@ -48,7 +66,7 @@ def _stats(target: Target) -> Iterator[Entry]:
             elif options is None:
                 plain.append(stat.removeprefix("cur_"))
             else:
-                given = {key: value.data for key, value in item.fields()[name].fields().items()}
+                given = dict(_stat_options(stat, item.fields()[name]))
                 yield {"use": "stats", "stats": [stat.removeprefix("cur_")], **given}
     if plain:
         yield {"use": "stats", "stats": plain}
@@ -56,7 +74,7 @@ def _stats(target: Target) -> Iterator[Entry]:
 
 def _quant_stats(target: Target, default_recipe: str | None = None) -> Iterator[Entry]:
     groups: dict[tuple[str | None, str | None], list[str]] = {}
-    for item in target.need("stats").items():
+    for item in _listed_stats(target):
         recipe, stat, columnwise = _QUANT_STAT.fullmatch(item.text().lower()).groups()  # type: ignore[union-attr]
         gemm = _COLUMNWISE.get(str(target.tensor)) if columnwise else None
         if stat not in get_args(QuantStat):

@@ -64,10 +64,16 @@ class Target:
 
     def schedule(self) -> dict[str, Any]:
         """The schedule's keys of an entry."""
-        options, keys = self.options, {}
+        options, keys = {key: value for key, value in self.options.items() if value.data is not None}, {}
         if "freq" in options:
             keys["every"] = options["freq"].number(1)
         if "start_end_list" in options and (pairs := options["start_end_list"].items()):
+            for key in sorted({"start_step", "end_step"} & set(options)):
+                # An item's own list is meant to replace what the feature has.
+                if len(options[key].keys) >= len(options["start_end_list"].keys):
+                    options[key].notice(
+                        f"{key!r} is ignored beside 'start_end_list', as in Transformer Engine."
+                    )
             return {**keys, "windows": [_window(pair) for pair in pairs]}
         if "start_step" in options:
             keys["start"] = max(options["start_step"].number(-1), 0)

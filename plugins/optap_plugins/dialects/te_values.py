@@ -37,15 +37,15 @@ class Value:
         self.notice(f"{word!r} is no {what} that optap knows, and is ignored.{optap.suggest(word, known)}")
 
     def fields(self) -> dict[str, Self]:
-        """The values of a mapping, without the nulls. In a schedule, null is the default."""
+        """The values of a mapping, without the nulls. In a schedule, null asks for the default."""
         if not isinstance(self.data, Mapping):
             raise self.error(f"{self.name!r} takes a mapping, not {self.data!r:.80}.")
         fields = {}
         for key, item in self.data.items():
             value = type(self)(item, (*self.keys, str(key)), self.locate, self.notices)
-            if item is not None:
+            if item is not None or key in SCHEDULE_KEYS:
                 fields[value.name] = value
-            elif key not in SCHEDULE_KEYS:
+            else:
                 value.notice(f"{key!r} has no value, and is ignored.")
         return fields
 

@@ -86,6 +86,8 @@ def _section(section: Value) -> list[Entry]:
         for key, value in fields.items()
         for feature in (value.fields().values() if key == NAMESPACE else [value])
     ]
+    if not features:
+        section.notice(f"{section.name!r} is enabled, and has no feature.")
     entries = list(_give_way([entry for feature in features for entry in _entries(feature)], section))
     return [
         entry | {"select": select, "layers_only": entry["use"] in _TAKE_ALL_OPERATORS}

@@ -63,7 +63,7 @@ def test_layers_select_the_modules_that_transformer_engine_would(layers, chosen)
     [
         ({"freq": 4, "start_step": 1, "end_step": 8}, [4, 8]),
         ({"freq": 5, "end_step": -1, "start_step": None}, [0, 5, 10]),
-        ({"freq": 2, "start_step": 9, "end_step": 9, "start_end_list": [[0, 2], [7, 8]]}, [0, 2, 8]),
+        ({"freq": 2, "start_step": None, "start_end_list": [[0, 2], [7, 8]]}, [0, 2, 8]),
     ],
 )
 def test_schedules_are_due_on_the_same_steps(keys, due):
@@ -273,3 +273,41 @@ def test_a_config_quantizes_the_backward_gemm_that_it_names_except_where_disable
 def test_a_mistyped_optap_config_is_not_taken_for_one():
     with pytest.raises(optap.ConfigError, match=re.escape("Did you mean 'sinks'?")):
         load_config({"features": ["stats"], "sink": {"use": "csv", "enabled": True}})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"stats": []}, "an empty 'stats' logs nothing"),
+        ({"end_step": 9, "start_end_list": [[0, 2]]}, "'end_step' is ignored beside 'start_end_list'"),
+        (
+            {"stats": [{"max_blockwise_dynamic_range": {"tensors": "dgrad"}}]},
+            "'tensors' is no option of max_",
+        ),
+    ],
+)
+def test_a_key_that_is_passed_over_is_named_and_changes_nothing(keys, message):
+    with pytest.warns(optap.OptapWarning, match=message):
+        entries = translate(LogTensorStats=MEAN | keys, TestDummyFeature={"tensors": "weight"})
+    assert all("stop" not in entry and "dgrad" not in entry["tensors"] for entry in entries)
+
+
+def test_a_section_without_features_is_named():
+    with pytest.warns(optap.OptapWarning, match="'empty' is enabled, and has no feature"):
+        load_config({"empty": section(), "full": section(LogTensorStats=MEAN)})
+
+
+def test_an_inner_null_lifts_an_outer_limit():
+    items = [{"tensor": "weight", "end_step": None}, {"tensor": "output"}]
+    entries = translate(LogTensorStats={"stats": ["mean"], "end_step": 3, "tensors_struct": items})
+    assert [(entry["tensors"], entry.get("stop")) for entry in entries] == [
+        (["weight"], None),
+        (["output"], 3),
+    ]
+
+
+def test_a_file_that_only_disables_says_why_it_changed_nothing():
+    model = nn.Linear(2, 2)
+    with pytest.warns(optap.OptapWarning, match="keep_precision never fired: it only bears on other entries"):
+        with optap.attach(model, {"s": section(DisableFP8Layer={})}):
+            model(torch.ones(2))
