@@ -41,9 +41,9 @@ def test_a_tapped_and_resumed_run_gives_one_curve_and_a_histogram(tmp_path):
 
 def test_records_that_differ_in_any_label_get_different_tags(tmp_path):
     base = {"feature": "f", "entry": 0, "address": "/add/0", "tensor": "output", "values": {"x": 1}}
-    labels = {"entry": 1, "model": "m", "gemm": "fprop", "visit": 0, "rank": 0, "output": 1}
+    labels = {"entry": 1, "model": "m", "gemm": "fprop", "visit": 0, "rank": 0, "output": 1, "partial": True}
     tags = write(tmp_path, base, *({**base, key: value} for key, value in labels.items())).Tags()["scalars"]
-    assert len(set(tags)) == 7
+    assert len(set(tags)) == 8
     assert "(root)/add/0/output/f.0/x" in tags
 
 

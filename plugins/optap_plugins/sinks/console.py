@@ -8,7 +8,7 @@ import attrs
 
 from optap_plugins.terminal import print_table, printable
 
-_LABELS = ("model", "address", "tensor", "gemm", "visit", "output", "rank")
+_LABELS = ("model", "address", "tensor", "gemm", "visit", "output", "rank", "ranks", "partial")
 
 
 def _show(value: Any) -> str:

@@ -11,7 +11,10 @@ import attrs
 from optap.features import to_json
 from optap_plugins.sinks.files import FileSink
 
-_KEYS = ("step", "feature", "entry", "model", "address", "tensor", "gemm", "visit", "output", "rank")
+_KEYS = (
+    *("step", "feature", "entry", "model", "address", "tensor", "gemm", "visit", "output"),
+    *("rank", "ranks", "partial"),
+)
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -121,3 +121,13 @@ def test_structlog_with_no_logging_setup_prints_to_stderr(capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("alone"), "propagate", False)
     send({"use": "structlog", "logger": "alone"}, record(x=1.5))
     assert json.loads(capsys.readouterr().err)["values"] == {"x": 1.5}
+
+
+def test_figures_of_some_ranks_or_of_partial_sums_are_labelled_as_such(tmp_path, capsys):
+    qualified = record(x=1) | {"ranks": 3, "partial": True}
+    send("csv", qualified)
+    [row] = rows(tmp_path / "records.csv")
+    assert (row["ranks"], row["partial"], row["name"]) == ("3", "True", "x")
+    send("console", qualified)
+    _, head, _, row = capsys.readouterr().err.strip().splitlines()
+    assert (head.split()[2:], row.split()[2:]) == (["ranks", "partial", "x"], ["3", "True", "1"])

@@ -29,7 +29,7 @@ def _tag(record: Mapping[str, Any]) -> str:
 
     return (
         f"{part('{}:', 'model')}{address}{part('@{}', 'visit')}"
-        f"{part('/{}', 'tensor')}{part('[{}]', 'output')}{part('.{}', 'gemm')}"
+        f"{part('/{}', 'tensor')}{part('[{}]', 'output')}{part('.{}', 'gemm')}{part('.partial', 'partial')}"
         f"{part('/{}', 'feature')}{part('.{}', 'entry')}{part('/rank{}', 'rank')}"
     )
 
