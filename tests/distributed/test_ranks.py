@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import optap
-from optap.features import RunFolder, _books, _mail, _ranks, _tree
+from optap.features import RunFolder, _books, _mail, _ranks, _tree, load_config
+from optap_plugins.analysis import find_nan
+from optap_plugins.cli.rehearsal import rehearse
 from parallel_models import STATS, batch, by_site, mesh_of, net, stats_of
 from ranks import on_ranks
 
@@ -211,6 +213,18 @@ def alone(me):
 def test_group_false_and_bare_hooks_need_no_other_rank(alone):
     assert [(record["rank"], record["values"]) for record in alone.records] == [(1, of_ranks([1]))]
     assert alone.warnings == [[], []]
+
+
+@on_ranks(2)
+def asked_on_one_rank(me):
+    if me.rank == 1:
+        os.environ["OPTAP_RANK_TIMEOUT"] = "1"
+        example = torch.full((4,), torch.nan)
+        return find_nan(layer(), example).culprit, rehearse(load_config(stats()), layer(), example)
+
+
+def test_find_nan_and_a_rehearsal_need_no_other_rank(asked_on_one_rank):
+    assert asked_on_one_rank.results == [None, ("/linear/0", [{"/linear/0": ["activation"]}])]
 
 
 def test_a_wrong_group_is_refused(alone):

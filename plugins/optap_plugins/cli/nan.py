@@ -45,7 +45,8 @@ def nan(
         raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
     if save and job.out is None and not job.resume:
         job.choose_folder()
-    entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save}
+    # tap.records keeps only the latest: repeats, on many ranks, would push the birth out of it.
+    entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save, "repeats": 1}
     config = {"features": [entry | {"ignore": list(ignore), "loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout
     # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.

@@ -56,6 +56,20 @@ def test_the_backward_of_a_loss_outside_the_model_is_named_once(nan, tmp_path):
     assert replay_call(tmp_path / "run" / finding["values"]["file"])[0][0].isinf()
 
 
+def test_a_fault_on_every_step_is_recorded_once(nan, tmp_path):
+    script = """
+        import torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            torch.tensor(-1.0).sqrt()
+            optimizer.step()
+    """
+    nan("-o", "run", "train.py", script=script)
+    assert brief(optap.read_records(tmp_path / "run")) == [("/sqrt/0", "nan", "forward")]
+
+
 def test_a_clean_script_keeps_its_output_and_its_status_and_leaves_no_files(nan, tmp_path):
     done = nan("train.py", "fail")
     assert done.returncode == 7
