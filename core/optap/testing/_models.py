@@ -52,7 +52,7 @@ class Sample(nn.Module):
                 if self.reentrant is None
                 else checkpoint(self.block, x, use_reentrant=self.reentrant)
             )
-        return (x @ x.mT).softmax(-1) @ x
+        return torch.matmul((x @ x.mT).softmax(-1), x)
 
 
 def example(batch: int = 2, seed: int = 0) -> torch.Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 from optap._errors import OptapError
 from optap.testing._suite import Suite, alike
 
-_ORDINARY = {"mean": 0.25, "count": 3}
-_AWKWARD = {
+_ORDINARY: dict[str, Any] = {"mean": 0.25, "count": 3}
+_AWKWARD: dict[str, Any] = {
     "nan": math.nan,
     "inf": math.inf,
     "-inf": -math.inf,

@@ -11,8 +11,8 @@ from optap_plugins.scaffold import KINDS, write_package
 class _Kind(click.Choice[str]):
     """Also takes ``batch-strategy``, ``operator rule`` and ``features``."""
 
-    def normalize_choice(self, choice: str, ctx: click.Context | None) -> str:
-        word = choice.lower().replace("-", "_").replace(" ", "_")
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        word = str(choice).lower().replace("-", "_").replace(" ", "_")
         return next((kind for kind in KINDS if kind.rstrip("s") == word.rstrip("s")), word)
 
 
