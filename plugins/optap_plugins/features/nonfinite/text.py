@@ -29,6 +29,42 @@ _DOMAINS = {
     "mean nanmean std var": "Check that what it reduces is not empty, or constant, or a single element.",
     "cross_entropy nll_loss": "Check that the batch has a target that is neither ignored nor masked.",
 }
+# For values that no operator computed, by their kind and whether they have a name.
+_UNBORN = {
+    ("weight", True): (
+        "The weight {name!r} is not finite when {op} reads it{end}",
+        "Check the checkpoint and any cast of it, or the optimizer step that last wrote it.",
+    ),
+    ("input", True): (
+        "The input {name!r} is not finite when {op} reads it{end}",
+        "Check the data and its preprocessing.",
+    ),
+    ("input", False): (
+        "An input of {op} is not finite, and no tapped operator made it{end}",
+        "It comes from data, from an operator that is not selected, or from a kernel outside torch.",
+    ),
+    ("output", True): (
+        "The model's {name} is not finite, and no tapped operator made it so.",
+        "It comes from an operator that is not selected, or from a kernel outside torch.",
+    ),
+    ("uninitialized", False): (
+        "The memory from {op} is read before it is written{end}",
+        "Fill all of it, or allocate it with zeros. If a custom kernel fills it, look there.",
+    ),
+    ("read gradient", True): (
+        "The gradient {name!r} is not finite when {op} reads it{end}",
+        "Look at the backward of an autograd.Function, at gradient hooks, or at a sum that overflows.",
+    ),
+    ("gradient", True): (
+        "The gradient of {name!r} is not finite, and no tapped operator made it so.",
+        "Look at the backward of an autograd.Function that uses it, or at the sum of its gradients.",
+    ),
+    ("gradient", False): (
+        "The gradient that comes back to {op} is not finite already.",
+        "Look at what uses its result: the loss (tap.outside() and optap nan cover that), operators that "
+        "are not selected, the backward of an autograd.Function, or a sum of gradients that overflows.",
+    ),
+}
 _WHERE = " A torch.where on the result does not protect the gradient: make the input safe."
 
 
@@ -51,37 +87,9 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
     backward = values["phase"] == "backward"
     who = f"The backward of {op}" if backward else op
     end = f", and that reaches {_PLACES[values['reached']]}." if "reached" in values else "."
-    if kind == "weight":
-        advice = "Check the checkpoint and any cast of it, or the optimizer step that last wrote it."
-        return f"The weight {name!r} is not finite when {op} reads it{end}", advice
-    if kind == "output":
-        advice = "It comes from an operator that is not selected, or from a kernel outside torch."
-        return f"The model's {name} is not finite, and no tapped operator made it so.", advice
-    if kind == "input" and name and name.endswith(".grad"):
-        advice = (
-            "Look at the backward of an autograd.Function, at gradient hooks, or at a sum that overflows."
-        )
-        return f"The gradient {name!r} is not finite when {op} reads it{end}", advice
-    if kind == "input" and name:
-        return (
-            f"The input {name!r} is not finite when {op} reads it{end}",
-            "Check the data and its preprocessing.",
-        )
-    if kind == "input":
-        advice = "It comes from data, from an operator that is not selected, or from a kernel outside torch."
-        return f"An input of {op} is not finite, and no tapped operator made it{end}", advice
-    if kind == "uninitialized":
-        advice = "Fill all of it, or allocate it with zeros. If a custom kernel fills it, look there."
-        return f"The memory from {op} is read before it is written{end}", advice
-    if kind == "gradient" and name:
-        advice = "Look at the backward of an autograd.Function that uses it, or at the sum of its gradients."
-        return f"The gradient of {name!r} is not finite, and no tapped operator made it so.", advice
-    if kind == "gradient":
-        advice = (
-            "Look at what uses its result: the loss (tap.outside() and optap nan cover that), operators that "
-            "are not selected, the backward of an autograd.Function, or a sum of gradients that overflows."
-        )
-        return f"The gradient that comes back to {op} is not finite already.", advice
+    case = "read gradient" if kind == "input" and name and name.endswith(".grad") else kind
+    if texts := _UNBORN.get((case, bool(name))):
+        return texts[0].format(op=op, name=name, end=end), texts[1]
     if kind == "overflow":
         if backward:
             advice = (
