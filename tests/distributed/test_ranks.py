@@ -13,7 +13,7 @@ from torch import nn
 
 import optap
 from optap.features import RunFolder, _books, _mail, _ranks, _tree, load_config
-from optap_plugins.analysis import find_nan
+from optap_plugins.analysis import find_nan, tune
 from optap_plugins.cli.rehearsal import rehearse
 from parallel_models import STATS, batch, by_site, mesh_of, net, stats_of
 from ranks import on_ranks
@@ -213,6 +213,18 @@ def alone(me):
 def test_group_false_and_bare_hooks_need_no_other_rank(alone):
     assert [(record["rank"], record["values"]) for record in alone.records] == [(1, of_ranks([1]))]
     assert alone.warnings == [[], []]
+
+
+@on_ranks(2)
+def tuned_on_one_rank(me):
+    if me.rank == 1:
+        impatient()
+        return tune(layer(), [data(0)], format="int8", max_error=0.1).met
+
+
+def test_tune_needs_no_other_rank(tuned_on_one_rank):
+    assert tuned_on_one_rank.results == [None, True]
+    assert tuned_on_one_rank.warnings == [[], []]
 
 
 @on_ranks(2)

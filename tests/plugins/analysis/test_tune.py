@@ -96,6 +96,8 @@ def test_several_formats_come_close_to_the_fewest_bits_of_all_choices():
 def test_a_budget_that_holds_anyway_keeps_nothing():
     plan = tune(Planted(), inputs(1), format="int8", max_kl=1)
     assert plan.met and plan.keep == [] and "nothing needs to be kept" in plan.verdict
+    several = tune(nn.Linear(4, 4), [torch.randn(2, 4)], format=["int8", "fp16"], max_error=1)
+    assert several.verdict.endswith("nothing needs to be kept.")
 
 
 def test_without_a_budget_it_only_ranks():

@@ -110,7 +110,7 @@ class TunePlan:
             )
         if self.holdout_met is False:
             held += " That is over the budget: tune on more batches, or to a tighter budget."
-        if self.value == self.untuned and not kept and len(self.formats) == 1:
+        if self.value == self.untuned and all(one.format == self.formats[0] for one in self.operators):
             return f"{start} That meets the budget of {self.budget:g}, so nothing needs to be kept.{held}"
         return (
             f"{start} With {self._mix()}, it is {self.value:.3g}: within the budget of {self.budget:g}.{held}"

@@ -53,7 +53,7 @@ class Runner:
         self, config: Mapping[str, Any], metric: Metric, references: Sequence[Reference]
     ) -> float:
         """The metric as the user will see it, with nothing but `config` attached."""
-        with optap.attach(self.model, config):
+        with optap.attach(self.model, config, group=False):
             return metric.figure(self.harm(metric, references))
 
 

@@ -106,7 +106,7 @@ def attach_switch(model: nn.Module, switch: Switch, target: Target) -> optap.Tap
     with _registering:
         name = optap.plugins.register(_Offer(switch), _NAME)
         try:
-            return optap.attach(model, target.config([target.entry(_NAME)]))
+            return optap.attach(model, target.config([target.entry(_NAME)]), group=False)
         except optap.ConfigError as error:
             # The user has written no config for that place to be in.
             raise optap.ConfigError(str(error).replace("features[0]: ", "")) from None
