@@ -18,9 +18,11 @@ class Silence:
         self._fired: set[int | tuple[int, str]] = set()  # entries, and single selectors of theirs
         self._has_run = False
         self._advisers: set[int] = set()  # they only leave notes for other entries
+        self._gemms_only: set[int] = set()
 
     def note_selectors(self, tapped: Tapped) -> None:
         self._advisers = {entry.index for entry in tapped.entries if entry.annotates and not entry.kinds}
+        self._gemms_only = {entry.index for entry in tapped.entries if entry.gemms_only}
         found = dict(tapped.complaints())
         earlier = {key: [] for key in found} if self._unmatched is None else self._unmatched
         self._unmatched = {
@@ -90,10 +92,13 @@ class Silence:
                 reason = f"the operators that it selects had no {' and no '.join(entry.tensors)}"
                 if any("grad" in name for name in entry.tensors):
                     reason += ". Gradients need a backward pass before the tap is detached"
+            elif any((index, text) in self._fired for text in entry.selector.select):
+                reason = "the operators that it selects had no tensor that it takes"
             else:
                 tensors = f" with the tensors {', '.join(entry.tensors)}" if entry.tensors else ""
+                kind = "GEMM or named operator" if index in self._gemms_only else "operator"
                 reason = (
-                    f"no operator that ran matched {', '.join(map(repr, entry.selector.select))}{tensors}. "
+                    f"no {kind} that ran matched {', '.join(map(repr, entry.selector.select))}{tensors}. "
                     "`optap ops` lists the addresses"
                 )
             yield f"{entry.where()}: {entry.use} never fired: {reason}."

@@ -1,11 +1,13 @@
 """A number format at a site: what ``fake_quant``, ``quant_stats``, ``dump`` and ``tune`` share."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 import torch
+import yaml
 
 import optap
 from optap.runtime import Encoded, NumberFormat
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from optap.features import Site
 
 FormatSpec: TypeAlias = str | dict[str, Any]
-"""``"int8"``, or ``{"name": "int8", "scaling": "row"}``."""
+"""``"int8"``, ``"int8(scaling=row)"`` or ``{"name": "int8", "scaling": "row"}``."""
 
 IN_USE = "format"
 """The note that holds the `SiteFormat` of ``fake_quant``. It is absent where the site is exempt."""
@@ -31,6 +33,22 @@ def is_quantized_by_default(site: "Site") -> bool:
     return site.op_named or (site.is_gemm and "weight" in site.inputs)
 
 
+def parse_format(spec: Any) -> Any:
+    """Read a label, such as ``int8(scaling=row)``, back into a name with options."""
+    if isinstance(spec, Mapping):
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in spec.items()}
+    if not isinstance(spec, str) or not (found := re.fullmatch(r"\s*([^()]+?)\s*\((.*)\)\s*", spec)):
+        return spec
+    options: dict[str, Any] = {"name": found[1]}
+    for item in filter(str.strip, found[2].split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not (equals and re.fullmatch(r"[\w.+-]+", value)):
+            raise optap.ConfigError(f"{spec!r}: write a format's options as in 'int8(scaling=row)'.")
+        sizes = re.fullmatch(r"\d+(x\d+)+", value)
+        options[key] = [int(size) for size in value.split("x")] if sizes else yaml.safe_load(value)
+    return options
+
+
 @attrs.frozen(eq=False)
 class SiteFormat:
     """A format whose blocks and rows run along the axes that a site's GEMM sums over, else the last."""
@@ -42,6 +60,7 @@ class SiteFormat:
     @classmethod
     def create(cls, spec: FormatSpec) -> "SiteFormat":
         """Call this in a feature's constructor, where the config's own plugins are visible."""
+        spec = parse_format(spec) if isinstance(spec, str) else spec
         options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
         name = options.pop("name", None)
         if not isinstance(name, str):

@@ -25,6 +25,11 @@ class _Kept:
     identity: Hashable
     sample: torch.Tensor | None
     result: torch.Tensor
+    is_copy: bool
+
+    @property
+    def size(self) -> int:
+        return self.result.nbytes + (self.sample.nbytes if self.is_copy and self.sample is not None else 0)
 
 
 @attrs.define(eq=False)
@@ -46,7 +51,9 @@ class WeightCache:
         identity = None if parameter is None or not self.budget else _identity(parameter, tensor)
         if parameter is None or identity is None:
             return compute()
-        key, sample, storage = (site.address, site.gemm), _sample(tensor), parameter.untyped_storage()
+        key, storage = (site.address, site.gemm), parameter.untyped_storage()
+        is_copy = tensor.untyped_storage().data_ptr() != storage.data_ptr()
+        sample = _sample(tensor, whole=is_copy)
         kept = self._kept.get(key)
         same = kept is not None and kept.storage() is storage and kept.identity == identity
         if kept and same and (sample is None or kept.sample is None or torch.equal(sample, kept.sample)):
@@ -55,10 +62,7 @@ class WeightCache:
         result = compute()
         # Skipping a format's draws would shift those of a dropout that checkpointing recomputes.
         if storage_pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
-            self._keep(
-                key,
-                _Kept(weakref.ref(storage), identity, None if sample is None else sample.clone(), result),
-            )
+            self._keep(key, _Kept(weakref.ref(storage), identity, sample, result, is_copy))
         return result
 
     def clear(self) -> None:
@@ -68,10 +72,11 @@ class WeightCache:
     def _keep(self, key: Hashable, kept: _Kept) -> None:
         with self._lock:
             if stale := self._kept.pop(key, None):
-                self._used -= stale.result.nbytes
-            if self._used + kept.result.nbytes <= self.budget:
-                self._kept[key] = kept
-                self._used += kept.result.nbytes
+                self._used -= stale.size
+            if self._used + kept.size <= self.budget:
+                sample = None if kept.sample is None else kept.sample.clone()
+                self._kept[key] = attrs.evolve(kept, sample=sample)
+                self._used += kept.size
 
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
@@ -110,19 +115,23 @@ def _identity(parameter: torch.Tensor, tensor: torch.Tensor) -> Hashable | None:
     if not home or not here or parameter.is_inference():
         return None
     if here != home:
-        # A cast of a part, such as one expert of many, does not show which part it was.
+        # A cast does not show what was done on the way to it, so all its bytes are compared, which on a
+        # device would wait. One of a part, such as one expert of many, is seldom the same twice.
         is_cast = tensor.dtype != parameter.dtype or tensor.device != parameter.device
-        if not is_cast or tensor.numel() != parameter.numel() or version_of(tensor):
+        if not (is_cast and tensor.is_cpu) or tensor.numel() != parameter.numel() or version_of(tensor):
             return None
     place = (id(parameter), parameter.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
     # Autograd cannot save a tensor that was made in inference mode.
     return version_of(parameter), place, tensor.dtype, tensor.device, torch.is_inference_mode_enabled()
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor | None:
+def _sample(tensor: torch.Tensor, *, whole: bool) -> torch.Tensor | None:
     """A few elements' bytes, to notice writes through ``.data``. On a device, comparing them would wait."""
     if not tensor.is_cpu:
         return None
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if whole:
+        flat = tensor.as_strided((span,), (1,)).view(torch.uint8)
+        return flat if flat.numel() % 8 or flat.storage_offset() % 8 else flat.view(torch.int64)
     gap = max(1, span // _SAMPLES) | 1
     return tensor.as_strided((-(-span // gap), 1), (gap, 1)).view(torch.uint8)

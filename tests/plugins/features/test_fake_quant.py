@@ -290,6 +290,42 @@ def test_nothing_stays_behind_after_detaching(results):
     assert hooks[0] == hooks[1]  # one serves the whole process
 
 
+class Pruning(nn.Linear):
+    def forward(self, x, place, dtype):
+        weight = self.weight.to(dtype, copy=True)
+        weight[place] = 0
+        return torch.nn.functional.linear(x, weight)
+
+
+@pytest.mark.parametrize("context", ["autocast", "inference_mode"])
+def test_a_copy_of_a_weight_that_the_model_edits_is_never_stale(context):
+    model, x = Pruning(64, 64), torch.eye(64, dtype=torch.bfloat16)
+    dtype = torch.float32 if context == "autocast" else torch.bfloat16
+    inside = torch.autocast("cpu") if context == "autocast" else torch.inference_mode()
+    with optap.attach(model, config(format="mxfp8", tensors="weight")), inside:
+        model(x, (1, 2), dtype)
+        found = model(x, (1, 4), dtype)
+    assert found[2, 1] != 0 and found[4, 1] == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "device", "reason"),
+    [(nn.LSTM, "cpu", "no GEMM or named operator that ran"), (nn.Linear, "meta", "no tensor that it takes")],
+)
+def test_rounding_nothing_is_explained(make, device, reason):
+    model = make(8, 8, device=device)
+    with pytest.warns(optap.OptapWarning, match=reason), optap.attach(model, config()):
+        model(torch.ones(2, 8, device=device))
+
+
+def test_a_format_may_be_written_as_its_label():
+    model, x = nn.Linear(8, 8, bias=False), torch.randn(4, 8)
+    with optap.attach(model, config(format="int4(block_size=2x4,affine=true)", tensors="weight")):
+        found = model(x)
+    weight = optap.fake_quantize(model.weight, "int4", block_size=[2, 4], affine=True)
+    torch.testing.assert_close(found, x @ weight.T)
+
+
 def test_a_cached_weight_can_be_swapped(results):
     model, x = nn.Linear(8, 8, bias=False), torch.randn(4, 8)
     with optap.attach(model, config(**WEIGHTS)), torch.no_grad():

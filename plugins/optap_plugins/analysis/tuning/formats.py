@@ -1,16 +1,14 @@
 """The formats to choose from, and the config that puts a choice into effect."""
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
-import yaml
 
 import optap
 from optap.tracing import Selector
-from optap_plugins.features.site_format import INPUTS, FormatSpec, SiteFormat
+from optap_plugins.features.site_format import INPUTS, FormatSpec, SiteFormat, parse_format
 
 Levels: TypeAlias = Mapping[str, int | None]
 """For each address, the place of its format among the candidates, or None to keep it as it is."""
@@ -25,26 +23,10 @@ class Candidate:
     bits: float | None
 
 
-def _parse(spec: Any) -> Any:
-    """Read a label, such as ``int8(scaling=row)``, back into a name with options."""
-    if isinstance(spec, Mapping):
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in spec.items()}
-    if not isinstance(spec, str) or not (found := re.fullmatch(r"\s*([^()]+?)\s*\((.*)\)\s*", spec)):
-        return spec
-    options: dict[str, Any] = {"name": found[1]}
-    for item in filter(str.strip, found[2].split(",")):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not (equals and re.fullmatch(r"[\w.+-]+", value)):
-            raise optap.ConfigError(f"{spec!r}: write a format's options as in 'int8(scaling=row)'.")
-        sizes = re.fullmatch(r"\d+(x\d+)+", value)
-        options[key] = [int(size) for size in value.split("x")] if sizes else yaml.safe_load(value)
-    return options
-
-
 def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[Candidate]:
     """The formats, those with the fewest bits first."""
     found: dict[str, Candidate] = {}
-    for spec in map(_parse, format if isinstance(format, list | tuple) else [format]):
+    for spec in map(parse_format, format if isinstance(format, list | tuple) else [format]):
         made = SiteFormat.create(spec)
         found.setdefault(made.label, Candidate(spec, made.label, getattr(made.format, "bits", None)))
     if not found:
