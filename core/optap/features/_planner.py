@@ -58,7 +58,7 @@ class Planner:
         self._by_visit = any(
             pattern.visit is not None
             for entry in self._entries
-            for patterns in entry.entry.selector.patterns()
+            for patterns in entry.entry.selector._patterns()
             for pattern in patterns
         )
         self._on_first_call = on_first_call
@@ -139,7 +139,7 @@ class Planner:
             and match.takes(call.op, number, call.visit)
         }
         for entry in here:
-            if len(entry.matched) < len(entry.entry.selector.patterns()[0]):
+            if len(entry.matched) < len(entry.entry.selector._patterns()[0]):
                 patterns = index.match(entry.entry.selector)[module].select
                 entry.matched.update(p.text for p in patterns if p.takes_op(call.op, number))
         notes: dict[Place, dict[str, Any]] = {}

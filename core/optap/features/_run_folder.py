@@ -38,9 +38,12 @@ def holds_run(folder: Path, *, resume: bool) -> bool:
 class RunFolder:
     """An existing run folder. `create` makes one to write to; `optap.read_records` reads the records."""
 
+    path: Path
+    manifest: Mapping[str, Any]
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.manifest: Mapping[str, Any] = read_manifest(self.path)
+        self.manifest = read_manifest(self.path)
         self._journal: Journal | None = None
         self._steps = 0
 

@@ -106,7 +106,7 @@ class Silence:
     def _idle_selectors(self, index: int) -> Iterator[str]:
         """Those of a list that name an operator which never ran, where others of the list took some."""
         entry = self._config.entries[index]
-        patterns = entry.selector.patterns()[0]
+        patterns = entry.selector._patterns()[0]
         idle = [pattern for pattern in patterns if (index, pattern.text) not in self._fired]
         if len(idle) < len(patterns) and (texts := [pattern.text for pattern in idle if pattern.names_op]):
             listed = ", ".join(map(repr, texts[:6])) + f" and {len(texts) - 6} more" * (len(texts) > 6)

@@ -36,12 +36,15 @@ class Graph:
         outputs: Its results, by ``output:NAME``.
     """
 
+    name: str
+    nodes: list[Node]
+    edges: list[Edge]
+    inputs: dict[str, TensorInfo]
+    outputs: dict[str, TensorInfo]
+
     def __init__(self, model: nn.Module, *, rules: Iterable[str] = (), open: Iterable[str] = ()) -> None:
         self.name = type(model).__name__
-        self.nodes: list[Node] = []
-        self.edges: list[Edge] = []
-        self.inputs: dict[str, TensorInfo] = {}
-        self.outputs: dict[str, TensorInfo] = {}
+        self.nodes, self.edges, self.inputs, self.outputs = [], [], {}, {}
         self._model = model
         self._is_copy = False
         self._rules = Rules(rules)
@@ -128,7 +131,7 @@ class Graph:
         ]
         if not nodes:
             ops = {node.op for node in self.nodes if node.module in matches}
-            wanted = next((p.op_glob for p in selector.patterns()[0] if p.op_glob), "")
+            wanted = next((p.op_glob for p in selector._patterns()[0] if p.op_glob), "")
             texts = ", ".join(map(repr, selector.select))
             raise ConfigError(f"{texts} matches no operator that ran in {self.name}.{suggest(wanted, ops)}")
         gone = self._by_id.keys() - {node.id for node in nodes}

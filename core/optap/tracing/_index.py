@@ -146,7 +146,7 @@ class ModuleIndex:
         """For each module in which `selector` can take an operator, the patterns that decide."""
         if selector not in self._matches:
             # Modules that the same patterns match share one Match.
-            select, exclude = selector.patterns()
+            select, exclude = selector._patterns()
             numbers: dict[Node, tuple[int, ...]] = {}
             for number, pattern in enumerate((*select, *exclude)):
                 for node in self._find(pattern):
@@ -164,7 +164,7 @@ class ModuleIndex:
 
     def complaints(self, selector: Selector) -> dict[str | None, str]:
         """An error message for each pattern that matches no module; under None, for an empty whole."""
-        select, exclude = selector.patterns()
+        select, exclude = selector._patterns()
         found: dict[str | None, str] = {
             pattern.text: f"{pattern.text!r} selects nothing in {self.name}.{self._advice(pattern)}"
             for pattern in (*select, *exclude)

@@ -111,7 +111,7 @@ class Selector:
     def exclude(self) -> tuple[str, ...]:
         return tuple(pattern.text for pattern in self._exclude)
 
-    def patterns(self) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
+    def _patterns(self) -> tuple[tuple[Pattern, ...], tuple[Pattern, ...]]:
         return self._select, self._exclude
 
     def matches(self, address: str, visit: int | None = None) -> bool:

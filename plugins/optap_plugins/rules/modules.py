@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from optap.runtime import Offloaded
 from optap.tracing import ModuleRule
 
 _WRAPPERS: dict[str, bool | str] = {
@@ -20,7 +21,7 @@ def rules() -> Iterator[ModuleRule]:
     """Wrappers add nothing to a path; TorchScript and offloaded modules are one operator each."""
     yield from (ModuleRule(name, transparent=child) for name, child in _WRAPPERS.items())
     yield ModuleRule(torch.jit.ScriptModule, opaque="scripted")
-    yield ModuleRule("optap.runtime._offloaded.Offloaded", opaque="offloaded")
+    yield ModuleRule(Offloaded, opaque="offloaded")
     yield ModuleRule(nn.TransformerEncoder, fused=True)
     yield ModuleRule(nn.TransformerEncoderLayer, fused=True)
     yield ModuleRule(nn.MultiheadAttention, fused=True)
