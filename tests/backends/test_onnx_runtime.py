@@ -207,3 +207,20 @@ def test_minilm_and_one_of_its_layers_match_eager_at_every_size():
             )
             check(model)
             layer.restore()
+
+
+def test_attention_gives_zeros_where_every_key_is_hidden_and_keeps_a_true_nan():
+    def attend(self, x, visible):
+        added = [
+            torch.zeros_like(visible, dtype=x.dtype).masked_fill(~visible, it) for it in (-torch.inf, -1e9)
+        ]
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return [*(attention(x, x, x, mask) for mask in (visible, *added)), attention(x, x, x, is_causal=True)]
+
+    x, visible = torch.randn(3, 2, 5, 4), torch.ones(3, 1, 5, 5, dtype=torch.bool).tril()
+    visible[0, :, :, :2] = False  # left padding
+    fast = optap.offload(model := Computing(attend), (x, visible), backend="onnxruntime")
+    same(fast(x, visible), model(x, visible))
+    assert not fast(x, visible)[0][0, :, :2].any()
+    x[1, 0, 4, 0] = torch.nan
+    assert fast(x, visible)[0][1, 0, 4].isnan().all()

@@ -4,8 +4,10 @@ import ast
 import contextlib
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import cattrs
 import onnx_ir as ir
@@ -34,6 +36,7 @@ def translate(program: torch.export.ExportedProgram) -> bytes:
         signature = exported.exported_program.graph_signature
         _make_inputs(graph, [*signature.parameters, *signature.buffers])
         _transpose_keys_at_once(graph)
+        _zero_hidden_rows(graph)
         # Arithmetic on sizes folds only here, where they are known.
         optimizer.fold_constants(model, onnx_shape_inference=True)
         optimizer.remove_unused_nodes(model)
@@ -70,6 +73,62 @@ def _transpose_keys_at_once(graph: ir.Graph) -> None:
             direct = ir.node("Transpose", [keys], order, name=f"{node.name}_keys", doc_string=origin)
             graph.insert_after(around[1], direct)
             ir.convenience.replace_all_uses_with(result, direct.outputs[0])
+
+
+def _zero_hidden_rows(graph: ir.Graph) -> None:
+    """A query that may see no key gets zeros in PyTorch. As exported, it sees all keys, or gets NaN."""
+    for node in list(graph):
+        if node.op_type == "Softmax" and (node.doc_string or "").startswith("scaled_dot_product_attention"):
+            scores = _source(node, 0)
+            if scores is not None and scores.op_type == "Add":
+                _zero_rows_of(graph, node, scores)
+
+
+def _source(node: ir.Node, index: int) -> ir.Node | None:
+    """The node that makes an input of `node`, if both come from one operator."""
+    value = node.inputs[index]
+    found = None if value is None else value.producer()
+    return found if found is not None and found.doc_string == node.doc_string else None
+
+
+def _zero_rows_of(graph: ir.Graph, softmax: ir.Node, scores: ir.Node) -> None:
+    added: list[ir.Node] = []
+
+    def add(op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        name = f"{softmax.name}_hidden_{len(added)}"
+        outputs = [ir.Value(name=f"optap_{name}")]
+        added.append(
+            ir.node(op, inputs, attributes, outputs=outputs, name=name, doc_string=softmax.doc_string)
+        )
+        return outputs[0]
+
+    mask, maker = scores.inputs[1], _source(scores, 1)
+    # For a boolean mask, the exporter zeroes every NaN: that misses these rows, and hides true NaNs.
+    patch = next((it for it in softmax.successors() if it.op_type == "Where"), None)
+    product = next(
+        (it for it in (softmax if patch is None else patch).successors() if it.op_type == "MatMul"), None
+    )
+    if product is None or (maker is not None and (maker.op_type != "Where" or patch is None)):
+        return  # with is_causal, each query sees itself
+    if maker is None:
+        hidden = add("Equal", mask, add("CastLike", add("Constant", value_float=-math.inf), mask))
+    else:
+        hidden = add("Not", maker.inputs[0])
+    share = add("ReduceMin", add("Cast", hidden, to=ir.DataType.FLOAT), add("Constant", value_ints=[-1]))
+    zero = add("CastLike", add("Constant", value_float=0.0), mask)
+    # After the product, where it leaves the pattern that runtimes fuse alone.
+    result = product.outputs[0]
+    users = list(result.uses())
+    zeroed = add("Where", add("Cast", share, to=ir.DataType.BOOL), zero, result)
+    zeroed.type, zeroed.shape = result.type, result.shape
+    zeroed.name, result.name = result.name, zeroed.name  # addresses find a value by its name
+    for user, index in users:
+        user.replace_input_with(index, zeroed)
+    for index, output in enumerate(list(graph.outputs)):
+        if output is result:
+            graph.outputs[index] = zeroed
+    product.replace_input_with(0, softmax.outputs[0])
+    graph.insert_after(product, added)
 
 
 def _compute_every_output(graph: ir.Graph) -> None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "bindable", "require"]
 
-_FORMAT = 4  # raise it when onnx_export.py changes what it writes
+_FORMAT = 6  # raise it when onnx_export.py changes what it writes
 _ROOT = "module."
 _REAL = {ElementType.COMPLEX64: ElementType.FLOAT32, ElementType.COMPLEX128: ElementType.FLOAT64}
 _AS_THEY_ARE = frozenset(it for it in ElementType if it and it.bits >= 8 and it not in _REAL)
