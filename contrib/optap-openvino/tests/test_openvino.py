@@ -114,3 +114,15 @@ def test_loading_the_backend_never_touches_the_telemetry_package(tmp_path):
         [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, capture_output=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_integers_that_would_be_cut_to_32_bits_are_refused():
+    class Shift(torch.nn.Module):
+        def forward(self, ids):
+            return ids - 1
+
+    ids = torch.tensor([[2**31 - 1], [-5]])
+    fast = optap.offload(Shift(), ids, backend="openvino")
+    assert torch.equal(fast(ids), ids - 1)
+    with pytest.raises(optap.OptapError, match=r"'ids' holds 2147483648.*32 bits"):
+        fast(ids + 1)

@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -57,6 +57,7 @@ class OpenVino(OnnxBackend):
     def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> "_Executable":
         loaded = self.load(computation)
         used = loaded.weights(weights)
+        _check_integers(used.values())
         precision = self.precision or _own_precision([*bindable(computation.inputs), *used.values()])
         properties: dict[str, Any] = {
             "PERFORMANCE_HINT": "LATENCY",
@@ -79,6 +80,17 @@ def _own_precision(values: Sequence[Descriptor]) -> str:
         )
     floats = {str(it.dtype.torch_dtype).removeprefix("torch.") for it in values} & set(_PRECISIONS)
     return floats.pop() if len(floats) == 1 else "float32"
+
+
+def _check_integers(values: Iterable[Descriptor]) -> None:
+    for value in values:
+        if value.dtype is ElementType.INT64 and 0 not in value.shape:
+            low, high = map(int, value.to_tensor().aminmax())
+            if low < -(2**31) or high >= 2**31:
+                raise optap.OptapError(
+                    f"{value.name!r} holds {max(low, high, key=abs)}, and OpenVINO would cut it to 32 bits. "
+                    "Use smaller numbers, or another backend."
+                )
 
 
 class _Executable:
@@ -183,6 +195,7 @@ class _Model:
         cancel: Cancellation | None,
     ) -> list[Descriptor] | None:
         flat, targets = bindable(inputs), bindable(outputs or ())
+        _check_integers(flat)
         sources, buffers = [shared(flat[index]) for index in self._used], [shared(it) for it in targets]
         for index, tensor in enumerate(sources):
             request.set_input_tensor(index, tensor)
