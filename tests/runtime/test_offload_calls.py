@@ -146,6 +146,7 @@ def test_gradients_are_an_error_and_never_silently_missing():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.filterwarnings("ignore:The weights of Sequential were made under inference_mode")
 def test_autocast_and_inference_mode_leave_no_mark(backend):
     model, x = mlp(), torch.randn(2, 4)
     with torch.inference_mode(), torch.autocast("cpu"):

@@ -236,3 +236,19 @@ def test_an_input_that_turns_out_to_broadcast_is_left_alone():
     model, shift = Computing(lambda self, x, shift: x + shift), torch.randn(1, 4)
     fast = optap.offload(model, (torch.randn(1, 4), shift), backend="eager", max_batch=2)
     same(fast(x := torch.randn(5, 4), shift), x + shift)
+
+
+def test_a_flag_for_rare_values_is_not_taken_from_the_first_piece():
+    model, x = Computing(lambda self, x: (x, (x > 100).any())), torch.randn(4, 4)
+    fast = optap.offload(model, x, backend="eager", max_batch=2)
+    same(fast(x), model(x))
+    x[3, 0] = 1000
+    with pytest.raises(optap.OptapError, match="no batch axis, and differs between the pieces"):
+        fast(x)
+
+
+def test_a_maximum_over_integers_of_the_batch_rules_out_splitting():
+    model, x = Computing(lambda self, x, lengths: x / lengths.max()), torch.randn(4, 4)
+    fast = optap.offload(model, (x[:2], torch.tensor([3, 3])), backend="eager", max_batch=2)
+    with pytest.raises(optap.OptapError, match="changes with the other rows"):
+        fast(x, torch.tensor([1, 2, 3, 4]))

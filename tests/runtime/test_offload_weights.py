@@ -73,6 +73,26 @@ def test_attributes_and_weights_behind_closures_are_watched_too():
 
 
 @needs_onnx
+def test_a_replaced_function_and_a_patched_forward_are_noticed():
+    fast = optap.offload(model := Computing(lambda self, x: self.fc(x)), X)
+    fast(X)
+    model.function = lambda self, x: self.fc(x).relu()
+    same(fast(X), model(X))
+    model.fc.forward = torch.tanh
+    same(fast(X), X.tanh().relu())
+
+
+def test_setting_an_equal_value_compiles_nothing_and_hides_no_later_change():
+    model, spy = Computing(lambda self, x: x * self.gain), Spy()
+    model.gain = 2.5
+    fast = optap.offload(model, X, backend=spy)
+    for gain, graphs in ((float("2.5"), 1), (3.5, 2)):
+        model.gain = gain
+        fast(X), fast(X)
+        assert len(spy.graphs) == graphs
+
+
+@needs_onnx
 @pytest.mark.parametrize(
     ("module", "message"), [(nn.BatchNorm1d(4), "changes its buffer"), (nn.Dropout(), "different results")]
 )
@@ -192,4 +212,38 @@ def test_modules_that_keep_their_weights_in_odd_ways_are_compiled_once(wrap):
     fast = optap.offload(model, X, backend=spy, max_batch=2)
     for _ in range(2):
         same(fast(X), model(X))
+    assert len(spy.graphs) == 1
+
+
+@needs_onnx
+def test_a_module_made_under_inference_mode_is_exported_with_a_warning_about_writes():
+    with torch.inference_mode():
+        with pytest.warns(optap.OptapWarning, match=r"inference_mode.*refresh\(\)"):
+            fast = optap.offload(model := nn.Linear(4, 7), X, cache=False)
+        same(fast(X), model(X))
+        load(model)
+        fast.refresh()
+        same(fast(X), model(X))
+
+
+@needs_onnx
+def test_a_new_attribute_and_a_replaced_object_are_noticed():
+    model = Computing(lambda self, x: x * getattr(self, "gain", 1) + self.shifts[0])
+    model.shifts = [1]
+    fast = optap.offload(model, X)
+    model.gain = 3
+    same(fast(X), X * 3 + 1)
+    model.shifts = [2]
+    same(fast(X), X * 3 + 2)
+
+
+def test_a_module_that_keeps_new_objects_on_each_call_is_not_compiled_again():
+    def keep(self, x):
+        self.sizes, self.seen = tuple(x.shape), [x]
+        return x
+
+    model, spy = Computing(keep), Spy()
+    model(X)
+    fast = optap.offload(model, X, backend=spy)
+    fast(X), fast(X), fast(X)
     assert len(spy.graphs) == 1

@@ -14,6 +14,7 @@ from optap.runtime import _sharing
 from optap.runtime._descriptor import Descriptor, dense_strides
 from optap.runtime._export import export
 from optap.runtime._fingerprint import (
+    PLAIN,
     Recording,
     class_digest,
     digest,
@@ -28,7 +29,7 @@ from optap.runtime._probes import Verdict, first_difference, probe_batch, probe_
 from optap.runtime._protocols import Computation
 from optap.runtime._sharing import Compiled, Translation
 from optap.runtime._values import descriptors, outline, part_names, tensors
-from optap.runtime._weights import FUNCTIONS, attribute_names, describe_weights, named_weights
+from optap.runtime._weights import attribute_names, describe_weights, named_weights
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
@@ -46,7 +47,8 @@ def _state(module: torch.nn.Module) -> dict[tuple[str, str], object]:
     for path, child in module.named_modules():
         for name in attribute_names(child):
             value = vars(child)[name]
-            state[path, name] = settings(value), isinstance(value, (torch.Tensor, *FUNCTIONS)) and id(value)
+            content = settings(value) if isinstance(value, (*PLAIN, tuple, torch.Tensor)) else None
+            state[path, name] = content, isinstance(value, PLAIN) or id(value)
         state |= {(path, name): tensor_digest(it) for name, it in child.named_buffers(recurse=False)}
     return state
 

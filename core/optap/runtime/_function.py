@@ -131,6 +131,10 @@ def twin(module: torch.nn.Module) -> torch.nn.Module:
         shared.extend(hook for table in forward_hook_tables(child) for hook in table.values())
     memo = {id(value): value for value in shared}
     memo.update({id(buffer): buffer.detach().clone() for buffer in module.buffers()})
+    for weight in module.parameters():
+        if type(weight) is torch.nn.Parameter and weight.is_inference():
+            # torch.export fails on one that was made under inference_mode and requires gradients.
+            memo[id(weight)] = torch.nn.Parameter(weight.detach(), requires_grad=False)
     try:
         return copy.deepcopy(module, memo)
     except Exception:

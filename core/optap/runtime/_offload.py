@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from optap._errors import ConfigError, OptapError, suggest
+from optap._log import warn
 from optap.runtime import _options
 from optap.runtime._function import as_call, twin
 from optap.runtime._offloaded import Offloaded
@@ -93,6 +94,11 @@ def offload(
     original = target.original if isinstance(target, Offloaded) else target
     offloaded = Offloaded(original, options, timeout, submodule or "")
     offloaded._precision = offloaded._engine.start(args, kwargs).precision
+    if options.translates and any(weight.is_inference() for weight in original.parameters()):
+        warn(
+            f"The weights of {type(original).__name__} were made under inference_mode, so writes to them "
+            "leave no trace. Call refresh() after load_state_dict, or make the module outside that mode."
+        )
     if submodule:
         parent_path, _, name = submodule.rpartition(".")
         parent = module.get_submodule(parent_path)

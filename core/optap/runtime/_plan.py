@@ -10,7 +10,7 @@ from optap.runtime._adjust import Rows, cut, join, pad, trim
 from optap.runtime._compilation import Compilation
 from optap.runtime._function import Parts
 from optap.runtime._layout import Shapes, shapes_of, size_on, with_size
-from optap.runtime._probes import first_difference
+from optap.runtime._probes import first_difference, is_same
 from optap.runtime._protocols import Cancellation
 from optap.runtime._step import Runner, Step
 
@@ -148,6 +148,15 @@ class Plan:
             return self._run_empty(parts)
         return self._run_pieces(parts, lambda step, inputs: step.run(inputs, cancel, runner), cancel)
 
+    def _check_unsplit(self, results: Sequence[Parts]) -> None:
+        """The first piece stands for an output without rows. A flag for rare values fools the probe."""
+        for name, rows, (first, *rest) in zip(
+            self.compilation.output_names, self._rows, zip(*results, strict=True), strict=True
+        ):
+            if rows is None and not all(is_same(it, first) for it in rest):
+                reason = f"{name!r} has no batch axis, and differs between the pieces"
+                raise refuse(self.compilation, "split the batch", reason, _SPLIT_ADVICE)
+
     def _run_pieces(
         self, parts: Parts, run: Callable[[Step, Parts], Parts], cancel: Cancellation | None
     ) -> list[torch.Tensor]:
@@ -159,7 +168,11 @@ class Plan:
                 raise OptapError("The run was cancelled.")
             inputs = pad(cut(parts, layout.batch, piece.start, piece.rows), layout.batch, piece.size, {})
             results.append(list(map(trim, run(piece.step, inputs), piece.trimmed, self._rows)))
-        return results[0] if len(results) == 1 else list(map(join, zip(*results, strict=True), self._rows))
+        if len(results) == 1:
+            return results[0]
+        if self.compilation.options.probe:
+            self._check_unsplit(results)
+        return list(map(join, zip(*results, strict=True), self._rows))
 
     def _run_empty(self, parts: Parts) -> Parts:
         """No backend is asked about an empty batch: several crash on one."""

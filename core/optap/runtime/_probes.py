@@ -77,6 +77,18 @@ def _batches(parts: Parts, layout: Layout) -> tuple[list[torch.Tensor], list[tor
     return first, second
 
 
+def _bold_batches(parts: Parts, layout: Layout) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+    """The same with an integer above the example's, which shows a maximum over the batch, as of lengths."""
+    first, second = _batches(parts, layout)
+    # On a GPU, an index out of range is no exception but the end of the process.
+    axes = [(i, axis) for i, axis in layout.batch if second[i].dtype in (torch.int32, torch.int64)]
+    if not axes or not all(part.is_cpu and part.numel() for part in parts):
+        return []
+    for index, axis in axes:
+        second[index].select(axis, 4).fill_(first[index].max() + 1)
+    return [(first, second)]
+
+
 def _plain_batches(parts: Parts, layout: Layout) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The same from the example's own rows, for a module that rejects made-up values."""
     first = resized(parts, layout.batch, 5)
@@ -101,7 +113,8 @@ def probe_batch(
     if not layout.batch:
         return Verdict(layout.doubt, layout.doubt)
     failure = ""
-    for first, second in (_batches(parts, layout), _plain_batches(parts, layout)):
+    bold = _bold_batches(parts, layout) if check else []
+    for first, second in (*bold, _batches(parts, layout), _plain_batches(parts, layout)):
         inputs = [first, second, cut(second, layout.batch, 0, 2), cut(second, layout.batch, 2, 3)]
         try:
             runs = [function.probe(batch) for batch in (*inputs, cut(second, layout.batch, 0, 1))]

@@ -1,7 +1,6 @@
 """A module's weights as descriptors, and the watch that notices when they or the module change."""
 
 import functools
-import types
 import weakref
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -66,8 +65,6 @@ def memory_of(tensor: torch.Tensor) -> int:
 # Their forward reads no setting, so a change to one needs no new export.
 _WITHOUT_SETTINGS = (torch.nn.Linear, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.Identity)
 
-FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
-
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
 
@@ -85,9 +82,7 @@ def _watch_optimizers() -> None:
 
 
 def attribute_names(module: torch.nn.Module) -> list[str]:
-    """The attributes that hold plain settings, functions or tensors."""
-    kinds = (*PLAIN, *FUNCTIONS, tuple, torch.Tensor)
-    return [name for name, it in vars(module).items() if isinstance(it, kinds) and not name.startswith("_")]
+    return [name for name in vars(module) if not name.startswith("_")]
 
 
 class Watch:
@@ -104,10 +99,11 @@ class Watch:
         modules = dict(module.named_modules())
         tables = [table for child in modules.values() for table in module_tables(child)]
         self._filled = [table for table in tables if table]
-        self._lengths = list(map(len, self._filled))
+        self._orders = list(map(list, self._filled))
         self._hookless = [it for child in modules.values() for it in forward_hook_tables(child) if not it]
         self._hooks = hooks_ever_registered()
         places = []
+        self._attributes: list[tuple[dict[str, Any], set[str]]] = []
         for path, child in modules.items():
             own = [(table, key) for table in module_tables(child) for key in table]
             own.append((vars(child), "forward"))  # Libraries patch it on the instance.
@@ -117,6 +113,8 @@ class Watch:
                 or "weight" in vars(child)
             ):
                 own += [(vars(child), name) for name in attribute_names(child)]
+                known = {*vars(child), *(name for at, name in volatile if at == path)}
+                self._attributes.append((vars(child), known))
             places += [(table, key) for table, key in own if (path, key) not in volatile]
         self._dicts, self._keys = [table for table, _ in places], [key for _, key in places]
         self._values = list(map(dict.get, self._dicts, self._keys))
@@ -136,6 +134,9 @@ class Watch:
         self.stepped = False
         _watches.add(self)
 
+    def _has_new_attribute(self) -> bool:
+        return any(name[:1] != "_" for table, known in self._attributes for name in table.keys() - known)
+
     def _same_structure(self) -> bool:
         if (hooks := hooks_ever_registered()) != self._hooks:
             if any(self._hookless):
@@ -144,7 +145,7 @@ class Watch:
         # A run has flushed the caches, so the check costs what it touches: here, only each dict's header.
         versions = list(map(dict_version, self._tables))
         if versions != self._versions:
-            if list(map(len, self._filled)) != self._lengths:
+            if list(map(list, self._filled)) != self._orders or self._has_new_attribute():
                 return False
             if not all(map(_is_same_setting, map(dict.get, self._dicts, self._keys), self._values)):
                 return False
