@@ -1,5 +1,7 @@
 import copy
 import operator
+import subprocess
+import sys
 import types
 
 import pytest
@@ -306,3 +308,14 @@ def test_gradients_that_come_too_late_get_a_warning():
         out = model(X)
     with pytest.warns(optap.OptapWarning, match="after its tap was detached"):
         out.sum().backward()
+
+
+def test_a_tap_that_is_never_stepped_or_detached_writes_at_exit(tmp_path):
+    script = """
+import optap, torch
+model = torch.nn.ReLU()
+optap.attach(model, {"features": {"use": "stats", "tensors": "output", "stats": "max"}}, out="run")
+model(torch.tensor([3.0]))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert [(r["step"], r["values"]) for r in optap.read_records(tmp_path / "run")] == [(0, {"max": 3})]

@@ -52,6 +52,7 @@ class Books:
         """The last step waits for nobody: `close` does that, if this rank is not failing."""
         self._config = config
         self._recorder: Recorder | None = None
+        self._running = 0  # the step
         self._expects_none = expects_none and self.ledger.rank is None
 
     def open(self, out: Folder, resume: bool, silence: Silence) -> None:
@@ -59,6 +60,18 @@ class Books:
         if errors := silence.errors():
             raise ConfigError(errors)
         self._start_writing(out, resume)
+        self._running = self.first_step
+        if out is not None or self._config.sinks:
+            atexit.register(self._finish, os.getpid())
+
+    def _finish(self, process: int) -> None:
+        """A tap that is never detached must not lose its last step, which may be its only one."""
+        if os.getpid() == process:
+            try:
+                if self.ledger:
+                    self.end_step(self._running)
+            finally:
+                self.close(None)
 
     def _start_writing(self, out: Folder, resume: bool) -> None:
         self._recorder = Recorder(self._config, out, resume)
@@ -69,6 +82,7 @@ class Books:
 
     def end_step(self, step: int) -> None:
         assert self._recorder is not None
+        self._running = step + 1
         if self._expects_none and _ranks.is_initialized() and (rank := _ranks.own_rank()) is not None:
             self._expects_none, self.ledger.rank = False, rank
             warn(
@@ -82,6 +96,7 @@ class Books:
 
     def close(self, silence: Silence | None) -> None:
         """Without `silence`, this rank is failing."""
+        atexit.unregister(self._finish)
         if self._recorder is not None:
             self._recorder.close()
 
