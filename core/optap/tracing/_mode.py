@@ -39,7 +39,9 @@ class _Mode(TorchFunctionMode):
             return result
         forward, table = head.forward, head.table
         op = forward.tracer.rules[func]
-        usual = head.next is None and table is not None and not op.special
+        usual = head.next is None and table is not None
+        if usual and op.special:
+            usual = op.special_for_weights and _is_activation(args, head)
         if usual and not (op.counted or forward.tracer.bystander):
             return func(*args, **kwargs)
         if (gettrace() or (_monitoring and _monitoring.get_tool(0))) and _in_debugger():
@@ -82,6 +84,14 @@ class _Mode(TorchFunctionMode):
 
 MODE = _Mode()
 _torch.when_compiled(_Mode.__torch_function__, _compiled.stand_in)
+
+
+def _is_activation(args: tuple[Any, ...], scope: Scope) -> bool:
+    """Whether the first argument is certainly no weight."""
+    assert scope.table is not None
+    if not args or type(args[0]) is not torch.Tensor:
+        return False
+    return _roles.known_parameter(args[0], scope.forward, scope.table.node.module) is None
 
 
 def _dispatch(

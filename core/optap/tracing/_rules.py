@@ -89,6 +89,7 @@ class Op:
     inputs: Mapping[str, int] | None = None
     gemm: Callable[[int, int], GemmAxes] | None = None
     keeps_weight: bool = False
+    special_for_weights: bool = False  # it is `special` only where its first argument is a weight
     is_module: bool = False
 
 
@@ -142,12 +143,14 @@ class Rules(dict[Any, Op]):
             if "gemm" in given and len(given.get("inputs", ())) != 2:
                 raise PluginError(f"A rule makes {name!r} a GEMM, so it must name its two inputs.")
             keeps_weight = given.get("keeps_weight", False)
+            always_special = bool(opening) or name == "type" or name in _names.BOOKKEEPING
             op = Op(
                 name,
                 counted=opening != "always",
                 body=(given.get("trace") or _unguarded(func, name)) if opening else None,
                 in_place=in_place,
-                special=bool(opening) or keeps_weight or name in _names.BOOKKEEPING,
+                special=always_special or keeps_weight,
+                special_for_weights=keeps_weight and not always_special,
                 inputs=given.get("inputs"),
                 gemm=given.get("gemm"),
                 keeps_weight=keeps_weight,

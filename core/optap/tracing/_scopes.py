@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from optap import _torch
-from optap._torch import may_be_checkpointed
+from optap._torch import may_be_checkpointed, mode_at, mode_count
 from optap.tracing import _mode
 from optap.tracing._checkpoints import enrol, notice
-from optap.tracing._mode import run_in
+from optap.tracing._mode import MODE, run_in
 from optap.tracing._state import PAUSED, Forward, Paused, Scope, link, state
 
 if TYPE_CHECKING:
@@ -36,9 +36,15 @@ def enter(
         scope = _open(forward, key, addressed)
         if scope.table is None:
             return run_in(link((scope,)), function, args, kwargs)
-        if scope.table.opaque is None:
+        if scope.table.opaque is not None:
+            return _run_scopes([scope], function, args, kwargs)
+        if mode_count() != 1 or mode_at(0) is not MODE:
             return run_in(scope, function, args, kwargs)
-        return _run_scopes([scope], function, args, kwargs)
+        try:  # `run_in` without its frame, where the mode is on already
+            state.scope = scope
+            return function(*args, **kwargs)
+        finally:
+            state.scope = head
     return _enter_all(head, tracers, key, addressed, function, args, kwargs)
 
 

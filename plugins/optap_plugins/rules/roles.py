@@ -11,6 +11,8 @@ _INPUTS: dict[str, dict[str, int]] = {
     "embedding embedding_bag prelu": {"input": 0, "weight": 1},
     "bilinear": {"input1": 0, "input2": 1, "weight": 2},
     "addmv addr addbmm": {"mat": 1, "vec": 2},
+    # The weights come third, or fourth after a packed sequence's batch sizes.
+    "lstm gru rnn_tanh rnn_relu": {"input": 0, "params": 2, "packed_params": 3},
     "where": {"input": 1, "other": 2},
     "setitem": {"self": 0, "value": 2},
     "index_copy index_copy_ index_add index_add_": {"input": 0, "source": 3},
