@@ -111,7 +111,7 @@ def _check_selection(selector: Selector, steps: list[Step]) -> None:
     for pattern in (*selector.select, *selector.exclude):
         alone = Selector(pattern)
         if not any(alone.matches(step.address, step.visit) for step in steps):
-            hint = optap.suggest(pattern, {it for step in steps for it in (step.address, step.module)})
+            hint = optap.suggest(pattern, {it for step in steps for it in (step.address, step.module) if it})
             raise optap.ConfigError(f"{pattern!r} matches no operator that ran.{hint}")
     if not any(selector.matches(step.address, step.visit) for step in steps):
         raise optap.ConfigError(f"{selector} selects no operator that ran.")
