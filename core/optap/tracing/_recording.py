@@ -47,6 +47,7 @@ class Recording:
         self._known = dict(known)
         self._flow = Flow()
         self._tracer = Tracer(model, rules)
+        self._tracer.is_brief = True
         self.name = self._tracer.index.name
         self._of_weights: set[str] = set()  # the nodes that may give a cast or a view of a parameter
         self._names: dict[int, str] = {}  # of parameters and buffers

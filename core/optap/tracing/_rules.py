@@ -1,5 +1,6 @@
 """Operator rules: what plugins declare about operators and module classes, and the look-up of both."""
 
+import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -106,28 +107,49 @@ def _unguarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return copy
 
 
+_RuleSet: TypeAlias = tuple[list[tuple[str, dict[str, Any]]], dict[object, ModuleRule]]
+
+
+def _read(source: str, rules: Iterable[object]) -> _RuleSet:
+    """The fields that each rule sets, by operator name, and the module rules by class."""
+    operators: list[tuple[str, dict[str, Any]]] = []
+    modules: dict[object, ModuleRule] = {}
+    for rule in rules:
+        if isinstance(rule, ModuleRule):
+            modules[rule.module] = rule
+        elif isinstance(rule, OperatorRule):
+            given = attrs.asdict(rule, recurse=False, filter=lambda _, value: value is not None)
+            op = _torch.custom_operator(given.pop("op"))
+            operators.append((op if isinstance(op, str) else _names.name_of(op)[0], given))
+        else:
+            raise PluginError(f"The rules {source!r} hold {rule!r}, which is no OperatorRule or ModuleRule.")
+    return operators, modules
+
+
+@functools.cache
+def _built_in(factory: Callable[[], Iterable[object]]) -> _RuleSet:
+    return _read("optap", factory())
+
+
 class Rules(dict[Any, Op]):
     """optap's own rule sets and the named ones, as a table from function to `Op` that fills itself."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        own = [offer.qualified for offer in offers("operator_rules") if offer.plugin.distribution == "optap"]
         self._operators: dict[object, dict[str, Any]] = {}
         self._modules: dict[object, ModuleRule] = {}
         self._gemms: set[str] = set()
         self._by_class: dict[type, ModuleRule] = {}
-        for name in (*own, *([names] if isinstance(names, str) else names)):
-            for rule in plugins.create("operator_rules", name):
-                self._add(name, rule)
-
-    def _add(self, source: str, rule: object) -> None:
-        if isinstance(rule, ModuleRule):
-            self._modules[rule.module] = rule
-        elif isinstance(rule, OperatorRule):
-            given = attrs.asdict(rule, recurse=False, filter=lambda _, value: value is not None)
-            op = _torch.custom_operator(given.pop("op"))
-            self._operators.setdefault(op if isinstance(op, str) else _names.name_of(op)[0], {}).update(given)
-        else:
-            raise PluginError(f"The rules {source!r} hold {rule!r}, which is no OperatorRule or ModuleRule.")
+        sets = [
+            _built_in(offer.load())
+            for offer in offers("operator_rules")
+            if offer.plugin.distribution == "optap"
+        ]
+        for name in [names] if isinstance(names, str) else names:
+            sets.append(_read(name, plugins.create("operator_rules", name)))
+        for operators, modules in sets:
+            for op, given in operators:
+                self._operators[op] = {**self._operators.get(op, {}), **given}
+            self._modules |= modules
 
     def __missing__(self, func: Callable[..., Any]) -> Op:
         name, is_operator = _names.name_of(func)

@@ -33,15 +33,17 @@ def enter(
     if forward is not None and may_be_checkpointed():
         notice(head)
     if forward is not None and head.next is None and len(tracers) == 1 and tracers[0] is forward.tracer:
-        scope = _open(forward, key, addressed)
-        if scope.table is None:
-            return run_in(link((scope,)), function, args, kwargs)
-        if scope.table.opaque is not None:
-            return _run_scopes([scope], function, args, kwargs)
-        if mode_count() != 1 or mode_at(0) is not MODE:
-            return run_in(scope, function, args, kwargs)
-        try:  # `run_in` without its frame, where the mode is on already
-            state.scope = scope
+        table = forward.plan.tables.get(key)
+        if table is not None and table.opaque is not None:
+            return _run_scopes([_open(forward, key, addressed)], function, args, kwargs)
+        if table is None or table.notice or not addressed or mode_count() != 1 or mode_at(0) is not MODE:
+            return run_in(link((_open(forward, key, addressed),)), function, args, kwargs)
+        # `_open` and `run_in` for the usual call, in one frame: on a small module, each further one shows.
+        visits = forward.visits
+        visit = visits[key] = visits.get(key, -1) + 1
+        table.node.last_step = forward.step
+        try:
+            state.scope = Scope(forward, key, table, visit)
             return function(*args, **kwargs)
         finally:
             state.scope = head

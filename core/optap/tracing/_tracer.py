@@ -56,6 +56,7 @@ class Tracer:
         # Told of each outermost call: of its module and arguments, and of its module and result.
         self.before_forward: list[Callable[..., object]] = []
         self.after_forward: list[Callable[..., object]] = []
+        self.is_brief = False  # it serves one call at once, so the model cannot change before that
         self.step = 0
         self.forwards = 0  # in this step
         self.has_run = False
@@ -103,7 +104,7 @@ class Tracer:
             self._plan = None
             # While all is wrapped, the next forward can make the plan: adding n hooks stays linear.
             if not (self._hooks and self._wrapped and self._complete):
-                if self._hooks and not self._wrapped and self._index.is_stale():
+                if self._hooks and not (self._wrapped or self.is_brief) and self._index.is_stale():
                     self._stale = True
                 self._current_plan()
             if self.on_change is not None:
@@ -133,7 +134,8 @@ class Tracer:
     def begin(self) -> Forward:
         """Start an outermost call. Its plan is held until it is released."""
         with _wrappers.lock:
-            if not self.forwards & (self.forwards - 1):  # the first of a step, and ever fewer after it
+            # The first of a step, and ever fewer after it.
+            if not (self.forwards & (self.forwards - 1) or self.is_brief):
                 self._look_for_changes()
             forward = Forward(self, self._current_plan(), self.step, self.forwards)
             self.forwards += 1
