@@ -38,6 +38,7 @@ try:
     )
     backward_id: Callable[[], int] = _C._current_graph_task_id
     _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+    _is_fx_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
     _forward_ad_enabled = _C._is_fwd_grad_enabled
     _eval_frame = _C._dynamo.eval_frame
     _SKIP = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.SKIP)
@@ -195,9 +196,9 @@ def is_capturing() -> bool:
     """Whether torch.export, torch.jit.trace or torch.fx is recording a program in this thread."""
     if _C._get_tracing_state():
         return True
-    if not (torch.compiler.is_exporting() or torch.fx._symbolic_trace._is_fx_tracing_flag):
+    if not (torch.compiler.is_exporting() or _is_fx_tracing()):
         return False
-    # Those two flags are the whole process's.
+    # In most versions of torch, those two flags are the whole process's.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (
         frame.f_code.co_name in ("trace", "export", "_export")
