@@ -52,7 +52,14 @@ try:
     _GLOBAL_BACKWARD = nn.modules.module._global_backward_hooks
     _GLOBAL_FORWARD_PRE = nn.modules.module._global_forward_pre_hooks
     _GLOBAL_FORWARD = nn.modules.module._global_forward_hooks
-    _CHECKPOINT_CODE = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
+    # From torch 2.14 on, these two only pass their arguments to a function whose name ends in _impl.
+    _CHECKPOINT_CODE, _GENERATOR_CODE = (
+        inspect.unwrap(vars(torch.utils.checkpoint).get(new) or getattr(torch.utils.checkpoint, old)).__code__
+        for old, new in (
+            ("checkpoint", "_checkpoint_impl"),
+            ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"),
+        )
+    )
     _SELECTIVE_MODES = (
         torch.utils.checkpoint._CachingTorchDispatchMode,
         torch.utils.checkpoint._CachedTorchDispatchMode,
@@ -341,8 +348,7 @@ def open_checkpoints(stop: Callable[[CodeType], bool]) -> Iterator[tuple[Any, st
 
 def finds_checkpoints() -> bool:
     """Whether torch's checkpoints still have the variables that `open_checkpoints` reads."""
-    module = torch.utils.checkpoint
-    generator = module._checkpoint_without_reentrant_generator.__code__
+    module, generator = torch.utils.checkpoint, _GENERATOR_CODE
     inner = {code.co_name: code for code in generator.co_consts if isinstance(code, CodeType)}
     return (
         "gen" in _CHECKPOINT_CODE.co_varnames
@@ -414,8 +420,11 @@ def share_state(source: torch.nn.Module, target: torch.nn.Module) -> None:
 # How often a tensor has been written in place. A C callable, as it runs for every weight on every call.
 write_count: "Callable[[torch.Tensor], int]" = operator.attrgetter("_version")
 
-# A number that changes whenever a dict does. The guards of torch.compile rest on it too.
-dict_version: "Callable[[dict[Any, Any]], int]" = torch._C._dynamo.guards.dict_version
+# A number that changes whenever a dict does. Later Pythons keep none, and torch's stand-in for it
+# misses writes to an object's attributes.
+dict_version: "Callable[[dict[Any, Any]], int] | None" = (
+    torch._C._dynamo.guards.dict_version if sys.version_info < (3, 12) else None
+)
 
 
 def fake_tensor_mode() -> Any:

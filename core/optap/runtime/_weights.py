@@ -1,6 +1,7 @@
 """A module's weights as descriptors, and the watch that notices when they or the module change."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -143,11 +144,15 @@ class Watch:
                 return False
             self._hooks = hooks
         # A run has flushed the caches, so the check costs what it touches: here, only each dict's header.
-        versions = list(map(dict_version, self._tables))
-        if versions != self._versions:
+        versions = [] if dict_version is None else list(map(dict_version, self._tables))
+        if not versions or versions != self._versions:
             if list(map(list, self._filled)) != self._orders or self._has_new_attribute():
                 return False
-            if not all(map(_is_same_setting, map(dict.get, self._dicts, self._keys), self._values)):
+            values = list(map(dict.get, self._dicts, self._keys))
+            if not (
+                all(map(operator.is_, values, self._values))
+                or all(map(_is_same_setting, values, self._values))
+            ):
                 return False
             self._versions = versions
         return True
