@@ -1,13 +1,31 @@
 """Tap every operator of an unmodified PyTorch model."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
 from optap._version import __version__
 from optap.features._records import read_records
 from optap.features._tap import Tap, attach
 from optap.hookspecs import hookimpl
-from optap.runtime import describe, fake_quantize, offload
 from optap.tracing import is_tracing, trace, untraced
+
+if TYPE_CHECKING:
+    from optap.runtime import describe, fake_quantize, offload
+else:
+
+    def __getattr__(name: str) -> object:
+        """The runtime is a quarter of the import time, and waits for its first use."""
+        if name not in ("describe", "fake_quantize", "offload", "runtime"):
+            raise AttributeError(f"module 'optap' has no attribute {name!r}")
+        runtime = importlib.import_module("optap.runtime")
+        value = globals()[name] = runtime if name == "runtime" else getattr(runtime, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ConfigError",

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import importlib.util
 import warnings
@@ -94,21 +95,23 @@ def overhead(title, model, x, address, targets, rounds):
 
 
 def growth():
+    """A full collection walks the whole heap, torch included. The small size can slip between two."""
     x = torch.randn(4, 32)
-    times = {}
-    for modules in (1_000, 10_000):
-        model = Stack(modules // 5)
+    models = [Stack(modules // 5) for modules in (1_000, 10_000)]
 
-        def attach(model=model):
-            with optap.attach(model) as tap:
-                tap.after("*", lambda call, out: None).remove()
+    def attach(model):
+        with optap.attach(model) as tap:
+            tap.after("*", lambda call, out: None).remove()
 
-        gc.collect()
-        times[modules] = best_times({"attach": attach, "trace": lambda m=model: optap.trace(m, x)}, 5, 1)
-    print("Growth from 1,000 to 10,000 modules (10x is linear)")
-    for name in ("attach", "trace"):
-        small, large = times[1_000][name], times[10_000][name]
-        show(f"  {name}: {small * 1e3:.0f} ms, then {large * 1e3:.0f} ms", large / small)
+    work = {"plain forward": lambda model: model(x), "attach": attach, "trace": lambda m: optap.trace(m, x)}
+    for switch, label in ((gc.enable, "on"), (gc.disable, "off")):
+        print(f"Growth from 1,000 to 10,000 modules (10x is linear), garbage collector {label}")
+        switch()
+        for name, function in work.items():
+            gc.collect()
+            small, large = best_times({m: functools.partial(function, m) for m in models}, 4, 1).values()
+            show(f"  {name}: {small * 1e3:.0f} ms, then {large * 1e3:.0f} ms", large / small)
+    gc.enable()
 
 
 @torch.no_grad()

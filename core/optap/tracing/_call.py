@@ -34,7 +34,7 @@ def seed_of(*parts: object) -> int:
 class Call:
     """One call of an operator. A ``before`` hook may assign `args` and `kwargs`."""
 
-    __slots__ = ("_memory", "_op", "_scope", "_slot", "address", "args", "func", "kwargs")
+    __slots__ = ("_memory", "_op", "_scope", "_slot", "args", "func", "kwargs")
 
     def __init__(
         self,
@@ -45,7 +45,6 @@ class Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self.address = slot.address
         self.func = func
         self.args = args
         self.kwargs = kwargs
@@ -53,6 +52,10 @@ class Call:
         self._scope = scope
         self._op = op
         self._memory: dict[Any, Any] | None = None
+
+    @property
+    def address(self) -> str:
+        return self._slot.address
 
     @property
     def module(self) -> str:

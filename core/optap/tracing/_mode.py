@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from optap import _torch
-from optap._torch import may_be_checkpointed, mode_at, mode_count, pop_mode, push_mode
+from optap._torch import base_of, may_be_checkpointed, mode_at, mode_count, pop_mode, push_mode
 from optap.tracing import _checkpoints, _compiled, _names, _roles
 from optap.tracing._call import Call
 from optap.tracing._hooks import hook_failure, run_hooks
@@ -91,6 +91,8 @@ def _is_activation(args: tuple[Any, ...], scope: Scope) -> bool:
     assert scope.table is not None
     if not args or type(args[0]) is not torch.Tensor:
         return False
+    if not (scope.forward.weights or scope.table.parameters):
+        return (base := base_of(args[0])) is None or type(base) is torch.Tensor
     return _roles.known_parameter(args[0], scope.forward, scope.table.node.module) is None
 
 

@@ -46,11 +46,13 @@ class Slot:
 class Table(dict[tuple[str, int, int], Slot | None]):
     """The slots of one module by (op, n, visit), filled in as operators first run."""
 
-    __slots__ = ("_hooks", "by_visit", "node", "notice", "opaque", "opens")
+    __slots__ = ("_hooks", "_shared", "by_visit", "node", "notice", "opaque", "opens", "parameters")
 
-    def __init__(self, node: Node, hooks: list[tuple[Hook, Matcher]]) -> None:
+    def __init__(self, node: Node, hooks: list[tuple[Hook, Matcher]], shared: dict[Any, Any]) -> None:
         self.node = node
+        self._shared = shared
         self._hooks = hooks
+        self.parameters = _torch.own_parameters(node.module)
         self.by_visit = False
         for _, matcher in hooks:
             self.by_visit |= matcher.by_visit
@@ -73,8 +75,10 @@ class Table(dict[tuple[str, int, int], Slot | None]):
                 if slot is None:
                     path = self.node.paths[0]
                     slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index)
-                setattr(slot, hook.kind, (*getattr(slot, hook.kind), hook))
-        self[key] = slot
+                # Slots share equal tuples and keys, since a large model leaves little of them in the cache.
+                hooks = (*getattr(slot, hook.kind), hook)
+                setattr(slot, hook.kind, self._shared.setdefault(hooks, hooks))
+        self[self._shared.setdefault(key, key)] = slot
         return slot
 
     def wants_open(self, composite: str) -> bool:
@@ -124,7 +128,8 @@ class Plan:
                 for watched in (node, *index.below(node)):
                     if watched.has_operators:
                         chosen.setdefault(watched, [])
-        self.tables = {id(node.module): Table(node, pairs) for node, pairs in chosen.items()}
+        shared: dict[Any, Any] = {}
+        self.tables = {id(node.module): Table(node, pairs, shared) for node, pairs in chosen.items()}
         self.needed = frozenset(id(node.module) for node in needed)
         # The others need a scope only to keep their operators out of a parent's.
         self.entered = self.needed.union(self.tables)

@@ -1,9 +1,11 @@
 """The hooks on one model."""
 
+import contextlib
+import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import nn
@@ -20,6 +22,18 @@ from optap.tracing._state import Bystander, Forward, state
 
 _serials = itertools.count()
 _MODULES_PER_TAPPED = 8  # checked for changes, on average, for each one that is tapped
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Many small objects that all stay would set off full collections, which cost more than making them."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Handle:
@@ -60,7 +74,8 @@ class Tracer:
         self.step = 0
         self.forwards = 0  # in this step
         self.has_run = False
-        self._index = ModuleIndex(model, rules)
+        with _collector_paused():
+            self._index = ModuleIndex(model, rules)
         self._stale = False
         self._credit = 0
         self._hooks: dict[Hook, None] = {}
@@ -113,9 +128,10 @@ class Tracer:
     def _current_plan(self) -> Plan:
         index = self.index
         if self._plan is None:
-            self._plan = Plan(index, self._hooks)
-            self._complete = self._plan.complete
-            self._rewrap()
+            with _collector_paused():
+                self._plan = Plan(index, self._hooks)
+                self._complete = self._plan.complete
+                self._rewrap()
         return self._plan
 
     def _rewrap(self) -> None:
