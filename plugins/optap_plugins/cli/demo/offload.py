@@ -23,7 +23,8 @@ def show(model: torch.nn.Module, example: Example, console: Demo) -> None:
         optap.plugins.create("backend", backend := "onnxruntime")
     except optap.PluginError as error:
         backend = "eager"
-        console.say(f"{error} For now, PyTorch stands in for it.")
+        console.say(str(error))
+        console.say("For now, PyTorch stands in for it.")
     fast = optap.offload(model, example, backend=backend, max_batch=_MAX_BATCH, cache=False)
     console.say(f"One graph on {backend} serves every batch size. A batch above {_MAX_BATCH} is split.")
     rows = []
