@@ -73,8 +73,8 @@ suites(
     ],
 )
 suites(testing.BackendSuite, [("eager", {}), ("eager", {"options": {"dynamic_shapes": False}})])
-if importlib.util.find_spec("onnxruntime"):
-    suites(testing.BackendSuite, [("onnxruntime", {})])
+NEEDS_EXTRA = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs the onnx extra")
+suites(testing.BackendSuite, [("onnxruntime", {"pytestmark": NEEDS_EXTRA})])
 suites(testing.BatchStrategySuite, [(name, {}) for name in ("dynamic", "bucket", "pad", "strict")])
 suites(
     testing.SinkSuite,
