@@ -14,13 +14,11 @@ import torch
 
 from optap import _torch
 from optap._errors import OptapError
-from optap.features._layout import GRADIENT_OF
+from optap.features._layout import BACKWARD, GEMM_OF, GRADIENT_OF
 from optap.features._work import Work
 from optap.tracing import Call, Run
 from optap.tracing._call import replace_inputs
 from optap.tracing._values import map_leaves, map_tensors
-
-_GEMM_OF = {"activation": "dgrad", "weight": "wgrad", "other": "wgrad"}
 
 
 class _Inside(threading.local):
@@ -32,9 +30,8 @@ _inside = _Inside()
 
 def check_nesting(call: Call, work: Work) -> None:
     """Autograd does not see a product that another tap has split, so backward work on it would be lost."""
-    backward = ("gradient", *GRADIENT_OF.values())
     if _inside.split and (
-        any(gemm != "fprop" for _, gemm in work.jobs.modify) or any(n in backward for n in work.jobs.inspect)
+        any(gemm != "fprop" for _, gemm in work.jobs.modify) or not BACKWARD.isdisjoint(work.jobs.inspect)
     ):
         call._scope.forward.tracer.notify(
             "nested",
@@ -101,7 +98,7 @@ class _Product:
         found: dict[int, torch.Tensor] = {}
         for name, place in self.roles.items():
             if needs[place]:
-                gemm = _GEMM_OF[name]
+                gemm = GEMM_OF[name]
                 partner, at = next((n, p) for n, p in self.roles.items() if n != name)
                 upstream = self._modify("gradient", gemm, gradient)
                 factor = self._modify(partner, gemm, tensors[at])
@@ -112,7 +109,7 @@ class _Product:
             found |= self._derive(tensors, gradient, needs, rest)
         for name, place in self.roles.items():
             if place in found:
-                found[place] = self._modify(GRADIENT_OF[name], _GEMM_OF[name], found[place])
+                found[place] = self._modify(GRADIENT_OF[name], GEMM_OF[name], found[place])
         return [found.get(place) for place in range(len(tensors))]
 
     def _modify(self, name: str, gemm: str, tensor: torch.Tensor) -> torch.Tensor:

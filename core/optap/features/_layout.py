@@ -10,13 +10,13 @@ from optap.tracing._rules import Axes, GemmAxes
 Place: TypeAlias = tuple[str, str | None]  # tensor, gemm
 
 GRADIENT_OF = {"activation": "dgrad", "weight": "wgrad", "other": "other_grad"}
+GEMM_OF = {"activation": "dgrad", "weight": "wgrad", "other": "wgrad"}  # that makes its gradient
+BACKWARD = frozenset({"gradient", *GRADIENT_OF.values()})
 _GEMM_INPUTS = ("activation", "weight", "other", "gradient")
 _HOME_GEMMS = {
     **dict.fromkeys(("activation", "weight", "other", "output"), ("fprop",)),
     "gradient": ("dgrad", "wgrad"),
-    "dgrad": ("dgrad",),
-    "wgrad": ("wgrad",),
-    "other_grad": ("wgrad",),
+    **{GRADIENT_OF[name]: (gemm,) for name, gemm in GEMM_OF.items()},
 }
 
 
@@ -32,7 +32,7 @@ class Layout:
             names = (*self.inputs, "output", "gradient", *(GRADIENT_OF[name] for name in self.inputs))
             return {(name, None): None for name in names}
         left, right = self.inputs
-        of_left, of_right = (_HOME_GEMMS[GRADIENT_OF[name]][0] for name in self.inputs)
+        of_left, of_right = (GEMM_OF[name] for name in self.inputs)
         return {
             (left, "fprop"): self.axes.forward[0],
             (right, "fprop"): self.axes.forward[1],

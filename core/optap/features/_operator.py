@@ -7,13 +7,11 @@ import torch
 
 from optap import _torch
 from optap.features import _gemm
-from optap.features._layout import GRADIENT_OF, Place
+from optap.features._layout import BACKWARD, GRADIENT_OF, Place
 from optap.features._work import Work
 from optap.tracing import Call, GradientWatch, Run
 from optap.tracing._call import replace_inputs
 from optap.tracing._values import replace_at, tensors_in
-
-_BACKWARD = frozenset({"gradient", *GRADIENT_OF.values()})
 
 
 def run_operator(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:
@@ -23,7 +21,7 @@ def run_operator(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], 
             if name in inspect:
                 work.inspect(name, tensors[place])
     watch = None
-    if torch.is_grad_enabled() and not _BACKWARD.isdisjoint(inspect):
+    if torch.is_grad_enabled() and not BACKWARD.isdisjoint(inspect):
         watch = GradientWatch(call)
     _gemm.check_nesting(call, work)
 

@@ -13,7 +13,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optap._errors import ConfigError, OptapError, suggest
-from optap._torch import dict_version, forward_hook_tables, hooks_ever_registered, module_tables, write_count
+from optap._torch import (
+    dict_version,
+    forward_hook_tables,
+    hooks_ever_registered,
+    module_tables,
+    version_of,
+    write_count,
+)
 from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor
 from optap.runtime._elements import ElementType
@@ -181,4 +188,4 @@ def _is_same_setting(new: Any, old: Any) -> bool:
 
 
 def _mark(tensor: torch.Tensor) -> tuple[int, int]:
-    return 0 if tensor.is_inference() else write_count(tensor), memory_of(tensor)
+    return version_of(tensor), memory_of(tensor)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from optap._torch import mode_at, mode_count, push_mode
-from optap.tracing._mode import MODE, _remove_mode
+from optap._torch import push_mode
+from optap.tracing._mode import MODE, _is_on_stack, _remove_mode
 from optap.tracing._state import OUTSIDE, Forward, Paused, Scope, state
 from optap.tracing._tracer import Tracer
 
@@ -42,7 +42,7 @@ class Outside(nn.Module):
         tracer.has_run, tracer.is_outside, tracer.on_change = True, True, self._renew
         scope = Scope(Forward(tracer, tracer._current_plan(), tracer.step, 0), id(self))
         scope.next = None if outer is OUTSIDE else outer
-        push = not any(mode_at(place) is MODE for place in range(mode_count()))
+        push = not _is_on_stack()
         try:
             self._scopes.append(scope)
             self._renew(tracer)
