@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from optap.plugins._loading import HOOKS
+import optap
 from optap.testing import optap_model, optap_records, optap_register  # noqa: F401
 
 # OpenVINO and NNCF send usage data unless they believe that they run in CI.
@@ -27,7 +27,7 @@ def _seeded():
 @pytest.fixture
 def register(optap_register):  # noqa: F811
     """`optap_register` by the hook's own word, as in ``register("features", name=factory)``."""
-    kinds = {hook.removeprefix("optap_register_"): kind for kind, hook in HOOKS.items()}
+    kinds = {kind.hook.removeprefix("optap_register_"): name for name, kind in optap.plugins.kinds().items()}
     return lambda word, /, **factories: optap_register(kinds[word], **factories)
 
 

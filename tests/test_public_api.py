@@ -56,6 +56,7 @@ def library():
             if inspect.isclass(value):
                 yield from members(name, value)
     yield from (f"hook {name}" for name in dir(optap.hookspecs) if name.startswith("optap_"))
+    yield from (f"hook {kind.hook}" for kind in optap.plugins.kinds().values())
 
 
 def flags(name, command):

@@ -1,20 +1,35 @@
 """The hooks that a plugin can implement.
 
-Each is called once, with ``register(name, factory)``. The factory may be the string
-``"package.module:attribute"``, which is imported at first use.
+Each ``optap_register_*`` hook is called once, with ``register(name, factory)``. The factory may be
+the string ``"package.module:attribute"``, which is imported at first use.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import pluggy
 
-__all__ = ["Register"]
+__all__ = ["Register", "RegisterKind"]
 
 Register: TypeAlias = Callable[[str, Callable[..., Any] | str], None]
 
+
+class RegisterKind(Protocol):
+    """The function that `optap_add_kinds` is given."""
+
+    def __call__(self, kind: str, hook: str, description: str = "") -> None: ...
+
+
 hookspec = pluggy.HookspecMarker("optap")
 hookimpl = pluggy.HookimplMarker("optap")
+
+
+@hookspec
+def optap_add_kinds(register: RegisterKind) -> None:
+    """New kinds of plugin, as in ``register("exporter", "optap_register_exporters", "What one does.")``.
+
+    Any plugin can then implement that hook, and ``optap.plugins.create("exporter", name)`` finds its factory.
+    """
 
 
 @hookspec

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from optap._errors import ConfigError, OptapError, PluginError
-from optap.plugins._converting import Key
+from optap.plugins._coerce import Key
 
 Keys: TypeAlias = tuple[Key, ...]
 

@@ -16,7 +16,7 @@ from optap.features._config_places import Keys, Places, copy_data, located
 from optap.features._schedule import Schedule
 from optap.features._site import GEMMS, TENSORS
 from optap.plugins._catalog import find, scoped
-from optap.plugins._converting import Key, Misfit, brief, convert
+from optap.plugins._coerce import Key, OptionError, brief, convert
 from optap.plugins._options import check_options
 from optap.tracing import Selector
 
@@ -73,8 +73,8 @@ class _Reader:
         with self.at(*keys):
             try:
                 return convert(value, hint)
-            except Misfit as error:
-                raise Misfit(f"{name!r} {error}", error.path) from None
+            except OptionError as error:
+                raise OptionError(f"{name!r} {error}", error.path) from None
 
     def items(self, data: Mapping[str, Any], name: str, keys: Keys = ()) -> list[tuple[Any, Keys]]:
         """The items of a list, or a bare one, each with its keys."""
@@ -92,7 +92,7 @@ class _Reader:
         files = []
         for path, keys in self.strings(data, "plugins", Path):
             files.append((folder / path.expanduser()).resolve())
-            with self.at(*keys), scoped(files[-1:]):
+            with self.at(*keys), scoped(files):
                 pass
         with scoped(files, block):
             rules = []
@@ -119,33 +119,35 @@ class _Reader:
                 message = (
                     f"this config has version {version}, and optap {__version__} reads version {VERSION}."
                 )
-                raise Misfit(f"{message} {advice}", ("version",))
+                raise OptionError(f"{message} {advice}", ("version",))
             for key in data:
                 if key in ENTRY_KEYS:
-                    raise Misfit(f"{key!r} belongs in an entry of the list 'features:'.", (key,))
+                    raise OptionError(f"{key!r} belongs in an entry of the list 'features:'.", (key,))
                 if key not in TOP_KEYS:
-                    raise Misfit(f"a config has no key {brief(key)}.{suggest(str(key), TOP_KEYS)}", (key,))
+                    raise OptionError(
+                        f"a config has no key {brief(key)}.{suggest(str(key), TOP_KEYS)}", (key,)
+                    )
 
     def use(self, kind: str, item: Any, keys: Keys, own_keys: tuple[str, ...]) -> dict[str, Any]:
         """The arguments of a `Use`."""
         item = {"use": item} if isinstance(item, str) else item
         with self.at(*keys):
             if not isinstance(item, dict):
-                raise Misfit(f"a {kind} is a name or a mapping with 'use:', not {brief(item)}.")
+                raise OptionError(f"a {kind} is a name or a mapping with 'use:', not {brief(item)}.")
             if "use" not in item:
                 found = f" It has {', '.join(map(brief, list(item)[:5]))}." if item else ""
-                raise Misfit(f"this entry needs 'use:', with the name of a {kind}.{found}")
+                raise OptionError(f"this entry needs 'use:', with the name of a {kind}.{found}")
         name = self.value(item["use"], str, (*keys, "use"))
         with self.at(*keys, "use"):
-            offer = find(kind, name)
-            factory = offer.load()
+            registration = find(kind, name)
+            factory = registration.load()
         written = {key: value for key, value in item.items() if key not in own_keys}
         with self.at(*keys):
-            options = check_options(factory, offer.name, written, beside=own_keys)
+            options = check_options(factory, registration.name, written, beside=own_keys)
         return {
-            "use": offer.name,
+            "use": registration.name,
             "options": options,
-            "name": offer.qualified if ":" in name else offer.name,
+            "name": registration.qualified if ":" in name else registration.name,
             "factory": factory,
             "written": written,
             "places": self.places,

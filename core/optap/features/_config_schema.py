@@ -11,8 +11,8 @@ from optap.features._config import VERSION, plain
 from optap.features._config_reader import WORD_LISTS
 from optap.features._json import to_json
 from optap.features._schedule import Schedule
-from optap.plugins import _converting as types
-from optap.plugins._catalog import offers
+from optap.plugins import _coerce as types
+from optap.plugins._catalog import registrations
 
 Schema = dict[str, Any]
 
@@ -74,10 +74,10 @@ def _of_kind(kind: str, beside: Schema) -> Schema:
     """A name, or a mapping whose ``use`` decides which keys it may have."""
     names, bare_names, cases = [], [], []
     usable = plugins.names(kind)
-    for offer in offers(kind):
-        own = [offer.name, offer.qualified] if offer.name in usable else [offer.qualified]
+    for item in registrations(kind):
+        own = [item.name, item.qualified] if item.name in usable else [item.qualified]
         try:
-            schema = _of_factory(offer.load(), {"use": {}, **beside})
+            schema = _of_factory(item.load(), {"use": {}, **beside})
         except PluginError:
             continue  # `optap plugins` reports it
         names += own

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from optap._errors import OptapError
+from optap._files import atomic_write
 from optap._version import __version__
 from optap.features._config import Config
 from optap.features._json import from_json, to_json
@@ -34,13 +35,8 @@ def describe_start(config: Config, details: Mapping[str, Any]) -> dict[str, Any]
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    """All at once, so that a reader or a kill never meets half of it."""
-    draft = folder / f".{MANIFEST}.part"
-    try:
+    with atomic_write(folder / MANIFEST) as draft:
         draft.write_text(to_json(manifest, indent=2) + "\n", encoding="ascii")
-        draft.replace(folder / MANIFEST)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import attrs
 
-from optap.plugins._converting import Misfit
+from optap.plugins._coerce import OptionError
 
 
 @attrs.frozen(kw_only=True)
@@ -23,19 +23,21 @@ class Schedule:
 
     def __attrs_post_init__(self) -> None:
         if self.every < 1:
-            raise Misfit(f"'every' must be 1 or more, not {self.every}.", ("every",))
+            raise OptionError(f"'every' must be 1 or more, not {self.every}.", ("every",))
         for key, step in (("start", self.start), ("stop", self.stop)):
             if step is not None and step < 0:
-                raise Misfit(f"{key!r} must be 0 or more, not {step}. For no limit, leave it out.", (key,))
+                raise OptionError(
+                    f"{key!r} must be 0 or more, not {step}. For no limit, leave it out.", (key,)
+                )
         for index, (first, last) in enumerate(self.windows or ()):
             if first < 0 or (last is not None and last < first):
-                raise Misfit(
+                raise OptionError(
                     f"a window is [first step, last step], from 0, not [{first}, {last}].", ("windows", index)
                 )
         windows = ((0, None),) if self.windows is None else self.windows
         earliest = (max(first, self.start) for first, _ in windows)
         if not any(self.due(step + -step % self.every) for step in earliest):
-            raise Misfit(
+            raise OptionError(
                 "this schedule has no step. A step is due if it is a multiple of 'every', "
                 "from 'start' to 'stop', and in one of the 'windows'."
             )

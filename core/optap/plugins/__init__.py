@@ -6,18 +6,20 @@ from optap.plugins._catalog import (
     block,
     create,
     get,
+    kinds,
     names,
     register,
     status,
     unblock,
     unregister,
 )
-from optap.plugins._loading import NotInstalled
+from optap.plugins._loading import Kind, NotInstalled
 from optap.plugins._options import Description, Option, describe
 
 __all__ = [
     "KINDS",
     "Description",
+    "Kind",
     "NotInstalled",
     "Option",
     "Status",
@@ -25,6 +27,7 @@ __all__ = [
     "create",
     "describe",
     "get",
+    "kinds",
     "names",
     "register",
     "status",

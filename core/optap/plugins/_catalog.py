@@ -16,10 +16,14 @@ from typing import Any
 import attrs
 
 from optap._errors import PluginError, suggest
-from optap.plugins._loading import HOOKS, NotInstalled, Offer, Plugin, import_file
+from optap.plugins._loading import CORE_KINDS, Kind, NotInstalled, Plugin, Registration, import_file
 from optap.plugins._options import build, check_options
 
-KINDS = tuple(HOOKS)
+KINDS = tuple(CORE_KINDS)[:9]
+"""The nine kinds of the first release. `kinds` gives all that exist, those of plugins included."""
+
+# optap cannot read a config or merge ranks without such plugins, so no wildcard hides them.
+_ESSENTIAL = "essential-"
 
 _lock = threading.RLock()
 _registered: list[Plugin] = []
@@ -70,71 +74,102 @@ def _blocks() -> tuple[str, ...]:
     return (*_blocked, *_scope.get()[1], *os.environ.get("OPTAP_BLOCK", "").replace(",", " ").split())
 
 
-def _is_blocked(distribution: str, name: str, patterns: tuple[str, ...] | None = None) -> bool:
+def _is_blocked(plugin: Plugin, name: str | None = None, patterns: tuple[str, ...] | None = None) -> bool:
+    """Whether `plugin` is hidden or, given a `name` that it registered, whether that is."""
     patterns = _blocks() if patterns is None else patterns
-    return bool(patterns) and any(
-        _matches(p, distribution, name) or _fold(p) == _fold(distribution) for p in patterns
-    )
+    if not patterns:
+        return False
+    distribution, name = plugin.distribution, name or plugin.name
+    if plugin.name.startswith(_ESSENTIAL):
+        return any(_fold(p) in (_fold(plugin.name), _fold(f"{distribution}:{name}")) for p in patterns)
+    return any(_matches(p, distribution, name) or _fold(p) == _fold(distribution) for p in patterns)
 
 
-def _offers_and_hints() -> list[Offer]:
+def _unblocked() -> list[Plugin]:
     patterns = _blocks()
+    return [plugin for plugin in _plugins() if not _is_blocked(plugin, patterns=patterns)]
+
+
+def _kinds_of(plugins: Iterable[Plugin]) -> dict[str, Kind]:
+    found = dict(CORE_KINDS)
+    for plugin in plugins:
+        for kind in plugin.load():
+            # The first claim stands, and the plugin that makes a second one fails.
+            if all(kind.hook != other.hook for other in found.values()):
+                found.setdefault(kind.name, kind)
+    return found
+
+
+def kinds() -> dict[str, Kind]:
+    """Every kind of plugin by its name: the core's, and then those that plugins have declared."""
     with _lock:
-        plugins = [p for p in _plugins() if not _is_blocked(p.distribution, p.name, patterns)]
+        return _kinds_of(_unblocked())
+
+
+def _registrations_and_hints() -> list[Registration]:
+    with _lock:
+        plugins = _unblocked()
+        known = _kinds_of(plugins)
         # A module that is both installed and named in a config is one plugin.
-        by_target: dict[int, list[Offer]] = {}
+        by_target: dict[int, list[Registration]] = {}
         for plugin in plugins:
-            if plugin.offers:
-                by_target.setdefault(id(plugin.target), plugin.offers)
-    return [offer for found in by_target.values() for offer in found]
+            if found := plugin.registrations(known):
+                by_target.setdefault(id(plugin.target), found)
+    return [item for found in by_target.values() for item in found]
 
 
-def _all_offers() -> list[Offer]:
-    return [offer for offer in _offers_and_hints() if not isinstance(offer.factory, NotInstalled)]
+def _all_registrations() -> list[Registration]:
+    return [item for item in _registrations_and_hints() if not isinstance(item.factory, NotInstalled)]
 
 
 def _hint(kind: str, name: str) -> NotInstalled | None:
     present = {_fold(plugin.distribution) for plugin in _plugins()}
-    for offer in _offers_and_hints():
-        hint = offer.factory
-        if isinstance(hint, NotInstalled) and (offer.kind, offer.name.casefold()) == (kind, name.casefold()):
+    for item in _registrations_and_hints():
+        hint = item.factory
+        if isinstance(hint, NotInstalled) and (item.kind, item.name.casefold()) == (kind, name.casefold()):
             return None if _fold(hint.distribution) in present else hint
     return None
 
 
-def offers(kind: str) -> list[Offer]:
-    if kind not in KINDS:
-        raise PluginError(f"There is no plugin kind {kind!r}.{suggest(kind, KINDS)}")
+def find_kind(name: str) -> Kind:
+    known = CORE_KINDS if name in CORE_KINDS else kinds()
+    if name not in known:
+        raise PluginError(f"There is no plugin kind {name!r}.{suggest(name, known)}")
+    return known[name]
+
+
+def registrations(kind: str) -> list[Registration]:
+    find_kind(kind)
     patterns = _blocks()
-    of_kind = (offer for offer in _all_offers() if offer.kind == kind)
-    return [offer for offer in of_kind if not _is_blocked(offer.plugin.distribution, offer.name, patterns)]
+    of_kind = (item for item in _all_registrations() if item.kind == kind)
+    return [item for item in of_kind if not _is_blocked(item.plugin, item.name, patterns)]
 
 
-def find(kind: str, name: str) -> Offer:
+def find(kind: str, name: str) -> Registration:
     if not isinstance(name, str):
         raise PluginError(f"A {kind} is named by a string, not by {name!r}.")
     distribution, _, bare = name.strip().rpartition(":")
 
-    def is_meant(offer: Offer) -> bool:
-        from_there = not distribution or _fold(distribution) == _fold(offer.plugin.distribution)
-        return from_there and offer.kind == kind and offer.name.casefold() == bare.casefold()
+    def is_meant(item: Registration) -> bool:
+        from_there = not distribution or _fold(distribution) == _fold(item.plugin.distribution)
+        return from_there and item.kind == kind and item.name.casefold() == bare.casefold()
 
-    available = offers(kind)
-    found = [offer for offer in available if is_meant(offer)]
+    available = registrations(kind)
+    found = [item for item in available if is_meant(item)]
     if len(found) == 1:
         return found[0]
     label = kind.replace("_", " ")
     if found:
-        claims = " and ".join(f"{offer.qualified!r} (plugin {offer.plugin.name})" for offer in found)
+        claims = " and ".join(f"{item.qualified!r} (plugin {item.plugin.name})" for item in found)
         raise PluginError(f"The {label} {bare!r} is claimed by {claims}. Name one in full, or block one.")
-    if any(is_meant(offer) for offer in _all_offers()):
+    if any(is_meant(item) for item in _all_registrations()):
         raise PluginError(f"The {label} {name!r} is blocked.")
     if hint := _hint(kind, bare):
         raise PluginError(f"There is no {label} {name!r}. {hint}")
-    words = [offer.qualified if distribution else offer.name for offer in available]
+    words = [item.qualified if distribution else item.name for item in available]
     message = f"There is no {label} {name!r}.{suggest(name, words)}"
     for plugin in _plugins():
-        if _is_blocked(plugin.distribution, plugin.name):
+        if _is_blocked(plugin):
             message += f" The plugin {plugin.name!r} of {plugin.distribution} is blocked."
         elif plugin.error:
             message += f" The plugin {plugin.name!r} of {plugin.distribution} failed to load: {plugin.error}"
@@ -159,29 +194,29 @@ def revision() -> Hashable | None:
 
 def names(kind: str) -> list[str]:
     """The usable names of a kind, optap's own first. A name claimed twice comes as ``distribution:name``."""
-    found = offers(kind)
-    folded = [offer.name.casefold() for offer in found]
-    return [offer.name if folded.count(offer.name.casefold()) == 1 else offer.qualified for offer in found]
+    found = registrations(kind)
+    folded = [item.name.casefold() for item in found]
+    return [item.name if folded.count(item.name.casefold()) == 1 else item.qualified for item in found]
 
 
 def status() -> list[Status]:
     """Every plugin and what became of it. This imports the factories that wait for first use."""
     rows = []
-    for offer in _all_offers():
-        row = functools.partial(Status, offer.kind, offer.name, offer.plugin.distribution)
-        if _is_blocked(offer.plugin.distribution, offer.name):
+    for item in _all_registrations():
+        row = functools.partial(Status, item.kind, item.name, item.plugin.distribution)
+        if _is_blocked(item.plugin, item.name):
             rows.append(row("blocked"))
             continue
         state = "failed"
         try:
-            offer.load()
+            item.load()
             state = "conflict"
-            find(offer.kind, offer.name)
+            find(item.kind, item.name)
             rows.append(row("ok"))
         except PluginError as error:
             rows.append(row(state, str(error)))
     for plugin in _plugins():
-        if _is_blocked(plugin.distribution, plugin.name):
+        if _is_blocked(plugin):
             rows.append(Status("plugin", plugin.name, plugin.distribution, "blocked"))
         elif plugin.error:
             rows.append(Status("plugin", plugin.name, plugin.distribution, "failed", plugin.error))
@@ -189,7 +224,11 @@ def status() -> list[Status]:
 
 
 def _checked(plugin: Plugin) -> Plugin:
-    if not plugin.offers and plugin.error:
+    with _lock:
+        # A plugin that is registered again under its name replaces the earlier one, with its kinds.
+        others = [other for other in _unblocked() if other.is_installed or other.name != plugin.name]
+        plugin.registrations(_kinds_of([*others, plugin]))
+    if plugin.error:
         raise PluginError(f"The plugin {plugin.name!r} failed to load: {plugin.error}")
     return plugin
 
@@ -249,8 +288,12 @@ def unblock(name: str) -> None:
 def scoped(files: Iterable[str | os.PathLike[str]] = (), blocked: Iterable[str] = ()) -> Iterator[None]:
     """Add a config's local files and blocks, for the look-ups made inside."""
     plugins, patterns = _scope.get()
-    token = _scope.set(((*plugins, *map(_from_file, files)), (*patterns, *blocked)))
+    token = _scope.set((plugins, patterns))
     try:
+        for file in files:  # one by one, as a file may implement a hook that an earlier one declares
+            plugins = (*plugins, _from_file(file))
+            _scope.set((plugins, patterns))
+        _scope.set((plugins, (*patterns, *blocked)))
         yield
     finally:
         _scope.reset(token)

@@ -1,11 +1,13 @@
 """Import one plugin and collect what it registers, without letting it harm the others."""
 
+import contextlib
 import hashlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,17 +19,35 @@ from optap import hookspecs
 from optap._errors import PluginError, suggest
 from optap._log import get_logger
 
-HOOKS = {
-    "feature": "optap_register_features",
-    "dtype": "optap_register_dtypes",
-    "backend": "optap_register_backends",
-    "batch_strategy": "optap_register_batch_strategies",
-    "sink": "optap_register_sinks",
-    "operator_rules": "optap_register_operator_rules",
-    "config_dialect": "optap_register_config_dialects",
-    "model_loader": "optap_register_model_loaders",
-    "command": "optap_register_commands",
+
+@attrs.frozen
+class Kind:
+    """A kind of plugin, as `kinds` lists it: one of the core's, or one that a plugin has declared."""
+
+    name: str
+    """The word for it in `get` and `create`, such as ``"feature"``."""
+    hook: str
+    """The hook with which plugins register theirs, such as ``"optap_register_features"``."""
+    description: str = attrs.field(default="", eq=False)
+    """What a factory of this kind must give."""
+
+
+CORE_KINDS = {
+    name: Kind(name, spec.__name__, inspect.cleandoc(spec.__doc__ or ""))
+    for name, spec in {
+        "feature": hookspecs.optap_register_features,
+        "dtype": hookspecs.optap_register_dtypes,
+        "backend": hookspecs.optap_register_backends,
+        "batch_strategy": hookspecs.optap_register_batch_strategies,
+        "sink": hookspecs.optap_register_sinks,
+        "operator_rules": hookspecs.optap_register_operator_rules,
+        "config_dialect": hookspecs.optap_register_config_dialects,
+        "model_loader": hookspecs.optap_register_model_loaders,
+        "command": hookspecs.optap_register_commands,
+    }.items()
 }
+_ADD_KINDS = "optap_add_kinds"
+_PREFIX = "optap_register"
 
 
 def _explain(error: BaseException) -> str:
@@ -52,8 +72,8 @@ class NotInstalled:
 
 
 @attrs.define(eq=False)
-class Offer:
-    """One name that a plugin registered."""
+class Registration:
+    """One name that a plugin registered, with its factory. The catalog's look-ups search these."""
 
     kind: str
     name: str
@@ -78,7 +98,11 @@ class Offer:
 
 
 class Plugin:
-    """A module or object with hook implementations. It is imported when its offers are first wanted."""
+    """A module or object with hook implementations, which the catalog imports at its first look-up.
+
+    It loads in two phases, since one plugin may implement a hook that another declares: `load` imports
+    it and collects its kinds, and `registrations` then calls the hooks of all kinds that exist.
+    """
 
     def __init__(
         self, name: str, distribution: str, importer: Callable[[], object], *, installed: bool = False
@@ -87,52 +111,96 @@ class Plugin:
         self.distribution = distribution
         self.target: object = None
         self.error: str | None = None
-        self._importer = importer
-        self._installed = installed
+        self._importer: Callable[[], object] | None = importer
+        self.is_installed = installed
+        self._is_broken = False
+        self._kinds: list[Kind] = []
+        self._hooks: dict[str, pluggy.HookCaller] = {}
+        self._registered: dict[Kind, list[Registration]] = {}
 
-    @cached_property
-    def offers(self) -> list[Offer]:
-        self.offers = []  # for the look-ups that the plugin itself makes while it loads
-        try:
-            self.target = self._importer()
-            return self._collect()
-        except (Exception, SystemExit) as error:
-            self.error = _explain(error)
-            if self._installed:  # any other was asked for by name, and the caller gets an error
-                get_logger("optap.plugins").warning(
-                    "plugin failed", plugin=self.name, distribution=self.distribution, error=self.error
-                )
+    def load(self) -> list[Kind]:
+        """Import the plugin, if that has not been tried, and return the kinds that it declares."""
+        # Cleared first, because the plugin may itself look others up while it is imported.
+        importer, self._importer = self._importer, None
+        if importer is not None:
+            with self._catching():
+                self.target = importer()
+                self._read_hooks()
+        return [] if self._is_broken else self._kinds
+
+    def registrations(self, kinds: Mapping[str, Kind]) -> list[Registration]:
+        """What the plugin registers for `kinds`. Nothing, with the reason in `error`, if it is unusable."""
+        if self._is_broken:
             return []
+        # This is asked anew each time, as the plugin that declares a missing hook may be registered later.
+        self._set_error(self._mismatch(kinds))
+        implemented = [] if self.error else [kind for kind in kinds.values() if kind.hook in self._hooks]
+        for kind in implemented:
+            if kind not in self._registered and not self._is_broken:
+                self._registered[kind] = []
+                with self._catching():
+                    self._hooks[kind.hook](register=partial(self._add, kind))
+        return [] if self._is_broken else [item for kind in implemented for item in self._registered[kind]]
 
-    def _collect(self) -> list[Offer]:
+    @contextlib.contextmanager
+    def _catching(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._is_broken = True
+            self._set_error(_explain(error))
+
+    def _set_error(self, error: str | None) -> None:
+        # A plugin that is not installed was asked for by name, and its caller gets an exception.
+        if error and error != self.error and self.is_installed:
+            get_logger("optap.plugins").warning(
+                "plugin failed", plugin=self.name, distribution=self.distribution, error=error
+            )
+        self.error = error
+
+    def _read_hooks(self) -> None:
         # A manager of its own, so that a failure is this plugin's and leaves nothing behind.
         manager = pluggy.PluginManager("optap")
         manager.add_hookspecs(hookspecs)
         manager.register(self.target, self.name)
-        hooks = [caller.name for caller in manager.get_hookcallers(self.target) or ()]
-        for hook in hooks:
-            if hook not in HOOKS.values():
-                raise PluginError(f"there is no hook {hook!r}.{suggest(hook, HOOKS.values())}")
+        hooks = {caller.name: caller for caller in manager.get_hookcallers(self.target) or ()}
         for attribute in dir(self.target):
-            if attribute.startswith("optap_register") and attribute not in hooks:
+            if attribute.startswith((_PREFIX, _ADD_KINDS)) and attribute not in hooks:
                 raise PluginError(f"{attribute} lacks the decorator @optap.hookimpl.")
         if not hooks:
             raise PluginError("it implements no hook. Mark its optap_register_* function @optap.hookimpl.")
-        offers: list[Offer] = []
-        for kind, hook in HOOKS.items():
-            getattr(manager.hook, hook)(register=partial(self._add, offers, kind))
-        return offers
+        if (add_kinds := hooks.pop(_ADD_KINDS, None)) is not None:
+            add_kinds(register=self._add_kind)
+        self._hooks = hooks
 
-    def _add(self, offers: list[Offer], kind: str, name: str, factory: Callable[..., Any] | str) -> None:
+    def _mismatch(self, kinds: Mapping[str, Kind]) -> str | None:
+        """Why this plugin does not fit the kinds that exist, if it does not."""
+        for kind in self._kinds:
+            if kinds.get(kind.name) != kind:
+                return f"the kind {kind.name!r}, or its hook {kind.hook}, is declared otherwise already."
+        known = [_ADD_KINDS, *(kind.hook for kind in kinds.values())]
+        for hook, caller in self._hooks.items():
+            if hook not in known and not all(impl.optionalhook for impl in caller.get_hookimpls()):
+                return f"there is no hook {hook!r}.{suggest(hook, known)}"
+        return None
+
+    def _add_kind(self, kind: str, hook: str, description: str = "") -> None:
+        if not (isinstance(kind, str) and kind.isidentifier()) or kind == "plugin":
+            raise PluginError(f"{kind!r} is no name for a kind: give a word such as 'exporter'.")
+        if not (isinstance(hook, str) and hook.isidentifier() and hook.startswith(f"{_PREFIX}_")):
+            raise PluginError(f"the hook of the kind {kind!r} must be named {_PREFIX}_*, not {hook!r}.")
+        self._kinds.append(Kind(kind, hook, description))
+
+    def _add(self, kind: Kind, name: str, factory: Callable[..., Any] | str) -> None:
         if not isinstance(name, str) or not name or ":" in name:
-            raise PluginError(f"{name!r} is no name for a {kind}: give a word without ':'.")
+            raise PluginError(f"{name!r} is no name for a {kind.name}: give a word without ':'.")
         if not (isinstance(factory, str) or callable(factory)):
             raise PluginError(
-                f"the {kind} {name!r} needs a class, a function or 'module:name' as its factory."
+                f"the {kind.name} {name!r} needs a class, a function or 'module:name' as its factory."
             )
-        if any(offer.kind == kind and offer.name.casefold() == name.casefold() for offer in offers):
-            raise PluginError(f"it registers the {kind} {name!r} twice.")
-        offers.append(Offer(kind, name, self, factory))
+        if any(other.name.casefold() == name.casefold() for other in self._registered[kind]):
+            raise PluginError(f"it registers the {kind.name} {name!r} twice.")
+        self._registered[kind].append(Registration(kind.name, name, self, factory))
 
 
 def import_file(path: Path) -> ModuleType:

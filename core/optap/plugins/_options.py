@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 from optap._errors import OptapError, suggest
-from optap.plugins._converting import Misfit, brief, convert, in_words
+from optap.plugins._coerce import OptionError, brief, convert, in_words
 
 _SECTION = re.compile(r"^Options:[ \t]*\n((?:(?:[ \t]+.*|[\w, ]+:.*)\n?|\n(?=[ \t]))+)", re.MULTILINE)
 _ITEM = re.compile(r"^(\w+(?:, *\w+)*):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
@@ -133,19 +133,19 @@ def check_options(
             if description.open_ended and isinstance(key, str):
                 continue
             advice = suggest(str(key), [*options, *beside]) or " It takes none."
-            raise Misfit(f"{name} has no option {brief(key)}.{advice}", (key,))
+            raise OptionError(f"{name} has no option {brief(key)}.{advice}", (key,))
         if value is None and option.default is None and not option.required:
             continue
         try:
             checked[key] = convert(value, option.type)
-        except Misfit as error:
+        except OptionError as error:
             if not option._lenient:
-                raise Misfit(f"{name}: {key!r} {error}", (key, *error.path)) from None
+                raise OptionError(f"{name}: {key!r} {error}", (key, *error.path)) from None
     for option in options.values():
         if option.required and option.name not in given:
             if option.name in beside:
-                raise Misfit(f"{name} cannot have an option {option.name!r}: that key is optap's own.")
-            raise Misfit(f"{name} needs the option {option.name!r}: {option.accepts}.")
+                raise OptionError(f"{name} cannot have an option {option.name!r}: that key is optap's own.")
+            raise OptionError(f"{name} needs the option {option.name!r}: {option.accepts}.")
     return checked
 
 
@@ -158,4 +158,4 @@ def build(factory: Callable[..., Any], name: str, options: Mapping[str, Any]) ->
     except (TypeError, ValueError) as error:
         # attrs' validators put the field and the value after the message.
         message = error.args[0] if error.args and isinstance(error.args[0], str) else error
-        raise Misfit(f"{name}: {message}") from error
+        raise OptionError(f"{name}: {message}") from error

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from optap._errors import OptapError
-from optap.plugins._catalog import offers
+from optap.plugins._catalog import registrations
 from optap.runtime._descriptor import Descriptor, ValueType
 
 
@@ -14,18 +14,18 @@ class UnsupportedTypeError(OptapError, TypeError):
 
 def _value_types(failures: list[str]) -> Iterator[tuple[str, ValueType]]:
     """The dtype plugins that convert values, optap's own first, each loaded only when it is reached."""
-    for offer in offers("dtype"):
+    for registration in registrations("dtype"):
         try:
-            factory = offer.load()
+            factory = registration.load()
             if isinstance(factory, type) and not hasattr(factory, "describe_value"):
                 continue
             plugin = factory()
         except Exception as error:
             # A plugin that is broken, or needs options, must not take the others with it.
-            failures.append(f"{offer.name} ({error})")
+            failures.append(f"{registration.name} ({error})")
             continue
         if hasattr(plugin, "describe_value"):
-            yield offer.name, plugin
+            yield registration.name, plugin
 
 
 def find_value_type(value: Any, name: str) -> tuple[ValueType, Descriptor]:

@@ -9,23 +9,21 @@ import torch
 from torch import nn
 
 from optap import plugins
-from optap._errors import PluginError, suggest
 from optap.features._records import read_records
 from optap.features._tap import attach
 from optap.hookspecs import Register, hookimpl
-from optap.plugins._loading import HOOKS
+from optap.plugins._catalog import find_kind
 from optap.testing._models import Sample, example, train
 
 
 def plugin_of(kind: str, **factories: Callable[..., Any]) -> object:
-    if kind not in HOOKS:
-        raise PluginError(f"There is no plugin kind {kind!r}.{suggest(kind, HOOKS)}")
+    """A plugin that registers `factories` under their keyword names."""
 
     def hook(self: object, register: Register) -> None:
         for name, factory in factories.items():
             register(name, factory)
 
-    return type("Plugin", (), {HOOKS[kind]: hookimpl(hook)})()
+    return type("Plugin", (), {find_kind(kind).hook: hookimpl(hook)})()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 
 from optap import _torch, plugins
 from optap._errors import PluginError
-from optap.plugins._catalog import offers
+from optap.plugins._catalog import registrations
 from optap.tracing import _names
 from optap.tracing._selectors import escape
 
@@ -140,9 +140,9 @@ class Rules(dict[Any, Op]):
         self._gemms: set[str] = set()
         self._by_class: dict[type, ModuleRule] = {}
         sets = [
-            _built_in(offer.load())
-            for offer in offers("operator_rules")
-            if offer.plugin.distribution == "optap"
+            _built_in(registration.load())
+            for registration in registrations("operator_rules")
+            if registration.plugin.distribution == "optap"
         ]
         for name in [names] if isinstance(names, str) else names:
             sets.append(_read(name, plugins.create("operator_rules", name)))

@@ -77,7 +77,7 @@ def _named(name: str, rows: list[Status]) -> list[Status]:
 
 @click.command("plugins")
 @click.argument("name", required=False)
-@click.option("--kind", type=click.Choice(optap.plugins.KINDS), help="Show this kind only.")
+@click.option("--kind", metavar="KIND", help="Show this kind only, such as feature or sink.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of the config, for editors.")
 def plugins(name: str | None, kind: str | None, as_json: bool, schema: bool) -> None:
@@ -90,9 +90,14 @@ def plugins(name: str | None, kind: str | None, as_json: bool, schema: bool) -> 
             raise click.UsageError("--schema covers the whole config: leave out NAME and --kind.")
         click.echo(json.dumps(config_schema(), indent=2))
         return
+    kinds = optap.plugins.kinds()
+    if kind is not None and kind not in kinds:
+        raise click.BadParameter(
+            f"there is no kind {kind!r}.{optap.suggest(kind, kinds)}", param_hint="--kind"
+        )
     # A plugin that did not load has no kind, and may be the one that the user misses.
     rows = [row for row in optap.plugins.status() if kind is None or row.kind in (kind, "plugin")]
-    order = [*optap.plugins.KINDS, "plugin"]
+    order = [*kinds, "plugin"]
     rows.sort(key=lambda row: order.index(row.kind))
     shown = [attrs.asdict(row) for row in rows] if name is None else list(map(_details, _named(name, rows)))
     if as_json:

@@ -1,6 +1,5 @@
 """The ``dump`` feature."""
 
-import contextlib
 import itertools
 import json
 import re
@@ -15,6 +14,7 @@ import safetensors.torch
 import torch
 
 import optap
+from optap.provisional import atomic_write
 from optap_plugins.features.sharded_format import obstacle
 from optap_plugins.features.site_format import axis_order, encoded_tensors, format_in_use
 from optap_plugins.features.unrounded import Unrounded
@@ -138,7 +138,6 @@ class Dump:
         if spent.bytes + size > self.max_mb * 1e6:
             return self._stop(site, f"it would pass max_mb ({self.max_mb:g}). Raise that, or select less")
         path = self._free_path(site.folder / _FOLDER / f"step{site.step}", prefix, site)
-        unfinished = path.with_suffix(".part")
         place = {"address": site.address, "tensor": site.tensor, "step": site.step, "visit": site.visit}
         metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in (place | facts).items()}
         try:
@@ -148,12 +147,10 @@ class Dump:
                 name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 for name, tensor in tensors.items()
             }
-            safetensors.torch.save_file(dense, unfinished, metadata)
-            unfinished.replace(path)
+            with atomic_write(path) as draft:
+                safetensors.torch.save_file(dense, draft, metadata)
             spent.bytes += path.stat().st_size
         except (OSError, safetensors.SafetensorError) as error:
-            with contextlib.suppress(OSError):
-                unfinished.unlink()
             return self._stop(site, f"{path} cannot be written ({error}). The run goes on")
         site.record(file=path.relative_to(site.folder).as_posix(), **facts)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 import optap
+from optap.provisional import atomic_write
 from optap.tracing import Selector
 from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
@@ -30,14 +31,10 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page, and return its absolute path. Only an earlier report is ever replaced."""
         target = _checked(path)
-        draft = target.with_name(f".{target.name}.{os.getpid()}.part")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            try:
+            with atomic_write(target) as draft:
                 draft.write_bytes(self.html.encode())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
         except OSError as error:
             raise optap.OptapError(f"{target} cannot be written: {error.strerror}. Choose another.") from None
         return target

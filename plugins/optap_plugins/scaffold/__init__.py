@@ -9,14 +9,14 @@ import jinja2
 
 import optap
 
-# For each kind: the hook, and the conformance suite.
+# The kinds that have a template, each with its conformance suite.
 KINDS = {
-    "feature": ("optap_register_features", "FeatureSuite"),
-    "dtype": ("optap_register_dtypes", "DtypeSuite"),
-    "backend": ("optap_register_backends", "BackendSuite"),
-    "batch_strategy": ("optap_register_batch_strategies", "BatchStrategySuite"),
-    "sink": ("optap_register_sinks", "SinkSuite"),
-    "operator_rules": ("optap_register_operator_rules", "OperatorRulesSuite"),
+    "feature": "FeatureSuite",
+    "dtype": "DtypeSuite",
+    "backend": "BackendSuite",
+    "batch_strategy": "BatchStrategySuite",
+    "sink": "SinkSuite",
+    "operator_rules": "OperatorRulesSuite",
 }
 
 
@@ -44,8 +44,8 @@ def write_package(name: str, kind: str, parent: Path) -> Path:
         "package": f"optap_{name}",
         "distribution": distribution,
         "cls": f"{title}Plugin" if keyword.iskeyword(title) or title in _IMPORTED else title,
-        "hook": KINDS[kind][0],
-        "suite": KINDS[kind][1],
+        "hook": optap.plugins.kinds()[kind].hook,
+        "suite": KINDS[kind],
         "version": optap.__version__,
     }
     files = {

@@ -12,6 +12,7 @@ import torch
 
 import optap
 from optap.features import RunFolder
+from optap.provisional import atomic_write
 from optap_plugins.analysis.comparison.store import Store
 from optap_plugins.analysis.comparison.tape import Scalar, Step, Tape, Value, dtype_name
 
@@ -73,10 +74,9 @@ def save(tape: Tape, untapped: dict[str, torch.Tensor] | None, folder: Path) -> 
         tape.values,
         tape.steps,
     )
-    draft = folder / f".{TAPE}.part"
     try:
-        draft.write_text(json.dumps(_converter().unstructure(content), allow_nan=False), encoding="ascii")
-        draft.replace(folder / TAPE)
+        with atomic_write(folder / TAPE) as draft:
+            draft.write_text(json.dumps(_converter().unstructure(content), allow_nan=False), encoding="ascii")
     except OSError as error:
         raise optap.OptapError(f"{folder / TAPE} cannot be written: {error}") from error
 

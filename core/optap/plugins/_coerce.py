@@ -42,7 +42,7 @@ _WORDS = {
 _SWITCHES = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
-class Misfit(ConfigError):
+class OptionError(ConfigError):
     """A wrong value or key, and the keys that lead to it."""
 
     def __init__(self, message: str, path: tuple[Key, ...] = (), *, wrong_type: bool = False) -> None:
@@ -53,10 +53,10 @@ class Misfit(ConfigError):
 
 @contextlib.contextmanager
 def under(*keys: Key) -> Iterator[None]:
-    """Put `keys` before the path of a `Misfit` raised inside."""
+    """Put `keys` before the path of an `OptionError` raised inside."""
     try:
         yield
-    except Misfit as error:
+    except OptionError as error:
         error.path = (*keys, *error.path)
         raise
 
@@ -126,7 +126,7 @@ def in_words(hint: Any) -> str:
     return _WORDS.get(get_origin(hint) or hint) or f"a {getattr(hint, '__name__', hint)}"
 
 
-def _refuse(value: Any, hint: Any) -> Misfit:
+def _refuse(value: Any, hint: Any) -> OptionError:
     advice = ""
     if isinstance(value, str) and hint in (bool, int, float):
         digits = value.strip().lstrip("+-").replace(".", "", 1)
@@ -134,7 +134,7 @@ def _refuse(value: Any, hint: Any) -> Misfit:
             advice = " Leave out the quotes."
     elif hint in (str, Path) and isinstance(value, int | float):
         advice = " Put it in quotes."
-    return Misfit(f"takes {in_words(hint)}, not {brief(value)}.{advice}", wrong_type=True)
+    return OptionError(f"takes {in_words(hint)}, not {brief(value)}.{advice}", wrong_type=True)
 
 
 def _number(value: Any, hint: type) -> Any:
@@ -162,7 +162,7 @@ def _choice(value: Any, hint: Any) -> Any:
         if isinstance(written, str) and written.casefold() in map(str.casefold, spellings):
             return meant
     if isinstance(value, str) and (words := [word for word in options if isinstance(word, str)]):
-        raise Misfit(f"has no choice {brief(value)}.{suggest(value, words)}")
+        raise OptionError(f"has no choice {brief(value)}.{suggest(value, words)}")
     raise _refuse(value, hint)
 
 
@@ -207,7 +207,7 @@ def _union(value: Any, hint: Any) -> Any:
     for member in sorted(members, key=distance):
         try:
             return convert(value, member)
-        except Misfit as error:
+        except OptionError as error:
             errors.append(error)
     raise next((e for e in errors if e.path or not e.wrong_type), _refuse(value, hint))
 
@@ -249,6 +249,6 @@ _RULES: tuple[tuple[Callable[[Any], object], Callable[[Any, Any], Any]], ...] = 
 
 
 def convert(value: Any, hint: Any) -> Any:
-    """`value` as a `hint`, or a `Misfit` whose message continues a sentence about the option."""
+    """`value` as a `hint`, or an `OptionError` whose message continues a sentence about the option."""
     hint = bare(hint)
     return next((rule for applies, rule in _RULES if applies(hint)), _instance)(value, hint)
