@@ -19,7 +19,10 @@ from optap.features import config_schema
 MODULES = [
     "optap",
     *(f"optap.{name}" for name in ("plugins", "tracing", "features", "runtime", "testing", "hookspecs")),
-    *(f"optap_plugins.{name}" for name in ("analysis", "report", "dtypes.affine", "dtypes.external")),
+    *(
+        f"optap_plugins.{name}"
+        for name in ("analysis", "report", "testing", "dtypes.affine", "dtypes.external")
+    ),
 ]
 
 

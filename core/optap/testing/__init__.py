@@ -16,6 +16,7 @@ from optap.testing._features import FeatureSuite
 from optap.testing._fixtures import optap_model, optap_records, optap_register
 from optap.testing._rules import OperatorRulesSuite
 from optap.testing._sinks import SinkSuite
+from optap.testing._suite import Suite
 
 __all__ = [
     "BackendSuite",
@@ -24,6 +25,7 @@ __all__ = [
     "FeatureSuite",
     "OperatorRulesSuite",
     "SinkSuite",
+    "Suite",
     "optap_model",
     "optap_records",
     "optap_register",

@@ -10,6 +10,8 @@ from optap import plugins
 
 
 class Suite:
+    """The base of every conformance suite. A plugin that declares a kind subclasses it for that kind."""
+
     kind: str
     name: str
     """The name under which the plugin is registered."""

@@ -1,0 +1,6 @@
+"""Conformance suites for the kinds of plugin that the built-ins declare. They need pytest.
+
+They are used as those of `optap.testing` are: subclass one in a test file, and name the plugin.
+"""
+
+__all__: list[str] = []
