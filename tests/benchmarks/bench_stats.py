@@ -10,8 +10,8 @@ import torch
 from timing import best_times, show
 
 import optap
-from optap_plugins.features.stats_measure import summarize
-from optap_plugins.features.stats_summary import Stat
+from optap_plugins.features.stats.measure import summarize
+from optap_plugins.features.stats.summary import Stat
 
 SIX = ("min", "max", "mean", "std", "l1_norm", "l2_norm")
 

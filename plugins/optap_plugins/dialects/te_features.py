@@ -9,8 +9,8 @@ import attrs
 import optap
 from optap_plugins.dialects.te_targets import GEMMS, Target
 from optap_plugins.dialects.te_values import Value
-from optap_plugins.features.quant_error import QuantStat
-from optap_plugins.features.stats_summary import Stat
+from optap_plugins.features.quantization.quant_error import QuantStat
+from optap_plugins.features.stats.summary import Stat
 
 Entry = dict[str, Any]
 

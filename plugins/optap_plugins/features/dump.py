@@ -15,9 +15,9 @@ import torch
 
 import optap
 from optap.provisional import atomic_write
-from optap_plugins.features.sharded_format import obstacle
-from optap_plugins.features.site_format import axis_order, encoded_tensors, format_in_use
-from optap_plugins.features.unrounded import Unrounded
+from optap_plugins.features.quantization.sharded_format import obstacle
+from optap_plugins.features.quantization.site_format import axis_order, encoded_tensors, format_in_use
+from optap_plugins.features.quantization.unrounded import Unrounded
 
 if TYPE_CHECKING:
     from optap.features import Site

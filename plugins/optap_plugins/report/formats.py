@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import optap
-from optap_plugins.features.site_format import FormatSpec, SiteFormat
+from optap_plugins.features.quantization.site_format import FormatSpec, SiteFormat
 from optap_plugins.report.runs import Run
 
 _USUAL = "fp8_e4m3"

@@ -8,7 +8,7 @@ import attrs
 
 import optap
 from optap.tracing import Selector
-from optap_plugins.features.site_format import INPUTS, FormatSpec, SiteFormat, parse_format
+from optap_plugins.features.quantization.site_format import INPUTS, FormatSpec, SiteFormat, parse_format
 
 Levels: TypeAlias = Mapping[str, int | None]
 """For each address, the place of its format among the candidates, or None to keep it as it is."""

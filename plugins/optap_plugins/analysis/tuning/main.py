@@ -23,7 +23,7 @@ from optap_plugins.analysis.tuning.runner import Metric, Runner, Trials
 from optap_plugins.analysis.tuning.search import Choice, Search
 from optap_plugins.analysis.tuning.switch import Switch, attach_switch
 from optap_plugins.examples import Example
-from optap_plugins.features.site_format import FormatSpec
+from optap_plugins.features.quantization.site_format import FormatSpec
 from optap_plugins.progress import progress_bars
 
 _METHODS = ("estimate", "measure")

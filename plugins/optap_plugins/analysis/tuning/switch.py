@@ -17,8 +17,8 @@ import optap
 from optap.features import Site
 from optap.hookspecs import Register
 from optap_plugins.analysis.tuning.formats import Candidate, Levels, Target
-from optap_plugins.features.fake_quant import FakeQuant
-from optap_plugins.features.site_format import INPUTS, is_quantized_by_default
+from optap_plugins.features.quantization.fake_quant import FakeQuant
+from optap_plugins.features.quantization.site_format import INPUTS, is_quantized_by_default
 
 Observer: TypeAlias = Callable[[str, torch.Tensor, torch.Tensor], None]
 """Gets a tensor's name, the tensor, and what the format made of it."""

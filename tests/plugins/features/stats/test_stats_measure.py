@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optap_plugins.features import stats_measure
-from optap_plugins.features.stats_measure import summarize
-from optap_plugins.features.stats_summary import Stat, Summary
+from optap_plugins.features.stats import measure as stats_measure
+from optap_plugins.features.stats.measure import summarize
+from optap_plugins.features.stats.summary import Stat, Summary
 from stats_oracle import assert_stats
 
 ALL = get_args(Stat)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 import torch
 
-from optap_plugins.features.format_states import FormatStates
-from optap_plugins.features.last_activation import LastActivation
-from optap_plugins.features.sharded_format import round_distributed
-from optap_plugins.features.site_format import (
+from optap_plugins.features.quantization.format_states import FormatStates
+from optap_plugins.features.quantization.last_activation import LastActivation
+from optap_plugins.features.quantization.sharded_format import round_distributed
+from optap_plugins.features.quantization.site_format import (
     EXEMPT,
     IN_USE,
     IN_USE_GEMM,
@@ -18,8 +18,8 @@ from optap_plugins.features.site_format import (
     SiteFormat,
     is_quantized_by_default,
 )
-from optap_plugins.features.unrounded import Unrounded
-from optap_plugins.features.weight_cache import WeightCache
+from optap_plugins.features.quantization.unrounded import Unrounded
+from optap_plugins.features.quantization.weight_cache import WeightCache
 
 if TYPE_CHECKING:
     from optap.features import Site

@@ -8,10 +8,10 @@ import attrs
 import torch
 
 import optap
-from optap_plugins.features.format_states import FormatStates
-from optap_plugins.features.quant_error import NEED_ENCODING, QuantError, QuantStat, measure
-from optap_plugins.features.sharded_format import obstacle
-from optap_plugins.features.site_format import (
+from optap_plugins.features.quantization.format_states import FormatStates
+from optap_plugins.features.quantization.quant_error import NEED_ENCODING, QuantError, QuantStat, measure
+from optap_plugins.features.quantization.sharded_format import obstacle
+from optap_plugins.features.quantization.site_format import (
     IN_USE,
     INPUTS,
     FormatSpec,
@@ -20,7 +20,7 @@ from optap_plugins.features.site_format import (
     is_quantized_by_default,
     samples,
 )
-from optap_plugins.features.unrounded import RESULTS, Unrounded
+from optap_plugins.features.quantization.unrounded import RESULTS, Unrounded
 
 if TYPE_CHECKING:
     from optap.features import Site

@@ -10,7 +10,7 @@ import torch
 
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import pieces
-from optap_plugins.features.site_format import SiteFormat, arrange
+from optap_plugins.features.quantization.site_format import SiteFormat, arrange
 
 if TYPE_CHECKING:
     from optap.features import Site

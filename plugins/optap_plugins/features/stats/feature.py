@@ -7,8 +7,8 @@ import attrs
 import torch
 
 import optap
-from optap_plugins.features.stats_measure import summarize
-from optap_plugins.features.stats_summary import Stat
+from optap_plugins.features.stats.measure import summarize
+from optap_plugins.features.stats.summary import Stat
 
 if TYPE_CHECKING:
     from optap.features import Site

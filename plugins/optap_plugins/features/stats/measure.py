@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from optap_plugins.features.stats_summary import Number, Stat, Summary, largest
+from optap_plugins.features.stats.summary import Number, Stat, Summary, largest
 
 _HOST_PIECE = 1 << 16  # for each thread
 _LARGEST_PIECE = 1 << 23  # few kernel launches on a device, and a bounded copy

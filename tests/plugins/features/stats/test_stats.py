@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import optap
-from optap_plugins.features.stats_summary import Stat
+from optap_plugins.features.stats.summary import Stat
 from stats_oracle import assert_stats
 
 ALL = list(get_args(Stat))

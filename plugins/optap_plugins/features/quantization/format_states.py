@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from optap_plugins.features.site_format import SiteFormat
+from optap_plugins.features.quantization.site_format import SiteFormat
 
 if TYPE_CHECKING:
     from optap.features import Site

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import attrs
 import torch
 
-from optap_plugins.features.site_format import SiteFormat
-from optap_plugins.features.weight_cache import storage_pointer
+from optap_plugins.features.quantization.site_format import SiteFormat
+from optap_plugins.features.quantization.weight_cache import storage_pointer
 
 if TYPE_CHECKING:
     from optap.features import Site

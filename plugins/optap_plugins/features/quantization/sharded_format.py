@@ -9,7 +9,7 @@ import torch
 
 import optap
 from optap.features import local_part
-from optap_plugins.features.site_format import SiteFormat, arrange, axis_order
+from optap_plugins.features.quantization.site_format import SiteFormat, arrange, axis_order
 
 if TYPE_CHECKING:
     from optap.features import Site

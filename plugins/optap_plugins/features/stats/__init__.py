@@ -1,0 +1,1 @@
+"""The ``stats`` feature, and the built-in statistics."""
