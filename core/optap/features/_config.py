@@ -43,12 +43,22 @@ def _words(value: Any, keys: Keys) -> Iterator[tuple[str, Keys]]:
             yield from _words(item, (*keys, index))
 
 
+@attrs.frozen
+class GivenInstance:
+    """The factory of an item whose ``use`` is an object that the caller has made. It gives that object."""
+
+    instance: Any = attrs.field(eq=id)
+
+    def __call__(self) -> Any:
+        return self.instance
+
+
 @attrs.frozen(kw_only=True)
 class Use:
     """A plugin that a config names, with its options: an item of ``sinks:``, or the base of `Entry`."""
 
     use: str
-    """The registered name, without a distribution."""
+    """The registered name, without a distribution; for a class or an instance, the name of the class."""
     options: Mapping[str, Any]
     """Converted to the factory's types."""
     _name: str = attrs.field(repr=False)  # as `use`, with the distribution if the config gave one
@@ -56,6 +66,11 @@ class Use:
     _written: dict[str, Any] = attrs.field(repr=False, eq=False)
     _places: Places = attrs.field(repr=False, eq=False)
     _keys: Keys = attrs.field(repr=False, eq=False)
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether `create` gives the caller's own object every time."""
+        return isinstance(self._factory, GivenInstance)
 
     def where(self) -> str:
         """``optap.yaml:4`` or ``features[0]``."""
@@ -145,7 +160,7 @@ class Config:
         return scoped(self.plugins, self.block)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that `load_config` reads back to the same config."""
+        """Plain data that `load_config` reads back to the same config, if that gives plugins by name."""
         optional = {
             "sinks": [sink.to_dict() for sink in self.sinks],
             "rules": list(self.rules),

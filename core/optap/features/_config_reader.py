@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, time
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +12,7 @@ import attrs
 from optap._errors import ConfigError, OptapError, suggest
 from optap._version import __version__
 from optap.features import _config_dialects, _config_file
-from optap.features._config import VERSION, Config, Entry, Use
+from optap.features._config import VERSION, Config, Entry, GivenInstance, Use
 from optap.features._config_places import Keys, Places, copy_data, located
 from optap.features._schedule import Schedule
 from optap.features._site import GEMMS, TENSORS
@@ -26,6 +27,7 @@ _literal: Any = Literal
 TOP_KEYS = ("version", "features", "sinks", "rules", "plugins", "block", "per_rank")
 SCHEDULE_KEYS = tuple(attrs.fields_dict(Schedule))
 ENTRY_KEYS = ("use", "select", "exclude", "tensors", "gemms", "layers_only", *SCHEDULE_KEYS)
+_DATA = (str, bytes, int, float, Mapping, list, tuple, set, frozenset, date, time, os.PathLike, type(None))
 WORD_LISTS = {"tensors": _literal[TENSORS], "gemms": _literal[GEMMS]}
 
 
@@ -53,6 +55,11 @@ def load_config(source: ConfigSource) -> Config:
     if data.keys() - TOP_KEYS and (translation := _config_dialects.translate(data, places)):
         dialect, data, places = translation
     return _Reader(places).config(data, folder, dialect)
+
+
+def _is_plugin_object(value: Any) -> bool:
+    """Whether a config in Python gives a class or an instance here, and not data that a file could hold."""
+    return not isinstance(value, _DATA)
 
 
 @attrs.frozen
@@ -130,24 +137,36 @@ class _Reader:
 
     def use(self, kind: str, item: Any, keys: Keys, own_keys: tuple[str, ...]) -> dict[str, Any]:
         """The arguments of a `Use`."""
-        item = {"use": item} if isinstance(item, str) else item
+        item = {"use": item} if isinstance(item, str) or _is_plugin_object(item) else item
         with self.at(*keys):
             if not isinstance(item, dict):
                 raise OptionError(f"a {kind} is a name or a mapping with 'use:', not {brief(item)}.")
             if "use" not in item:
                 found = f" It has {', '.join(map(brief, list(item)[:5]))}." if item else ""
                 raise OptionError(f"this entry needs 'use:', with the name of a {kind}.{found}")
-        name = self.value(item["use"], str, (*keys, "use"))
-        with self.at(*keys, "use"):
-            registration = find(kind, name)
-            factory = registration.load()
+        given = item["use"]
+        factory: Callable[..., Any]
+        if isinstance(given, type):
+            factory, bare, name = given, given.__name__, given.__name__
+        elif _is_plugin_object(given):
+            factory, bare, name = GivenInstance(given), type(given).__name__, type(given).__name__
+        else:
+            given = self.value(given, str, (*keys, "use"))
+            with self.at(*keys, "use"):
+                registration = find(kind, given)
+                factory, bare = registration.load(), registration.name
+            name = registration.qualified if ":" in given else bare
         written = {key: value for key, value in item.items() if key not in own_keys}
         with self.at(*keys):
-            options = check_options(factory, registration.name, written, beside=own_keys)
+            if isinstance(factory, GivenInstance) and written:
+                key = next(iter(written))
+                message = f"this {bare} is made already, and takes no option {brief(key)}."
+                raise OptionError(f"{message}{suggest(str(key), own_keys)}", (key,))
+            options = check_options(factory, bare, written, beside=own_keys)
         return {
-            "use": registration.name,
+            "use": bare,
             "options": options,
-            "name": registration.qualified if ":" in name else registration.name,
+            "name": name,
             "factory": factory,
             "written": written,
             "places": self.places,

@@ -12,7 +12,7 @@ from optap._errors import OptapError, OptapWarning, PluginError
 from optap._log import get_logger, warn
 from optap.features._config import Config, Use
 from optap.features._config_places import located
-from optap.features._run_folder import RunFolder, holds_run
+from optap.features._run_folder import RunFolder, continues_run
 
 RECENT = 10_000
 
@@ -91,7 +91,7 @@ class Recorder:
             raise
 
     def _start(self, config: Config, resume: bool) -> None:
-        resume = self.folder is not None and holds_run(self.folder, resume=resume)
+        resume = self.folder is not None and continues_run(self.folder, resume=resume)
         with config.plugin_scope():
             for use in config.sinks:
                 self._open(use, resume)

@@ -23,10 +23,14 @@ from optap.features._manifest import (
 OPERATORS = "operators.jsonl"
 
 
-def holds_run(folder: Path, *, resume: bool) -> bool:
-    """Whether there is a run to continue. Without `resume` that is an error."""
+def holds_run(folder: Path) -> bool:
     records = folder / RECORDS
-    if not ((folder / MANIFEST).exists() or (records.is_file() and records.stat().st_size)):
+    return os.path.lexists(folder / MANIFEST) or (records.is_file() and records.stat().st_size > 0)
+
+
+def continues_run(folder: Path, *, resume: bool) -> bool:
+    """Whether there is a run to continue. Without `resume` that is an error."""
+    if not holds_run(folder):
         return False
     if not resume:
         raise OptapError(
@@ -64,7 +68,7 @@ class RunFolder:
         start = describe_start(load_config(config), details or {})
         journal = None
         try:
-            earlier = read_manifest(folder) if holds_run(folder, resume=resume) else None
+            earlier = read_manifest(folder) if continues_run(folder, resume=resume) else None
             folder.mkdir(parents=True, exist_ok=True)
             journal = Journal(folder)
             manifest = earlier or {"format_version": FORMAT_VERSION, **start}
@@ -78,6 +82,21 @@ class RunFolder:
         run = cls(folder)
         run._journal, run._steps = journal, journal.first_step
         return run
+
+    @staticmethod
+    def check_free(path: str | os.PathLike[str]) -> None:
+        """Raise what `create` would if `path` holds a run or cannot be written, and create nothing.
+
+        Call it before long work whose result goes there.
+        """
+        folder = Path(path).expanduser().absolute()
+        if holds_run(folder):
+            raise OptapError(f"{folder} holds a run already. Choose another folder.")
+        if folder.is_file():
+            raise OptapError(f"The run folder {folder} cannot be written: it is a file.")
+        nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise OptapError(f"The run folder {folder} cannot be written: {nearest} is no writable folder.")
 
     @property
     def steps(self) -> int:

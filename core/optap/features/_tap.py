@@ -105,6 +105,11 @@ class Tap:
             raise OptapError(f"This tap has a model named {name!r} already.")
         if any(model is other for other in self.models.values()):
             raise OptapError(f"This tap has this {type(model).__name__} already.")
+        if self._models and (given := [entry for entry in self._config.entries if entry.is_instance]):
+            raise ConfigError(
+                f"{given[0].where()}: one instance of {given[0].use} cannot serve several models. "
+                "Give its class under 'use', so that each model gets its own."
+            )
         self._open(self._prepare(model, name), name)
 
     def remove(self, model: nn.Module) -> None:

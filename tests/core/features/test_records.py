@@ -259,3 +259,14 @@ def test_a_wrong_folder_is_refused_at_once_and_points_to_the_runs_below(tmp_path
         optap.read_records(tmp_path)
     with pytest.raises(optap.OptapError, match="There is no run folder"):
         optap.read_records(tmp_path / "b")
+
+
+def test_a_folder_can_be_checked_before_the_work_without_being_made(tmp_path):
+    RunFolder.check_free(tmp_path / "new" / "run")
+    assert list(tmp_path.iterdir()) == []
+    RunFolder.create(tmp_path / "run").close()
+    with pytest.raises(optap.OptapError, match="holds a run already"):
+        RunFolder.check_free(tmp_path / "run")
+    for path in (tmp_path / "run" / "manifest.json", tmp_path / "run" / "manifest.json" / "below"):
+        with pytest.raises(optap.OptapError, match="cannot be written"):
+            RunFolder.check_free(path)
