@@ -10,7 +10,7 @@ from optap.tracing._rules import GemmAxes, ModuleRule, OperatorRule
 from optap.tracing._selectors import Selector
 from optap.tracing._state import is_tracing, untraced
 from optap.tracing._tracer import Handle
-from optap.tracing._values import map_tensors, tensors_in
+from optap.tracing._values import map_tensors, named_tensors, tensors_in
 
 __all__ = [
     "Call",
@@ -29,6 +29,7 @@ __all__ = [
     "eager_unless_inlined",
     "is_tracing",
     "map_tensors",
+    "named_tensors",
     "tensors_in",
     "trace",
     "untraced",

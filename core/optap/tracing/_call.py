@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from optap.tracing import _roles
 from optap.tracing._plan import Slot
-from optap.tracing._rules import Op
+from optap.tracing._rules import Category, Op
 from optap.tracing._state import Scope
 from optap.tracing._values import PLAIN_TENSORS, replace_at, tensors_in
 
@@ -70,6 +70,11 @@ class Call:
     @property
     def op(self) -> str:
         return self._slot.op
+
+    @property
+    def category(self) -> Category | None:
+        """The `OperatorRule.category` that a rule gives the operator. optap's own rules give none."""
+        return self._op.category
 
     @property
     def visit(self) -> int:

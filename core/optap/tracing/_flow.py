@@ -1,9 +1,7 @@
 """Which nodes made the data in a tensor, through views and in-place writes, without keeping it alive."""
 
-import dataclasses
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -83,20 +81,3 @@ class Flow:
             if known is None or known[0]() is not storage:
                 known = self._writes[id(storage)] = weakref.ref(storage), []
             known[1].append((time, _Region.of(tensor), origins))
-
-
-def named_tensors(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a model's argument or result, also inside dataclasses and objects such as caches."""
-    items: Any = ()
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, tuple | list):
-        items = zip(getattr(value, "_fields", itertools.count()), value, strict=False)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    elif not callable(value):
-        items = getattr(value, "__dict__", {}).items()
-    for key, item in items if depth < 6 else ():
-        yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)

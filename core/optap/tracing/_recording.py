@@ -13,14 +13,14 @@ from torch import nn
 from optap import _torch
 from optap._errors import OptapError
 from optap.tracing._call import Call
-from optap.tracing._flow import Flow, Origin, named_tensors
+from optap.tracing._flow import Flow, Origin
 from optap.tracing._hooks import Run
 from optap.tracing._nodes import Edge, Node, TensorInfo, info_of, node_id
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector, escape
 from optap.tracing._state import Paused, state
 from optap.tracing._tracer import Tracer
-from optap.tracing._values import PLAIN_TENSORS, tensors_in
+from optap.tracing._values import PLAIN_TENSORS, named_tensors, tensors_in
 
 _KEPT = {
     bool,
@@ -65,7 +65,7 @@ class Recording:
         if isinstance(state.scope, Paused):
             raise OptapError("In a hook or in optap.untraced(), no operator is seen. Trace outside it.")
         for name, value in (*zip(_positional_names(tracer.model), args, strict=False), *kwargs.items()):
-            for path, tensor in named_tensors(value, name):
+            for path, tensor in named_tensors(value, name, objects=True):
                 self.inputs[key := f"input:{escape(path)}"] = info_of(tensor)
                 self._flow.made(tensor, (*self._flow.origins(tensor), (key, 0)))
         try:
@@ -75,7 +75,7 @@ class Recording:
         finally:
             tracer.close()
             tracer.bystander = None
-        for path, tensor in named_tensors(result, ""):
+        for path, tensor in named_tensors(result, objects=True):
             self.outputs[key := f"output:{escape(path or '0')}"] = info_of(tensor)
             self.edges += _edges_from(self._flow.origins(tensor), key)
 

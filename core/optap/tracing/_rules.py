@@ -3,18 +3,27 @@
 import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 from torch import nn
 
 from optap import _torch, plugins
-from optap._errors import PluginError
+from optap._errors import PluginError, suggest
 from optap.plugins._catalog import registrations
 from optap.tracing import _names
 from optap.tracing._selectors import escape
 
 Axes: TypeAlias = tuple[int, ...]
+Category: TypeAlias = Literal[
+    "view", "move", "cast", "empty", "fill", "elementwise", "division", "logarithm", "softmax", "loss"
+]
+
+
+def _check_category(rule: "OperatorRule", _: object, word: object) -> None:
+    if word is not None and word not in get_args(Category):
+        hint = suggest(str(word), get_args(Category))
+        raise PluginError(f"The rule for {rule.op!r} has the unknown category {word!r}.{hint}")
 
 
 @attrs.frozen
@@ -42,6 +51,21 @@ class OperatorRule:
             input, in that order of preference. Without this, all its tensor arguments can.
         gemm: It is linear in each of its two `inputs`. Given their numbers of axes, returns `GemmAxes`.
         keeps_weight: It is a cast or a view: if its first argument is a weight, so is its result.
+        category: What sort of operator it is, for hooks that treat some sorts specially. They read it
+            as `Call.category`. Without one, an operator is taken to do arbitrary arithmetic.
+
+            - ``"view"``: its result shares its input's memory and repeats no element, like ``transpose``.
+            - ``"move"``: it copies, selects or reorders elements and computes nothing, like ``gather``.
+            - ``"cast"``: it converts its first argument to another dtype or device, like ``to``.
+            - ``"empty"``: its result is uninitialised memory, and it reads no input, like ``empty_like``.
+            - ``"fill"``: it writes a number that it is given into its result, like ``masked_fill``.
+            - ``"elementwise"``: each element of its result depends only on the same element of each
+              (broadcast) input, and its exact value is finite if those are, like ``exp``.
+            - ``"division"``: elementwise, but its exact value is infinite where an input is zero,
+              like ``div``.
+            - ``"logarithm"``: it cannot overflow, so an infinity is its exact value, like ``log``.
+            - ``"softmax"``: ``-inf`` in its input is a mask, and its result is finite, like ``softmax``.
+            - ``"loss"``: it reduces its inputs to the number that is minimised, like ``mse_loss``.
     """
 
     op: str | Callable[..., Any]
@@ -54,6 +78,7 @@ class OperatorRule:
     inputs: Mapping[str, int] | None = attrs.field(default=None, kw_only=True)
     gemm: Callable[[int, int], GemmAxes] | None = attrs.field(default=None, kw_only=True)
     keeps_weight: bool | None = attrs.field(default=None, kw_only=True)
+    category: Category | None = attrs.field(default=None, kw_only=True, validator=_check_category)
 
 
 @attrs.frozen
@@ -92,6 +117,7 @@ class Op:
     keeps_weight: bool = False
     special_for_weights: bool = False  # it is `special` only where its first argument is a weight
     is_module: bool = False
+    category: Category | None = None
 
 
 def _unguarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -176,6 +202,7 @@ class Rules(dict[Any, Op]):
                 inputs=given.get("inputs"),
                 gemm=given.get("gemm"),
                 keeps_weight=keeps_weight,
+                category=given.get("category"),
             )
         if op.gemm is not None:
             self._gemms.add(name)
