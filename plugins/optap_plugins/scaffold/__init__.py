@@ -4,19 +4,33 @@ import keyword
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
 import optap
 
-# The kinds that have a template, each with its conformance suite.
+
+class KindTemplate(NamedTuple):
+    """What `write_package` fills in for one kind, beside its files ``KIND.py`` and ``test_KIND.py``."""
+
+    suite: str
+    """The conformance suite, with its module."""
+    usage: str
+    """Ends the README's sentence "Use it as". ``%s`` stands for the plugin's name."""
+
+
 KINDS = {
-    "feature": "FeatureSuite",
-    "dtype": "DtypeSuite",
-    "backend": "BackendSuite",
-    "batch_strategy": "BatchStrategySuite",
-    "sink": "SinkSuite",
-    "operator_rules": "OperatorRulesSuite",
+    "feature": KindTemplate("optap.testing.FeatureSuite", "`use: %s` under `features:` in a config"),
+    "dtype": KindTemplate(
+        "optap.testing.DtypeSuite", "`format: %s` in a `fake_quant` entry, or in `optap.fake_quantize`"
+    ),
+    "backend": KindTemplate("optap.testing.BackendSuite", '`optap.offload(module, example, backend="%s")`'),
+    "batch_strategy": KindTemplate(
+        "optap.testing.BatchStrategySuite", '`optap.offload(module, example, strategy="%s")`'
+    ),
+    "sink": KindTemplate("optap.testing.SinkSuite", "`sinks: [%s]` in a config"),
+    "operator_rules": KindTemplate("optap.testing.OperatorRulesSuite", "`rules: [%s]` in a config"),
 }
 
 
@@ -45,7 +59,9 @@ def write_package(name: str, kind: str, parent: Path) -> Path:
         "distribution": distribution,
         "cls": f"{title}Plugin" if keyword.iskeyword(title) or title in _IMPORTED else title,
         "hook": optap.plugins.kinds()[kind].hook,
-        "suite": KINDS[kind],
+        "suite": KINDS[kind].suite,
+        "suite_module": KINDS[kind].suite.rpartition(".")[0],
+        "usage": KINDS[kind].usage % name,
         "version": optap.__version__,
     }
     files = {
