@@ -152,14 +152,14 @@ def _cell(function: Any, name: str) -> CellType | None:
 # Compilers
 
 
-def keep_eager(function: _F) -> _F:
+def skip_frame_recursively(function: _F) -> _F:
     """Hide `function` and all it calls from torch.compile, at no cost per call and without importing it."""
     _eval_frame.set_code_exec_strategy(function.__code__, _SKIP)
     function.__dict__.update(_NOT_INLINED)
     return function
 
 
-def step_aside(function: _F) -> _F:
+def skip_frame(function: _F) -> _F:
     """Hide `function` itself from torch.compile, which goes on with what it calls."""
     if id(code := function.__code__) not in _passed:  # it is called for a closure on every module
         _passed.add(id(code))
@@ -330,14 +330,17 @@ def may_be_checkpointed() -> bool:
     )
 
 
-def open_checkpoints(stop: Callable[[CodeType], bool]) -> Iterator[tuple[Any, str]]:
-    """For each checkpoint on the stack, the object and attribute that hold the function it will run again."""
+def open_checkpoints(stop: CodeType) -> Iterator[tuple[Any, str]]:
+    """For each checkpoint on the stack, the object and attribute that hold the function it will run again.
+
+    The search goes outwards, and ends at the first frame that runs the code `stop`.
+    """
     hooks = _saved_tensor_hooks(True)
     if hooks is not None and (cell := _cell(hooks[0], "frame")) is not None:
         # The composable checkpoint() of torch.distributed has no frame on the stack.
         yield from _recomputed_by(cell.cell_contents)
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not stop(code := frame.f_code):
+    while frame is not None and (code := frame.f_code) is not stop:
         if code is _CHECKPOINT_CODE:
             generator = getattr(frame.f_locals.get("gen"), "gi_frame", None)
             yield from _recomputed_by(generator.f_locals.get("new_frame") if generator else None)

@@ -9,9 +9,9 @@ from torch import nn
 
 from optap.features._entry import Running
 from optap.tracing import Call, Handle, Run
+from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, ModuleIndex
 from optap.tracing._outside import Outside
-from optap.tracing._plan import Hook
 from optap.tracing._selectors import SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
 

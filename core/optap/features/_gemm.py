@@ -18,7 +18,7 @@ from optap.features._layout import BACKWARD, GEMM_OF, GRADIENT_OF
 from optap.features._work import Work
 from optap.tracing import Call, Run
 from optap.tracing._call import replace_inputs
-from optap.tracing._values import map_leaves, map_tensors
+from optap.tracing._tensor_tree import map_leaves, map_tensors
 
 
 class _Inside(threading.local):

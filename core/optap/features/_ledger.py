@@ -17,7 +17,7 @@ from optap.features._host import to_host
 from optap.features._parcel import Key, Label, Parcel, merged
 from optap.features._shards import Peers
 from optap.features._site import Partial
-from optap.tracing._values import map_tensors
+from optap.tracing._tensor_tree import map_tensors
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

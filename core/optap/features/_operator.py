@@ -11,7 +11,7 @@ from optap.features._layout import BACKWARD, GRADIENT_OF, Place
 from optap.features._work import Work
 from optap.tracing import Call, GradientWatch, Run
 from optap.tracing._call import replace_inputs
-from optap.tracing._values import replace_at, tensors_in
+from optap.tracing._tensor_tree import replace_at, tensors_in
 
 
 def run_operator(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:

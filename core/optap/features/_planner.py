@@ -12,8 +12,8 @@ from optap.features._operator import run_operator
 from optap.features._work import Job, Jobs, Work
 from optap.tracing import Call, Run
 from optap.tracing._call import roles_of
+from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, Matcher, ModuleIndex
-from optap.tracing._plan import Hook
 from optap.tracing._rules import Rules
 from optap.tracing._tracer import Tracer
 
@@ -129,7 +129,7 @@ class Planner:
         return jobs
 
     def _fill(self, call: Call, work: Work) -> None:
-        module, number, layout = id(call.owner), call._slot.index, work.jobs.layout
+        module, number, layout = id(call.owner), call._hooks.index, work.jobs.layout
         index = self._tracer.index
         here = {
             entry: match.names(call.op, number)

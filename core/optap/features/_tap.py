@@ -17,8 +17,8 @@ from optap.features._ranks import Group
 from optap.features._silence import Silence
 from optap.features._tapped import Tapped
 from optap.tracing import Call, Handle, Run, Selector, untraced
+from optap.tracing._hook_table import Hook
 from optap.tracing._outside import Outside
-from optap.tracing._plan import Hook
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
@@ -133,7 +133,7 @@ class Tap:
             self.add(Outside(), name)
         tracer = self._models[name].tracer
         assert isinstance(tracer.model, Outside)
-        return tracer.model._covered(tracer)
+        return tracer.model._tap_block(tracer)
 
     def _prepare(self, model: nn.Module, name: str | None) -> Tapped:
         sources = self._books.operators

@@ -11,7 +11,7 @@ from optap.testing._models import Sample, example, train
 from optap.testing._suite import Suite, assert_close
 from optap.tracing import Call, ModuleRule, OperatorRule, Run
 from optap.tracing._call import roles_of
-from optap.tracing._values import replace_at
+from optap.tracing._tensor_tree import replace_at
 
 
 class OperatorRulesSuite(Suite):

@@ -3,14 +3,14 @@
 from optap._torch import after_backward, eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
-from optap.tracing._graph import Graph, trace
 from optap.tracing._hooks import Run
-from optap.tracing._nodes import Edge, Node, TensorInfo
 from optap.tracing._rules import GemmAxes, ModuleRule, OperatorRule
 from optap.tracing._selectors import Selector
 from optap.tracing._state import is_tracing, untraced
+from optap.tracing._tensor_tree import map_tensors, named_tensors, tensors_in
 from optap.tracing._tracer import Handle
-from optap.tracing._values import map_tensors, named_tensors, tensors_in
+from optap.tracing.graph._graph import Graph, trace
+from optap.tracing.graph._nodes import Edge, Node, TensorInfo
 
 __all__ = [
     "Call",

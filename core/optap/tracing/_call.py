@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from optap.tracing import _roles
-from optap.tracing._plan import Slot
-from optap.tracing._rules import Category, Op
+from optap.tracing._hook_table import AddressHooks
+from optap.tracing._rules import Category, OpInfo
 from optap.tracing._state import Scope
-from optap.tracing._values import PLAIN_TENSORS, replace_at, tensors_in
+from optap.tracing._tensor_tree import PLAIN_TENSORS, replace_at, tensors_in
 
 _HOOK_RUNNERS = ("run_hooks", "__torch_function__")
 _NOT_THE_MODEL = {"torch", "optap", "optap_plugins", "contextlib", "functools"}
@@ -34,13 +34,13 @@ def seed_of(*parts: object) -> int:
 class Call:
     """One call of an operator. A ``before`` hook may assign `args` and `kwargs`."""
 
-    __slots__ = ("_memory", "_op", "_scope", "_slot", "args", "func", "kwargs")
+    __slots__ = ("_hooks", "_memory", "_op", "_scope", "args", "func", "kwargs")
 
     def __init__(
         self,
-        slot: Slot,
+        hooks: AddressHooks,
         scope: Scope,
-        op: Op,
+        op: OpInfo,
         func: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -48,28 +48,28 @@ class Call:
         self.func = func
         self.args = args
         self.kwargs = kwargs
-        self._slot = slot
+        self._hooks = hooks
         self._scope = scope
         self._op = op
         self._memory: dict[Any, Any] | None = None
 
     @property
     def address(self) -> str:
-        return self._slot.address
+        return self._hooks.address
 
     @property
     def module(self) -> str:
         """The path of the innermost module."""
-        return self._slot.module
+        return self._hooks.module
 
     @property
     def owner(self) -> nn.Module:
         """The innermost module itself."""
-        return self._slot.owner
+        return self._hooks.owner
 
     @property
     def op(self) -> str:
-        return self._slot.op
+        return self._hooks.op
 
     @property
     def category(self) -> Category | None:
@@ -125,7 +125,7 @@ class Call:
 
     def parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The parameter that `tensor` is, or is a cast or a view of."""
-        return _roles.parameter_of(tensor, self._scope.forward, self._slot.owner)
+        return _roles.parameter_of(tensor, self._scope.forward, self._hooks.owner)
 
     @property
     def source(self) -> str | None:

@@ -21,7 +21,7 @@ def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = Non
     return func(*args, **(kwargs or {}))
 
 
-@_torch.keep_eager
+@_torch.skip_frame_recursively
 def _break_graph() -> None:
     """The compiler cannot trace this, so it leaves the whole operator to the real mode."""
 

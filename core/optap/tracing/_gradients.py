@@ -13,13 +13,13 @@ import torch
 
 from optap import _torch
 from optap.tracing._call import Call
-from optap.tracing._in_place import is_window_of
+from optap.tracing._in_place import is_plain_view_of
 
 Receiver: TypeAlias = Callable[[int, torch.Tensor], None]
 
 
 @attrs.frozen
-class _Window:
+class _ViewGeometry:
     """Where a view lies in its base."""
 
     base_strides: tuple[int, ...]
@@ -34,14 +34,14 @@ class _Window:
         return gradient.as_strided(self.shape, self.strides, gradient.storage_offset() + self.offset)
 
 
-def _through_base(tensor: torch.Tensor) -> tuple[torch.Tensor, _Window] | None:
+def _through_base(tensor: torch.Tensor) -> tuple[torch.Tensor, _ViewGeometry] | None:
     base = _torch.base_of(tensor)
-    if base is None or type(tensor) is not torch.Tensor or not is_window_of(tensor, base):
+    if base is None or type(tensor) is not torch.Tensor or not is_plain_view_of(tensor, base):
         return None
     if base.grad_fn is None or base.is_nested or base.layout is not torch.strided or _torch.is_transformed():
         return None
     offset = int(tensor.storage_offset() - base.storage_offset())
-    return base, _Window(base.stride(), tensor.shape, tensor.stride(), offset)
+    return base, _ViewGeometry(base.stride(), tensor.shape, tensor.stride(), offset)
 
 
 def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
@@ -57,21 +57,23 @@ class GradientWatch:
 
     def __init__(self, call: Call) -> None:
         self._in_place = call.in_place
-        self._edges: dict[tuple[Any, int], list[tuple[int, _Window | None]]] = {}
+        self._edges: dict[tuple[Any, int], list[tuple[int, _ViewGeometry | None]]] = {}
         self._dtypes: dict[int, torch.dtype] = {}
         for place, tensor in enumerate(call.tensors):
             if tensor.requires_grad:
                 self._dtypes[place] = tensor.dtype
                 # autograd records a write to a view as a write to its base.
                 based = _through_base(tensor) if place == 0 and self._in_place else None
-                source, window = based or (tensor, None)
-                self._edges.setdefault(_edge(source), []).append((place, window))
+                source, geometry = based or (tensor, None)
+                self._edges.setdefault(_edge(source), []).append((place, geometry))
         self._first = _torch.sequence_number()
 
     def _made_here(self, node: Any) -> bool:
         return node is not None and self._first <= _torch.node_number(node) < _torch.sequence_number()
 
-    def _sources(self, outputs: Sequence[torch.Tensor]) -> Iterator[tuple[int, Any, int, _Window | None]]:
+    def _sources(
+        self, outputs: Sequence[torch.Tensor]
+    ) -> Iterator[tuple[int, Any, int, _ViewGeometry | None]]:
         for place, tensor in enumerate(outputs):
             # A later in-place operator would cut a view's own node out of the graph, but not its base's.
             based = _through_base(tensor) if tensor.requires_grad and len(outputs) == 1 else None
@@ -82,8 +84,8 @@ class GradientWatch:
 
     def on_outputs(self, outputs: Sequence[torch.Tensor], receive: Receiver) -> None:
         """Report the gradient of each of `outputs`, by its place there."""
-        for place, node, number, window in self._sources(outputs):
-            node.register_prehook(partial(_pass_on, receive, place, number, window))
+        for place, node, number, geometry in self._sources(outputs):
+            node.register_prehook(partial(_pass_on, receive, place, number, geometry))
 
     def on_inputs(
         self, outputs: Sequence[torch.Tensor], receive: Receiver, places: Sequence[int] | None = None
@@ -97,9 +99,9 @@ class GradientWatch:
             inputs = self._edges[edge]
             # One tensor in several places, as in x * x: each place has its own edge, in order.
             shares = [[use] for use in uses] if len(uses) == len(inputs) else [uses]
-            for (place, window), share in zip(inputs, shares, strict=False):
+            for (place, geometry), share in zip(inputs, shares, strict=False):
                 if places is None or place in places:
-                    total = _Sum(partial(receive, place), len(share), window, self._dtypes[place])
+                    total = _Sum(partial(receive, place), len(share), geometry, self._dtypes[place])
                     for node, number in share:
                         node.register_hook(partial(total.add, number))
 
@@ -124,9 +126,11 @@ def _readable(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return None if gradient is None or _torch.is_batch_of_gradients(gradient) else gradient
 
 
-def _pass_on(receive: Receiver, place: int, number: int, window: _Window | None, gradients: Any) -> None:
+def _pass_on(
+    receive: Receiver, place: int, number: int, geometry: _ViewGeometry | None, gradients: Any
+) -> None:
     if (gradient := _readable(gradients[number])) is not None:
-        receive(place, window.of(gradient) if window else gradient)
+        receive(place, geometry.of(gradient) if geometry else gradient)
 
 
 @attrs.define
@@ -135,7 +139,7 @@ class _Sum:
 
     receive: Callable[[torch.Tensor], None]
     edges: int
-    window: _Window | None
+    geometry: _ViewGeometry | None
     dtype: torch.dtype
     parts: list[torch.Tensor | None] = attrs.Factory(list)
 
@@ -150,4 +154,4 @@ class _Sum:
         parts, self.parts = [part.detach() for part in self.parts if part is not None], []
         if parts:
             total = sum(parts[1:], parts[0]).to(self.dtype)
-            self.receive(self.window.of(total) if self.window else total)
+            self.receive(self.geometry.of(total) if self.geometry else total)

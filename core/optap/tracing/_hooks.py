@@ -9,8 +9,8 @@ from optap import _torch
 from optap._errors import OptapError
 from optap.tracing import _in_place
 from optap.tracing._call import Call
-from optap.tracing._journal import Page
 from optap.tracing._state import PAUSED, Scope, state
+from optap.tracing.checkpointing._hook_effects import CallEffects
 
 
 class Run(Protocol):
@@ -20,28 +20,28 @@ class Run(Protocol):
         """An in-place operator runs on a copy, unless the hook promises not to replace its result."""
 
 
-def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], page: Page | None) -> Any:
+def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], effects: CallEffects | None) -> Any:
     """Hooks run paused, so their own operators are never traced; `proceed` runs in `head`."""
-    slot = call._slot
+    hooks = call._hooks
     selective: list[object] = []
     try:
         state.scope = PAUSED
-        if page is not None:
+        if effects is not None:
             selective = _torch.lift_selective_checkpoints()
         target = _in_place.destination(call)
-        for hook in slot.before:
-            if page is not None:
-                page.run(hook, call)
+        for hook in hooks.before:
+            if effects is not None:
+                effects.run(hook, call)
             elif hook.active:
                 hook.function(call)
         run: Callable[..., Any] = partial(_run, call, head, proceed, target, selective)
-        for hook in reversed(page.around(slot.around) if page else slot.around):
-            if page or hook.active:
+        for hook in reversed(effects.around(hooks.around) if effects else hooks.around):
+            if effects or hook.active:
                 run = partial(_run_around, hook.function, call, run)
-        result = original = run(in_place=not slot.after)
-        for hook in slot.after:
-            if page is not None:
-                replacement = page.run(hook, call, result)
+        result = original = run(in_place=not hooks.after)
+        for hook in hooks.after:
+            if effects is not None:
+                replacement = effects.run(hook, call, result)
             else:
                 replacement = hook.function(call, result) if hook.active else None
             if replacement is not None:

@@ -30,7 +30,9 @@ def destination(call: Call) -> Any:
 def on_copy(call: Call) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
     """The call's arguments with a copy in the place of the tensor that it changes, and that tensor."""
     target = first_argument(call)
-    if not (isinstance(target, torch.Tensor) and _can_run_on_copy(call._op.name, target)) or _is_idle(call):
+    if not (isinstance(target, torch.Tensor) and _can_run_on_copy(call._op.name, target)) or _writes_nothing(
+        call
+    ):
         return call.args, call.kwargs, target
     copy = _copy(target)
     if call.args:
@@ -38,7 +40,7 @@ def on_copy(call: Call) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
     return call.args, {**call.kwargs, next(iter(call.kwargs)): copy}, copy
 
 
-def _is_idle(call: Call) -> bool:
+def _writes_nothing(call: Call) -> bool:
     """Dropout in evaluation writes nothing, and autograd may have saved its input."""
     if "dropout" not in call._op.name:
         return False
@@ -57,7 +59,7 @@ def _can_run_on_copy(name: str, target: torch.Tensor) -> bool:
     )
 
 
-def is_window_of(view: torch.Tensor, base: torch.Tensor) -> bool:
+def is_plain_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
     """Whether shape, strides and offset are all that tell `view` from its base."""
     return (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
 
@@ -67,7 +69,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     if not plain or _torch.is_transformed():
         return tensor.clone()
     base = _torch.base_of(tensor)
-    if base is not None and tensor.requires_grad and is_window_of(tensor, base):
+    if base is not None and tensor.requires_grad and is_plain_view_of(tensor, base):
         # A view made now, so that gradients reach the base in the order they would without the copy.
         tensor = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     copy = tensor.clone()

@@ -14,18 +14,18 @@ from optap.tracing._selectors import Pattern, Selector, escape
 
 
 @attrs.define(eq=False)
-class Node:
+class ModuleNode:
     module: nn.Module
     rule: ModuleRule
     paths: list[str]  # the first is the one in addresses
     children: list[tuple[str, nn.Module]]
-    runs: bool  # it is no mere container
-    parents: list["Node"] = attrs.Factory(list)
+    has_forward: bool  # it is no mere container
+    parents: list["ModuleNode"] = attrs.Factory(list)
     last_step: int = -1  # in which it last ran with hooks
 
     @property
     def has_operators(self) -> bool:
-        return self.runs and not self.rule.transparent
+        return self.has_forward and not self.rule.transparent
 
 
 class Matcher(Protocol):
@@ -84,8 +84,8 @@ class ModuleIndex:
     """Every module under a model, by ``id``, under all of its names."""
 
     def __init__(self, model: nn.Module, rules: Rules) -> None:
-        self.nodes: dict[int, Node] = {}
-        self._by_path: dict[str, list[Node]] = {}
+        self.nodes: dict[int, ModuleNode] = {}
+        self._by_path: dict[str, list[ModuleNode]] = {}
         self._matches: dict[Selector, dict[int, Match]] = {}
         self._rules = rules
         self._visit(model, "", None, set())
@@ -93,18 +93,18 @@ class ModuleIndex:
         self._parents = [
             node.module
             for node in self.nodes.values()
-            if node.children or not (node.runs or node.rule.opaque)
+            if node.children or not (node.has_forward or node.rule.opaque)
         ]
         self._layout = _torch.child_table(self._parents)
 
-    def _visit(self, module: nn.Module, path: str, parent: Node | None, above: set[int]) -> None:
+    def _visit(self, module: nn.Module, path: str, parent: ModuleNode | None, above: set[int]) -> None:
         key = id(module)
         if key in above:  # a module that holds its own ancestor
             return
         if (node := self.nodes.get(key)) is None:
             rule = self._rules.of_module(module)
             children = [] if rule.opaque else _torch.children(module)
-            node = self.nodes[key] = Node(module, rule, [], children, _torch.has_forward(module))
+            node = self.nodes[key] = ModuleNode(module, rule, [], children, _torch.has_forward(module))
         node.paths.append(path)
         self._by_path.setdefault(path, []).append(node)
         if parent is not None:
@@ -128,7 +128,7 @@ class ModuleIndex:
         """A quicker `is_stale`, which overlooks a layer that has got its first child."""
         return self._layout != _torch.child_table(self._parents)
 
-    def below(self, node: Node) -> Iterator[Node]:
+    def descendants(self, node: ModuleNode) -> Iterator[ModuleNode]:
         seen, waiting = {node}, [node]
         while waiting:
             for _, child in waiting.pop().children:
@@ -137,7 +137,7 @@ class ModuleIndex:
                     waiting.append(found)
                     yield found
 
-    def _find(self, pattern: Pattern) -> dict[Node, None]:
+    def _find(self, pattern: Pattern) -> dict[ModuleNode, None]:
         if pattern.literal is not None:
             return dict.fromkeys(self._by_path.get(pattern.literal, ()))
         return {node: None for path, at in self._by_path.items() if pattern.takes_module(path) for node in at}
@@ -147,7 +147,7 @@ class ModuleIndex:
         if selector not in self._matches:
             # Modules that the same patterns match share one Match.
             select, exclude = selector._patterns()
-            numbers: dict[Node, tuple[int, ...]] = {}
+            numbers: dict[ModuleNode, tuple[int, ...]] = {}
             for number, pattern in enumerate((*select, *exclude)):
                 for node in self._find(pattern):
                     numbers[node] = (*numbers.get(node, ()), number)

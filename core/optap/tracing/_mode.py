@@ -12,14 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from optap import _torch
 from optap._torch import base_of, may_be_checkpointed, mode_at, mode_count, pop_mode, push_mode
-from optap.tracing import _checkpoints, _compiled, _names, _roles
+from optap.tracing import _compiled, _names, _roles
 from optap.tracing._call import Call
+from optap.tracing._hook_table import ModuleHooks
 from optap.tracing._hooks import hook_failure, run_hooks
-from optap.tracing._plan import Table
-from optap.tracing._rules import Op
+from optap.tracing._rules import OpInfo
 from optap.tracing._state import PAUSED, Paused, Scope, link, state
+from optap.tracing.checkpointing import _checkpoints
+from optap.tracing.checkpointing._hook_effects import effects_of
 
-_Opened: TypeAlias = tuple[tuple[Scope, Op], ...]
+_Opened: TypeAlias = tuple[tuple[Scope, OpInfo], ...]
 _DEBUGGERS = ("bdb", "pdb", "_pydevd", "pydevd", "debugpy")
 _monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -27,50 +29,50 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 class _Mode(TorchFunctionMode):
     """It holds no state, so one instance serves all tracers and threads."""
 
-    @_torch.keep_eager
+    @_torch.skip_frame_recursively
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         head = state.scope
         if kwargs is None:
             kwargs = {}
-        if not head.watching:
+        if not head.needs_mode:
             result = func(*args, **kwargs)
-            for bystander in head.bystanders if type(head) is Paused else ():
-                bystander(args, kwargs, result)
+            for on_unaddressed_call in head.callbacks if type(head) is Paused else ():
+                on_unaddressed_call(args, kwargs, result)
             return result
         forward, table = head.forward, head.table
         op = forward.tracer.rules[func]
         usual = head.next is None and table is not None
         if usual and op.special:
             usual = op.special_for_weights and _is_activation(args, head)
-        if usual and not (op.counted or forward.tracer.bystander):
+        if usual and not (op.addressed or forward.tracer.on_unaddressed_call):
             return func(*args, **kwargs)
         if (gettrace() or (_monitoring and _monitoring.get_tool(0))) and _in_debugger():
             return func(*args, **kwargs)
-        checkpointed = may_be_checkpointed() and _checkpoints.notice(head)
-        if not (usual and op.counted) or checkpointed or forward.recomputing:
+        checkpointed = may_be_checkpointed() and _checkpoints.wrap_open_checkpoints(head, run_in)
+        if not (usual and op.addressed) or checkpointed or forward.recomputing:
             return _dispatch(head, head, func, (), checkpointed, args, kwargs)
 
         # What follows is `_dispatch` and `run_hooks` for the usual call, in one frame: on a small
         # operator, each further frame shows.
         name, counts = head.prefix + op.name, head.counts
         index = counts[name] = counts.get(name, -1) + 1
-        slot = table[name, index, head.visit if table.by_visit else 0]  # type: ignore[index, union-attr]
-        if slot is None:
+        hooks = table[name, index, head.visit if table.by_visit else 0]  # type: ignore[index, union-attr]
+        if hooks is None:
             return func(*args, **kwargs)
-        call = Call(slot, head, op, func, args, kwargs)
-        if slot.around or op.in_place or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+        call = Call(hooks, head, op, func, args, kwargs)
+        if hooks.around or op.in_place or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             return run_hooks(call, head, func, None)
         try:
-            if slot.before:
+            if hooks.before:
                 state.scope = PAUSED
-                for hook in slot.before:
+                for hook in hooks.before:
                     if hook.active:
                         hook.function(call)
                 state.scope = head
                 args, kwargs = call.args, call.kwargs
             result = func(*args, **kwargs)
             state.scope = PAUSED
-            for hook in slot.after:
+            for hook in hooks.after:
                 if hook.active and (replacement := hook.function(call, result)) is not None:
                     result = replacement
             return result
@@ -110,38 +112,37 @@ def _dispatch(
         return _run_open(head, opened, args, kwargs) if opened else func(*args, **kwargs)
     forward, table = scope.forward, scope.table
     op = forward.tracer.rules[func]
-    counted = op.counted and table is not None
+    addressed = op.addressed and table is not None
     parameter = None
     if op.special and table is not None:
         if op.name in _names.BOOKKEEPING and _called_by_torch():
-            counted = False
+            addressed = False
         elif op.body is not None:
-            if not op.counted or table.wants_open(scope.prefix + op.name):
+            if not op.addressed or table.wants_open(scope.prefix + op.name):
                 opened = (*opened, (scope, op))
         elif op.keeps_weight and args and isinstance(args[0], torch.Tensor):
             if op.name == "type" and len(args) + len(kwargs) == 1:  # x.type() reads metadata
-                counted = False
+                addressed = False
             parameter = _roles.known_parameter(args[0], forward, table.node.module)
     proceed = func
     if opened or scope.next is not None:
         proceed = partial(_proceed, head, scope.next, func, opened, checkpointed)
-    if counted:
+    if addressed:
         assert table is not None
         name = scope.prefix + op.name
         counts = scope.counts
         index = counts[name] = counts.get(name, -1) + 1
-        slot = table[name, index, scope.visit if table.by_visit else 0]
-        if slot is None:
+        hooks = table[name, index, scope.visit if table.by_visit else 0]
+        if hooks is None:
             result = proceed(*args, **kwargs)
         else:
-            call = Call(slot, scope, op, func, args, kwargs)
-            journal = forward.journal if checkpointed or forward.recomputing else None
-            page = journal.page(call) if journal else None
-            result = run_hooks(call, head, proceed, page)
+            call = Call(hooks, scope, op, func, args, kwargs)
+            effects = effects_of(call) if checkpointed or forward.recomputing else None
+            result = run_hooks(call, head, proceed, effects)
     else:
         result = proceed(*args, **kwargs)
-        if forward.tracer.bystander is not None and (op.body is None or table is None):
-            forward.tracer.bystander(args, kwargs, result)
+        if forward.tracer.on_unaddressed_call is not None and (op.body is None or table is None):
+            forward.tracer.on_unaddressed_call(args, kwargs, result)
     if parameter is not None:
         _roles.remember_weight(forward, result, parameter, args[0])
     return result
@@ -166,7 +167,7 @@ def _run_open(head: Scope, opened: _Opened, args: tuple[Any, ...], kwargs: dict[
     scopes = []
     for scope in head:
         scopes.append(scope.copy() if scope in ops else Scope(scope.forward))
-        if scope in ops and ops[scope].counted:
+        if scope in ops and ops[scope].addressed:
             scopes[-1].prefix += f"{ops[scope].name}."
     body = opened[0][1].body
     assert body is not None
@@ -174,16 +175,15 @@ def _run_open(head: Scope, opened: _Opened, args: tuple[Any, ...], kwargs: dict[
 
 
 def run_as_operator(
-    scope: Scope, table: Table, head: Scope, func: Callable[..., Any], /, *args: Any, **kwargs: Any
+    scope: Scope, table: ModuleHooks, head: Scope, func: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Run an opaque module's forward as the one operator of `scope`."""
     assert table.opaque is not None
-    slot = table[table.opaque.name, 0, scope.visit if table.by_visit else 0]
-    if slot is None:
+    hooks = table[table.opaque.name, 0, scope.visit if table.by_visit else 0]
+    if hooks is None:
         return func(*args, **kwargs)
-    call = Call(slot, scope, table.opaque, func, args, kwargs)
-    journal = scope.forward.journal
-    return run_hooks(call, head, func, journal.page(call) if journal else None)
+    call = Call(hooks, scope, table.opaque, func, args, kwargs)
+    return run_hooks(call, head, func, effects_of(call))
 
 
 def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -191,7 +191,7 @@ def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kw
     outer = state.scope
     count = mode_count()
     on_top = count > 0 and mode_at(count - 1) is MODE
-    if scope.watching:
+    if scope.needs_mode:
         push = not (on_top or (count > 1 and _is_on_stack()))
         lift = False
     else:

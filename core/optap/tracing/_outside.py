@@ -8,7 +8,7 @@ from torch import nn
 
 from optap._torch import push_mode
 from optap.tracing._mode import MODE, _is_on_stack, _remove_mode
-from optap.tracing._state import OUTSIDE, Forward, Paused, Scope, state
+from optap.tracing._state import OUTSIDE, ForwardPass, Paused, Scope, state
 from optap.tracing._tracer import Tracer
 
 
@@ -29,18 +29,18 @@ class Outside(nn.Module):
         if self._step != tracer.step:
             self._step, self._counts = tracer.step, {}
         for scope in tuple(self._scopes):
-            scope.forward = Forward(tracer, tracer._current_plan(), tracer.step, 0)
+            scope.forward = ForwardPass(tracer, tracer._current_plan(), tracer.step, 0)
             scope.table, scope.counts = scope.forward.plan.tables.get(id(self)), self._counts
-            scope.watching = scope.table is not None or scope.next is not None
+            scope.needs_mode = scope.table is not None or scope.next is not None
 
     @contextlib.contextmanager
-    def _covered(self, tracer: Tracer) -> Iterator[None]:
+    def _tap_block(self, tracer: Tracer) -> Iterator[None]:
         outer = state.scope
         if isinstance(outer, Paused) or any(scope.forward.tracer is tracer for scope in outer):
             yield
             return
         tracer.has_run, tracer.is_outside, tracer.on_change = True, True, self._renew
-        scope = Scope(Forward(tracer, tracer._current_plan(), tracer.step, 0), id(self))
+        scope = Scope(ForwardPass(tracer, tracer._current_plan(), tracer.step, 0), id(self))
         scope.next = None if outer is OUTSIDE else outer
         push = not _is_on_stack()
         try:

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from optap import _torch
-from optap.tracing._rules import Op
-from optap.tracing._state import Forward, Weights
-from optap.tracing._values import tensors_in
+from optap.tracing._rules import OpInfo
+from optap.tracing._state import ForwardPass, Weights
+from optap.tracing._tensor_tree import tensors_in
 
 
-def remember_weight(forward: Forward, result: Any, parameter: torch.Tensor, source: torch.Tensor) -> None:
+def remember_weight(forward: ForwardPass, result: Any, parameter: torch.Tensor, source: torch.Tensor) -> None:
     if isinstance(result, torch.Tensor) and result is not parameter and result is not source:
         part = () if source is parameter else part_of(source, forward.weights)
         forward.weights[id(result)] = weakref.ref(result), weakref.ref(parameter), part
@@ -30,7 +30,7 @@ def part_of(weight: torch.Tensor, known: Weights) -> tuple[object, ...]:
     return (here,)
 
 
-def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
+def known_parameter(tensor: torch.Tensor, forward: ForwardPass, owner: nn.Module) -> torch.Tensor | None:
     """The parameter that `tensor` is, is a view of, or was made from where the mode could see."""
     for candidate in (tensor, _torch.base_of(tensor)):
         if candidate is None:
@@ -52,7 +52,7 @@ def known_parameter(tensor: torch.Tensor, forward: Forward, owner: nn.Module) ->
     return None
 
 
-def parameter_of(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> torch.Tensor | None:
+def parameter_of(tensor: torch.Tensor, forward: ForwardPass, owner: nn.Module) -> torch.Tensor | None:
     if (found := known_parameter(tensor, forward, owner)) is not None:
         return found
     if id(vars(owner).get("weight")) == id(tensor):  # computed by the hook of pruning or of weight_norm
@@ -66,7 +66,7 @@ def parameter_of(tensor: torch.Tensor, forward: Forward, owner: nn.Module) -> to
     return leaf if isinstance(leaf, nn.Parameter) else None
 
 
-def candidates(op: Op, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, int]]:
+def candidates(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, int]]:
     """The keyword and the place in ``tensors_in((args, kwargs))`` of each argument that can have a role."""
     if op.inputs is None:
         count = len(tensors_in(args))
@@ -90,7 +90,7 @@ def candidates(op: Op, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, int
     ]
 
 
-def assign(op: Op, found: list[tuple[str, int]], is_weight: dict[int, bool]) -> dict[str, int]:
+def assign(op: OpInfo, found: list[tuple[str, int]], is_weight: dict[int, bool]) -> dict[str, int]:
     weights = [place for _, place in found if is_weight[place]]
     others = [place for _, place in found if not is_weight[place]]
     roles = {}

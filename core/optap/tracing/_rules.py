@@ -80,6 +80,13 @@ class OperatorRule:
     keeps_weight: bool | None = attrs.field(default=None, kw_only=True)
     category: Category | None = attrs.field(default=None, kw_only=True, validator=_check_category)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A rule that an earlier release pickled gets the defaults of the fields that it lacks."""
+        OperatorRule.__init__(self, **fields)
+
 
 @attrs.frozen
 class ModuleRule:
@@ -104,11 +111,11 @@ _NO_RULE = ModuleRule(nn.Module)
 
 
 @attrs.frozen(eq=False)
-class Op:
+class OpInfo:
     """All that is known of one function that reaches the mode."""
 
     name: str
-    counted: bool = True  # it has an address
+    addressed: bool = True  # it has an address
     body: Callable[..., Any] | None = None  # what runs when it is open
     in_place: bool = False
     special: bool = False  # it needs more than counting and calling
@@ -118,6 +125,9 @@ class Op:
     special_for_weights: bool = False  # it is `special` only where its first argument is a weight
     is_module: bool = False
     category: Category | None = None
+
+
+Op = OpInfo  # the name in graphs that optap 0.1 pickled
 
 
 def _unguarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -157,7 +167,7 @@ def _built_in(factory: Callable[[], Iterable[object]]) -> _RuleSet:
     return _read("optap", factory())
 
 
-class Rules(dict[Any, Op]):
+class Rules(dict[Any, OpInfo]):
     """optap's own rule sets and the named ones, as a table from function to `Op` that fills itself."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
@@ -177,7 +187,12 @@ class Rules(dict[Any, Op]):
                 self._operators[op] = {**self._operators.get(op, {}), **given}
             self._modules |= modules
 
-    def __missing__(self, func: Callable[..., Any]) -> Op:
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        # A pickled `Graph` holds its rules. The entries are only a cache, and another release's may differ.
+        vars(self).update(attributes)
+        self.clear()
+
+    def __missing__(self, func: Callable[..., Any]) -> OpInfo:
         name, is_operator = _names.name_of(func)
         in_place = _names.is_in_place(name)
         given = self._operators.get(name, {})
@@ -186,15 +201,15 @@ class Rules(dict[Any, Op]):
             given = {**self._operators.get(name, {}), **given}
         opening = given.get("open", "always" if "trace" in given else None)
         if given.get("ignore", not is_operator):
-            op = Op(name, counted=False)
+            op = OpInfo(name, addressed=False)
         else:
             if "gemm" in given and len(given.get("inputs", ())) != 2:
                 raise PluginError(f"A rule makes {name!r} a GEMM, so it must name its two inputs.")
             keeps_weight = given.get("keeps_weight", False)
             always_special = bool(opening) or name == "type" or name in _names.BOOKKEEPING
-            op = Op(
+            op = OpInfo(
                 name,
-                counted=opening != "always",
+                addressed=opening != "always",
                 body=(given.get("trace") or _unguarded(func, name)) if opening else None,
                 in_place=in_place,
                 special=always_special or keeps_weight,

@@ -3,22 +3,19 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optap import _torch
 from optap._torch import may_be_checkpointed, mode_at, mode_count
 from optap.tracing import _mode
-from optap.tracing._checkpoints import enrol, notice
 from optap.tracing._mode import MODE, run_in
-from optap.tracing._state import PAUSED, Forward, Paused, Scope, link, state
-
-if TYPE_CHECKING:
-    from optap.tracing._tracer import Tracer
+from optap.tracing._state import PAUSED, ForwardPass, Paused, Scope, TracerProtocol, link, state
+from optap.tracing.checkpointing._checkpoints import register_forward, wrap_open_checkpoints
 
 
-@_torch.keep_eager
+@_torch.skip_frame_recursively
 def enter(
-    tracers: "tuple[Tracer, ...]",
+    tracers: tuple[TracerProtocol, ...],
     key: int,
     addressed: bool,
     function: Callable[..., Any],
@@ -31,12 +28,12 @@ def enter(
         return function(*args, **kwargs)
     forward = head.forward
     if forward is not None and may_be_checkpointed():
-        notice(head)
+        wrap_open_checkpoints(head, run_in)
     if forward is not None and head.next is None and len(tracers) == 1 and tracers[0] is forward.tracer:
         table = forward.plan.tables.get(key)
         if table is not None and table.opaque is not None:
             return _run_scopes([_open(forward, key, addressed)], function, args, kwargs)
-        if table is None or table.notice or not addressed or mode_count() != 1 or mode_at(0) is not MODE:
+        if table is None or table.warning or not addressed or mode_count() != 1 or mode_at(0) is not MODE:
             return run_in(link((_open(forward, key, addressed),)), function, args, kwargs)
         # `_open` and `run_in` for the usual call, in one frame: on a small module, each further one shows.
         visits = forward.visits
@@ -52,7 +49,7 @@ def enter(
 
 def _enter_all(
     head: Scope,
-    tracers: "tuple[Tracer, ...]",
+    tracers: tuple[TracerProtocol, ...],
     key: int,
     addressed: bool,
     function: Callable[..., Any],
@@ -70,19 +67,19 @@ def _enter_all(
                     first_runs.append((tracer, begun.plan.modules[key]))
         scopes.sort(key=lambda scope: scope.forward.tracer.order)
         for tracer, module in first_runs:
-            _tell(tracer.before_forward, module, args, kwargs)
+            _call_untraced(tracer.before_forward, module, args, kwargs)
         result = _run_scopes(scopes, function, args, kwargs)
         for tracer, module in first_runs:
-            _tell(tracer.after_forward, module, result)
+            _call_untraced(tracer.after_forward, module, result)
         return result
 
 
-def _tell(hooks: list[Callable[..., object]], *args: Any) -> None:
+def _call_untraced(hooks: list[Callable[..., object]], *args: Any) -> None:
     for hook in tuple(hooks):
         run_in(PAUSED, hook, args, {})
 
 
-def _open(forward: Forward, key: int, addressed: bool) -> Scope:
+def _open(forward: ForwardPass, key: int, addressed: bool) -> Scope:
     if not addressed:
         return Scope(forward)
     table = forward.plan.tables.get(key)
@@ -90,9 +87,9 @@ def _open(forward: Forward, key: int, addressed: bool) -> Scope:
         return Scope(forward, key)
     visit = forward.visits[key] = forward.visits.get(key, -1) + 1
     table.node.last_step = forward.step
-    if table.notice is not None and (message := table.notice(table.node)):
-        forward.tracer.notify(table.notice, message)
-        table.notice = None
+    if table.warning is not None and (message := table.warning(table.node)):
+        forward.tracer.notify(table.warning, message)
+        table.warning = None
     return Scope(forward, key, table, visit)
 
 
@@ -106,15 +103,15 @@ def _run_scopes(
     return run_in(head, function, args, kwargs)
 
 
-def _begin(tracer: "Tracer", head: Scope, stack: contextlib.ExitStack) -> Forward | None:
+def _begin(tracer: TracerProtocol, head: Scope, stack: contextlib.ExitStack) -> ForwardPass | None:
     """The forward that this outermost call is, or None if it is to run untapped."""
     if _torch.is_capturing():
         return None
-    if state.replay is not None:
-        first = next(state.replay.get(tracer, iter(())), None)
+    if state.pending_forwards is not None:
+        first = next(state.pending_forwards.get(tracer, iter(())), None)
         if first is None:
             return None
-        forward = first.again()
+        forward = first.snapshot()
     else:
         in_backward = _torch.backward_id() != -1
         if in_backward and _torch.in_known_recomputation():
@@ -129,5 +126,5 @@ def _begin(tracer: "Tracer", head: Scope, stack: contextlib.ExitStack) -> Forwar
                 "outside that module are lost to the gradients. Use torch.utils.checkpoint.",
             )
     if may_be_checkpointed():
-        enrol(head, forward)
+        register_forward(head, forward, run_in)
     return forward

@@ -8,39 +8,67 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import torch
+from torch import nn
 
-if TYPE_CHECKING:
-    from optap.tracing._journal import Journal
-    from optap.tracing._plan import Plan, Table
-    from optap.tracing._tracer import Tracer
+from optap.tracing._hook_table import HookPlan, ModuleHooks
+from optap.tracing._index import ModuleIndex
+from optap.tracing._rules import Rules
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # The casts and views of parameters by id: each with its parameter, and the part of it that it was made from.
 Weights = dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], tuple[object, ...]]]
+# It is given the arguments, the keyword arguments and the result of a call that has no address.
+UnaddressedCallback = Callable[[tuple[Any, ...], dict[str, Any], Any], None]
 
 
-class Forward:
+class TracerProtocol(Protocol):
+    """What the code that runs during a forward needs of a `Tracer`, whose module imports that code.
+
+    `Tracer` is the only implementation, and documents each member.
+    """
+
+    model: nn.Module
+    rules: Rules
+    order: tuple[bool, int]
+    is_outside: bool
+    on_unaddressed_call: UnaddressedCallback | None
+    before_forward: list[Callable[..., object]]
+    after_forward: list[Callable[..., object]]
+
+    @property
+    def index(self) -> ModuleIndex: ...
+
+    def begin(self) -> "ForwardPass": ...
+
+    def hold(self, plan: HookPlan) -> None: ...
+
+    def release(self, plan: HookPlan) -> None: ...
+
+    def notify(self, topic: object, message: str) -> None: ...
+
+
+class ForwardPass:
     """One outermost call of a tapped model."""
 
-    __slots__ = ("journal", "number", "plan", "recomputing", "step", "tracer", "visits", "weights")
+    __slots__ = ("effects", "number", "plan", "recomputing", "step", "tracer", "visits", "weights")
 
-    def __init__(self, tracer: "Tracer", plan: "Plan", step: int, number: int) -> None:
+    def __init__(self, tracer: TracerProtocol, plan: HookPlan, step: int, number: int) -> None:
         self.tracer = tracer
         self.plan = plan
         self.step = step
         self.number = number  # within the step
         self.visits: dict[int, int] = {}
         self.weights: Weights = {}
-        self.journal: Journal | None = None
+        self.effects: Any = None  # the `HookEffects` that checkpointing keeps here, from its first checkpoint
         self.recomputing = False
 
-    def again(self) -> "Forward":
+    def snapshot(self) -> "ForwardPass":
         """This forward as it stands now, for a checkpoint to run on from."""
-        copy = Forward(self.tracer, self.plan, self.step, self.number)
-        copy.visits, copy.weights, copy.journal = dict(self.visits), dict(self.weights), self.journal
+        copy = ForwardPass(self.tracer, self.plan, self.step, self.number)
+        copy.visits, copy.weights, copy.effects = dict(self.visits), dict(self.weights), self.effects
         copy.recomputing = True
         return copy
 
@@ -48,9 +76,11 @@ class Forward:
 class Scope:
     """One call of a module, as one tracer sees it. `next` is the same moment for the next tracer."""
 
-    __slots__ = ("counts", "forward", "key", "next", "prefix", "resting", "table", "visit", "watching")
+    __slots__ = ("counts", "forward", "idle_tracer", "key", "needs_mode", "next", "prefix", "table", "visit")
 
-    def __init__(self, forward: Forward, key: int = 0, table: "Table | None" = None, visit: int = 0) -> None:
+    def __init__(
+        self, forward: ForwardPass, key: int = 0, table: ModuleHooks | None = None, visit: int = 0
+    ) -> None:
         self.forward = forward
         self.key = key  # the module's id
         self.table = table  # None where operators have no hooks or no addresses
@@ -58,9 +88,9 @@ class Scope:
         self.counts: dict[str, int] = {}
         self.prefix = ""  # inside a composite that was opened on request
         self.next: Scope | None = None
-        self.watching = table is not None  # the mode must be on
+        self.needs_mode = table is not None  # the mode must be on
         # The one tracer, if no module without hooks needs a scope of its own here.
-        self.resting: Tracer | None = None
+        self.idle_tracer: TracerProtocol | None = None
 
     def __iter__(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -80,27 +110,27 @@ def link(scopes: Iterable[Scope]) -> Scope:
     head = None
     for scope in reversed(list(scopes)):
         scope.next = head
-        scope.watching = (
+        scope.needs_mode = (
             scope.table is not None
-            or scope.forward.tracer.bystander is not None
-            or (head is not None and head.watching)
+            or scope.forward.tracer.on_unaddressed_call is not None
+            or (head is not None and head.needs_mode)
         )
         head = scope
     if head is None:
         return OUTSIDE
-    if head.next is None and not head.watching:
-        head.resting = head.forward.tracer
+    if head.next is None and not head.needs_mode:
+        head.idle_tracer = head.forward.tracer
     return head
 
 
 class Paused(Scope):
     """In a hook, or in `untraced`."""
 
-    __slots__ = ("bystanders",)
+    __slots__ = ("callbacks",)
 
-    def __init__(self, bystanders: "tuple[Bystander, ...]" = ()) -> None:
+    def __init__(self, callbacks: tuple[UnaddressedCallback, ...] = ()) -> None:
         super().__init__(_NO_FORWARD)
-        self.bystanders = bystanders
+        self.callbacks = callbacks
 
 
 _NO_FORWARD: Any = None
@@ -111,7 +141,7 @@ PAUSED = Paused()
 class _State(threading.local):
     scope: Scope = OUTSIDE
     # While a checkpoint is recomputed: the outermost calls that it has yet to repeat.
-    replay: "dict[Tracer, Iterator[Forward]] | None" = None
+    pending_forwards: dict[TracerProtocol, Iterator[ForwardPass]] | None = None
 
 
 state = _State()
@@ -131,8 +161,14 @@ def _paused() -> Iterator[None]:
     outer = state.scope
     try:
         if not isinstance(outer, Paused):
-            bystanders = (scope.forward.tracer.bystander for scope in outer)
-            state.scope = Paused(tuple(bystander for bystander in bystanders if bystander is not None))
+            callbacks = (scope.forward.tracer.on_unaddressed_call for scope in outer)
+            state.scope = Paused(
+                tuple(
+                    on_unaddressed_call
+                    for on_unaddressed_call in callbacks
+                    if on_unaddressed_call is not None
+                )
+            )
         yield
     finally:
         state.scope = outer
@@ -141,6 +177,3 @@ def _paused() -> Iterator[None]:
 def is_tracing() -> bool:
     """Whether an operator that this thread calls now is seen by a tap."""
     return any(scope.table is not None for scope in state.scope)
-
-
-Bystander = Callable[[tuple[Any, ...], dict[str, Any], Any], None]

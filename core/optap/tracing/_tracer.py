@@ -14,11 +14,11 @@ from optap import _torch
 from optap._errors import OptapError
 from optap._log import warn
 from optap.tracing import _wrappers
+from optap.tracing._hook_table import Hook, HookPlan
 from optap.tracing._index import ModuleIndex
-from optap.tracing._plan import Hook, Plan
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector
-from optap.tracing._state import Bystander, Forward, state
+from optap.tracing._state import ForwardPass, UnaddressedCallback, state
 
 _serials = itertools.count()
 _MODULES_PER_TAPPED = 8  # checked for changes, on average, for each one that is tapped
@@ -64,23 +64,23 @@ class Tracer:
         self.rules = rules
         # Newer tracers go around older ones, as nested modes do.
         self.order = (innermost, -next(_serials))
-        self.bystander: Bystander | None = None  # sees the calls that have no address
+        self.on_unaddressed_call: UnaddressedCallback | None = None  # sees the calls that have no address
         self.is_outside = False  # it taps the code around the models, and nothing inside them
         self.on_change: Callable[[Tracer], None] | None = None  # told of a new step, and of new hooks
         # Told of each outermost call: of its module and arguments, and of its module and result.
         self.before_forward: list[Callable[..., object]] = []
         self.after_forward: list[Callable[..., object]] = []
-        self.is_brief = False  # it serves one call at once, so the model cannot change before that
+        self.single_use = False  # it serves one call at once, so the model cannot change before that
         self.step = 0
         self.forwards = 0  # in this step
         self.has_run = False
         with _collector_paused():
             self._index = ModuleIndex(model, rules)
         self._stale = False
-        self._credit = 0
+        self._scan_budget = 0
         self._hooks: dict[Hook, None] = {}
-        self._plan: Plan | None = None  # None: to be made when next needed
-        self._held: Counter[Plan] = Counter()  # the plans of forwards that are running
+        self._plan: HookPlan | None = None  # None: to be made when next needed
+        self._held: Counter[HookPlan] = Counter()  # the plans of forwards that are running
         self._wrapped: dict[int, nn.Module] = {}
         self._complete = False  # no compiled part was left unwrapped
         self._notified: set[object] = set()
@@ -119,17 +119,17 @@ class Tracer:
             self._plan = None
             # While all is wrapped, the next forward can make the plan: adding n hooks stays linear.
             if not (self._hooks and self._wrapped and self._complete):
-                if self._hooks and not (self._wrapped or self.is_brief) and self._index.is_stale():
+                if self._hooks and not (self._wrapped or self.single_use) and self._index.is_stale():
                     self._stale = True
                 self._current_plan()
             if self.on_change is not None:
                 self.on_change(self)
 
-    def _current_plan(self) -> Plan:
+    def _current_plan(self) -> HookPlan:
         index = self.index
         if self._plan is None:
             with _collector_paused():
-                self._plan = Plan(index, self._hooks)
+                self._plan = HookPlan(index, self._hooks)
                 self._complete = self._plan.complete
                 self._rewrap()
         return self._plan
@@ -147,13 +147,13 @@ class Tracer:
         if added:
             _torch.refresh_pending_calls()
 
-    def begin(self) -> Forward:
+    def begin(self) -> ForwardPass:
         """Start an outermost call. Its plan is held until it is released."""
         with _wrappers.lock:
             # The first of a step, and ever fewer after it.
-            if not (self.forwards & (self.forwards - 1) or self.is_brief):
+            if not (self.forwards & (self.forwards - 1) or self.single_use):
                 self._look_for_changes()
-            forward = Forward(self, self._current_plan(), self.step, self.forwards)
+            forward = ForwardPass(self, self._current_plan(), self.step, self.forwards)
             self.forwards += 1
             self.has_run = True
             self._held[forward.plan] += 1
@@ -161,18 +161,18 @@ class Tracer:
 
     def _look_for_changes(self) -> None:
         """torch tells of no ``insert``, ``del`` or write to ``_modules``. A small tap looks less often."""
-        self._credit += _MODULES_PER_TAPPED * len(self._current_plan().tables)
-        if self._credit >= len(self._index.nodes):
-            self._credit = 0
+        self._scan_budget += _MODULES_PER_TAPPED * len(self._current_plan().tables)
+        if self._scan_budget >= len(self._index.nodes):
+            self._scan_budget = 0
             self._stale |= self._index.was_rearranged()
 
-    def hold(self, plan: Plan) -> None:
+    def hold(self, plan: HookPlan) -> None:
         with _wrappers.lock:
             self._held[plan] += 1
             if plan is not self._plan:
                 self._rewrap()
 
-    def release(self, plan: Plan) -> None:
+    def release(self, plan: HookPlan) -> None:
         with _wrappers.lock:
             self._held[plan] -= 1
             if self._held[plan] <= 0:

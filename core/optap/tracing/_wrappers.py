@@ -11,7 +11,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -19,24 +19,21 @@ from optap import _torch
 from optap._errors import OptapError
 from optap._torch import has_hooks
 from optap.tracing._scopes import enter
-from optap.tracing._state import state
-
-if TYPE_CHECKING:
-    from optap.tracing._tracer import Tracer
+from optap.tracing._state import TracerProtocol, state
 
 _KEY = "_optap_wrapper"
 _ABSENT: Any = object()
 lock = threading.RLock()
 
 
-def wrap(module: nn.Module, tracer: "Tracer") -> None:
+def wrap(module: nn.Module, tracer: TracerProtocol) -> None:
     wrapper = _wrapper_of(module) or _Wrapper(module)
-    wrapper.serve((*wrapper.tracers, tracer))
+    wrapper.set_tracers((*wrapper.tracers, tracer))
 
 
-def unwrap(module: nn.Module, tracer: "Tracer") -> None:
+def unwrap(module: nn.Module, tracer: TracerProtocol) -> None:
     if (wrapper := _wrapper_of(module)) is not None:
-        wrapper.serve(() if wrapper.only is tracer else _without(wrapper.tracers, tracer))
+        wrapper.set_tracers(() if wrapper.sole_tracer is tracer else _without(wrapper.tracers, tracer))
         if not wrapper.tracers:
             wrapper.restore(vars(module))
             wrapper.forward = _ABSENT
@@ -48,11 +45,11 @@ def refresh(module: nn.Module) -> None:
         vars(module)["__deepcopy__"] = wrapper._ours.setdefault("__deepcopy__", wrapper._deepcopy)
 
 
-def _without(tracers: "tuple[Tracer, ...]", tracer: "Tracer") -> "tuple[Tracer, ...]":
+def _without(tracers: tuple[TracerProtocol, ...], tracer: TracerProtocol) -> tuple[TracerProtocol, ...]:
     return tuple(other for other in tracers if other is not tracer)
 
 
-@_torch.step_aside
+@_torch.skip_frame
 def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
     wrapper: _Wrapper | None = vars(module).get(_KEY)
     return wrapper if wrapper is not None and wrapper.module is module else None
@@ -74,15 +71,15 @@ class _Wrapper:
         "forward",
         "inner",
         "module",
-        "only",
         "plain_call",
+        "sole_tracer",
         "tracers",
     )
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.tracers: tuple[Tracer, ...] = ()
-        self.only: Any = _ABSENT  # the tracer, if there is just one
+        self.tracers: tuple[TracerProtocol, ...] = ()
+        self.sole_tracer: Any = _ABSENT  # the tracer, if there is just one
         attributes = vars(module)
         self._ours: dict[str, Any] = {
             _KEY: self,
@@ -102,9 +99,9 @@ class _Wrapper:
         self.wrap_forward()
         attributes.update(self._ours)
 
-    def serve(self, tracers: "tuple[Tracer, ...]") -> None:
+    def set_tracers(self, tracers: tuple[TracerProtocol, ...]) -> None:
         self.tracers = tracers
-        self.only = tracers[0] if len(tracers) == 1 else _ABSENT
+        self.sole_tracer = tracers[0] if len(tracers) == 1 else _ABSENT
 
     def wrap_forward(self) -> None:
         """Go on top of the forward that is there now. Other libraries may wrap it at any time."""
@@ -180,7 +177,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
     module, key = wrapper.module, id(wrapper.module)
     attributes = vars(module)
 
-    @_torch.step_aside
+    @_torch.skip_frame
     def call(*args: Any, **kwargs: Any) -> Any:
         if attributes.get("forward") is not wrapper.forward:
             if not wrapper.tracers:  # someone kept this function, as Module.compile does
@@ -188,11 +185,11 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
             wrapper.wrap_forward()
         scope = state.scope
         if has_hooks(attributes) or not wrapper.plain_call:
-            if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
+            if scope.idle_tracer is wrapper.sole_tracer and key not in scope.forward.plan.entered:
                 return wrapper.call_with_hooks(*args, **kwargs)
             return enter(wrapper.tracers, key, False, wrapper.call_with_hooks, args, kwargs)
         inner = wrapper.inner
-        if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
+        if scope.idle_tracer is wrapper.sole_tracer and key not in scope.forward.plan.entered:
             return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
         return enter(
             wrapper.tracers, key, True, inner or MethodType(type(module).forward, module), args, kwargs
@@ -204,7 +201,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
 def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
     # It is installed as a bound method. In another library's keeping, that is deep-copied with its
     # module and pickled by name, so a copy needs neither the original nor optap.
-    @_torch.step_aside
+    @_torch.skip_frame
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if inner is None:
             function = MethodType(type(self).forward, self)
@@ -216,7 +213,7 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
         key, scope = id(self), state.scope
         if wrapper.forward.__func__ is not forward and any(s.key == key for s in scope):
             return function(*args, **kwargs)  # an old wrapper, inside the present one
-        if scope.resting is wrapper.only and key not in scope.forward.plan.entered:
+        if scope.idle_tracer is wrapper.sole_tracer and key not in scope.forward.plan.entered:
             return function(*args, **kwargs)
         return enter(wrapper.tracers, key, True, function, args, kwargs)
 
@@ -237,13 +234,13 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
     return forward
 
 
-def _rebind(function: Any, original: nn.Module, twin: nn.Module) -> Any:
+def _rebind(function: Any, original: nn.Module, duplicate: nn.Module) -> Any:
     if isinstance(function, MethodType) and function.__self__ is original:
-        return MethodType(function.__func__, twin)
+        return MethodType(function.__func__, duplicate)
     if isinstance(function, functools.partial):
-        args = (twin if argument is original else argument for argument in function.args)
+        args = (duplicate if argument is original else argument for argument in function.args)
         return functools.partial(function.func, *args, **function.keywords)
     raise OptapError(
-        f"This copy of a {type(twin).__name__} was made while two other libraries and optap wrapped its "
+        f"This copy of a {type(duplicate).__name__} was made while two other libraries and optap wrapped its "
         "forward, and would run the original's weights. Copy it before you attach."
     )

@@ -13,14 +13,14 @@ from torch import nn
 from optap import _torch
 from optap._errors import OptapError
 from optap.tracing._call import Call
-from optap.tracing._flow import Flow, Origin
 from optap.tracing._hooks import Run
-from optap.tracing._nodes import Edge, Node, TensorInfo, info_of, node_id
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector, escape
 from optap.tracing._state import Paused, state
+from optap.tracing._tensor_tree import PLAIN_TENSORS, named_tensors, tensors_in
 from optap.tracing._tracer import Tracer
-from optap.tracing._values import PLAIN_TENSORS, named_tensors, tensors_in
+from optap.tracing.graph._dataflow import Dataflow, Origin
+from optap.tracing.graph._nodes import Edge, Node, TensorInfo, info_of, node_id
 
 _KEPT = {
     bool,
@@ -36,7 +36,7 @@ _KEPT = {
 }
 
 
-class Recording:
+class GraphBuilder:
     """The nodes in call order, of which those in `known` are reused, and the edges between them."""
 
     def __init__(self, model: nn.Module, rules: Rules, known: dict[tuple[str, int], Node]) -> None:
@@ -45,9 +45,9 @@ class Recording:
         self.inputs: dict[str, TensorInfo] = {}
         self.outputs: dict[str, TensorInfo] = {}
         self._known = dict(known)
-        self._flow = Flow()
+        self._flow = Dataflow()
         self._tracer = Tracer(model, rules)
-        self._tracer.is_brief = True
+        self._tracer.single_use = True
         self.name = self._tracer.index.name
         self._of_weights: set[str] = set()  # the nodes that may give a cast or a view of a parameter
         self._names: dict[int, str] = {}  # of parameters and buffers
@@ -69,12 +69,12 @@ class Recording:
                 self.inputs[key := f"input:{escape(path)}"] = info_of(tensor)
                 self._flow.made(tensor, (*self._flow.origins(tensor), (key, 0)))
         try:
-            tracer.bystander = self._pass_on
+            tracer.on_unaddressed_call = self._pass_on
             tracer.hook("around", selector, self._record)
             result = tracer.model(*args, **kwargs)
         finally:
             tracer.close()
-            tracer.bystander = None
+            tracer.on_unaddressed_call = None
         for path, tensor in named_tensors(result, objects=True):
             self.outputs[key := f"output:{escape(path or '0')}"] = info_of(tensor)
             self.edges += _edges_from(self._flow.origins(tensor), key)

@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode
 from optap import _torch
 from optap._errors import OptapError
 from optap.tracing._call import Call
+from optap.tracing._hook_table import Hook
 from optap.tracing._names import is_in_place, name_of
-from optap.tracing._plan import Hook
-from optap.tracing._values import tensors_in
+from optap.tracing._tensor_tree import tensors_in
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ def _plain(numpy_state: tuple[Any, ...]) -> tuple[Any, ...]:
     return (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
 
 
-class _Witness(TorchFunctionMode):
+class _SideEffectMode(TorchFunctionMode):
     """Sees the generators that a hook passes to torch, and the tensors that it writes to."""
 
     def __init__(self) -> None:
@@ -116,24 +116,37 @@ class _Effect:
     made: torch.Tensor | None
 
 
-class Journal:
-    """The pages of one forward, by address and visit."""
+class HookEffects:
+    """What the hooks of one forward pass did inside checkpoints.
+
+    `_checkpoints` makes it at the first checkpoint, as `ForwardPass.effects`. The recomputations share it.
+    """
 
     def __init__(self) -> None:
-        self.pages: dict[tuple[str, int], Page] = {}
-        self.doubts: list[tuple[str, torch.Tensor]] = []
-
-    def page(self, call: Call) -> "Page | None":
-        page = self.pages.get((call.address, call.visit))
-        if page is None:
-            if call.recomputing:  # a branch that the model takes only with gradients on
-                return None
-            page = self.pages[call.address, call.visit] = Page()
-        call._memory = page.memory
-        return page
+        self.calls: dict[tuple[str, int], CallEffects] = {}  # by address and visit
+        # An address, and a flag on the device that is true if a hook there was not repeatable. The flags
+        # are read together after backward, so that the host does not wait for the device at each call.
+        self.pending_checks: list[tuple[str, torch.Tensor]] = []
 
 
-class Page:
+def effects_of(call: Call) -> "CallEffects | None":
+    """The record of what this call's hooks did, or None if there is nothing to record or to repeat.
+
+    It also gives the call the same `Call.memory` in both runs.
+    """
+    forward_effects: HookEffects | None = call._scope.forward.effects
+    if forward_effects is None:
+        return None
+    effects = forward_effects.calls.get((call.address, call.visit))
+    if effects is None:
+        if call.recomputing:  # a branch that the model takes only with gradients on
+            return None
+        effects = forward_effects.calls[call.address, call.visit] = CallEffects()
+    call._memory = effects.memory
+    return effects
+
+
+class CallEffects:
     """What the hooks of one call did."""
 
     def __init__(self) -> None:
@@ -154,7 +167,7 @@ class Page:
         tensors = tensors_in((call.args, call.kwargs, result))
         leaves = list(_leaves((call.args, call.kwargs, result)))
         states = [(generator, generator.get()) for generator in _global_generators(tensors)]
-        with _outside_checkpoint(), _Witness() as witness:
+        with _outside_checkpoint(), _SideEffectMode() as side_effects:
             replacement = hook.function(call, *result)
         if not result or replacement is result[0]:
             replacement = None
@@ -163,9 +176,11 @@ class Page:
             replacement is not None
             or len(now) != len(leaves)
             or any(a is not b or i != j for (a, i), (b, j) in zip(leaves, now, strict=True))
-            or witness.wrote_to(tensors)
+            or side_effects.wrote_to(tensors)
         )
-        states += [(_Generator(g.get_state, g.set_state, False), s) for g, s in witness.generators.items()]
+        states += [
+            (_Generator(g.get_state, g.set_state, False), s) for g, s in side_effects.generators.items()
+        ]
         draws = [(g, before, after) for g, before in states if not _same(before, after := g.get())]
         if changed or draws:
             sums = _sums(call, tensors, result, replacement) if changed else (None, None)
@@ -200,17 +215,17 @@ def _sums(
 
 def _verify(call: Call, effect: _Effect, given: torch.Tensor | None, made: torch.Tensor | None) -> None:
     """Warn, once backward has ended, if the hook made something else of the same tensors."""
-    journal = call._scope.forward.journal
-    if journal is None or _torch.backward_id() == -1:
+    effects: HookEffects | None = call._scope.forward.effects
+    if effects is None or _torch.backward_id() == -1:
         return
     if given is None or made is None or effect.given is None or effect.made is None:
         return
     tracer = call._scope.forward.tracer
 
     def report() -> None:
-        doubts, journal.doubts = journal.doubts, []
-        flags = torch.stack([flag.to(doubts[0][1].device) for _, flag in doubts]).tolist()
-        for (address, _), differs in zip(doubts, flags, strict=True):
+        pending_checks, effects.pending_checks = effects.pending_checks, []
+        flags = torch.stack([flag.to(pending_checks[0][1].device) for _, flag in pending_checks]).tolist()
+        for (address, _), differs in zip(pending_checks, flags, strict=True):
             if differs:
                 tracer.notify(
                     "unrepeatable",
@@ -218,6 +233,8 @@ def _verify(call: Call, effect: _Effect, given: torch.Tensor | None, made: torch
                     "gradients are wrong. Make it depend on the call alone: seed it from call.seed.",
                 )
 
-    if not journal.doubts:
+    if not effects.pending_checks:
         _torch.after_backward(report)
-    journal.doubts.append((call.address, (given == effect.given).to(made.device) & (made != effect.made)))
+    effects.pending_checks.append(
+        (call.address, (given == effect.given).to(made.device) & (made != effect.made))
+    )

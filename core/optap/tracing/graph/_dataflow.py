@@ -49,7 +49,7 @@ def _storage(tensor: torch.Tensor) -> Any:
     )
 
 
-class Flow:
+class Dataflow:
     def __init__(self) -> None:
         self._clock = itertools.count()
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], int, tuple[Origin, ...]]] = {}

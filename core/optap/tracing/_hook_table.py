@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from optap import _torch
-from optap.tracing._index import Matcher, ModuleIndex, Node
-from optap.tracing._rules import Op
+from optap.tracing._index import Matcher, ModuleIndex, ModuleNode
+from optap.tracing._rules import OpInfo
 from optap.tracing._selectors import escape
 
 _THREAD_WORDS = frozenset(
@@ -30,7 +30,7 @@ class Hook:
 
 
 @attrs.define(eq=False)
-class Slot:
+class AddressHooks:
     """One address that has hooks."""
 
     address: str
@@ -43,12 +43,12 @@ class Slot:
     after: tuple[Hook, ...] = ()
 
 
-class Table(dict[tuple[str, int, int], Slot | None]):
+class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
     """The slots of one module by (op, n, visit), filled in as operators first run."""
 
-    __slots__ = ("_hooks", "_shared", "by_visit", "node", "notice", "opaque", "opens", "parameters")
+    __slots__ = ("_hooks", "_shared", "by_visit", "node", "opaque", "opens", "parameters", "warning")
 
-    def __init__(self, node: Node, hooks: list[tuple[Hook, Matcher]], shared: dict[Any, Any]) -> None:
+    def __init__(self, node: ModuleNode, hooks: list[tuple[Hook, Matcher]], shared: dict[Any, Any]) -> None:
         self.node = node
         self._shared = shared
         self._hooks = hooks
@@ -56,17 +56,17 @@ class Table(dict[tuple[str, int, int], Slot | None]):
         self.by_visit = False
         for _, matcher in hooks:
             self.by_visit |= matcher.by_visit
-        self.notice: Callable[[Node], str | None] | None = None
-        self.opaque: Op | None = None
+        self.warning: Callable[[ModuleNode], str | None] | None = None
+        self.opaque: OpInfo | None = None
         self.opens: dict[str, bool] = {}
         if name := node.rule.opaque:
-            self.opaque = Op("forward" if name is True else escape(name), is_module=True)
+            self.opaque = OpInfo("forward" if name is True else escape(name), is_module=True)
         elif node.rule.fused:
-            self.notice = _fused_notice
+            self.warning = _fused_warning
         elif hooks and _mentions_threads(type(node.module)):  # type: ignore[arg-type]
-            self.notice = _thread_notice
+            self.warning = _thread_warning
 
-    def __missing__(self, key: tuple[str, int, int]) -> Slot | None:
+    def __missing__(self, key: tuple[str, int, int]) -> AddressHooks | None:
         op, index, _ = key
         slot = None
         for hook, matcher in self._hooks:
@@ -74,7 +74,7 @@ class Table(dict[tuple[str, int, int], Slot | None]):
                 hook.fired = True
                 if slot is None:
                     path = self.node.paths[0]
-                    slot = Slot(f"{path}/{op}/{index}", path, self.node.module, op, index)
+                    slot = AddressHooks(f"{path}/{op}/{index}", path, self.node.module, op, index)
                 # Slots share equal tuples and keys, since a large model leaves little of them in the cache.
                 hooks = (*getattr(slot, hook.kind), hook)
                 setattr(slot, hook.kind, self._shared.setdefault(hooks, hooks))
@@ -93,18 +93,18 @@ def _mentions_threads(cls: Any) -> bool:
     return code is not None and not _THREAD_WORDS.isdisjoint(code.co_names)
 
 
-def _label(node: Node) -> str:
+def _label(node: ModuleNode) -> str:
     return f"{type(node.module).__name__} {node.paths[0]!r}" if node.paths[0] else type(node.module).__name__
 
 
-def _thread_notice(node: Node) -> str:
+def _thread_warning(node: ModuleNode) -> str:
     return (
         f"{_label(node)} seems to start work in other threads. Modules that run there are tapped; "
         "operators that run there outside any module are not."
     )
 
 
-def _fused_notice(node: Node) -> str | None:
+def _fused_warning(node: ModuleNode) -> str | None:
     module = node.module
     if module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
         return None
@@ -114,22 +114,22 @@ def _fused_notice(node: Node) -> str | None:
     )
 
 
-class Plan:
+class HookPlan:
     """The hooks of one tracer at one moment. A forward keeps its plan, also for recomputation."""
 
     def __init__(self, index: ModuleIndex, hooks: Iterable[Hook]) -> None:
-        chosen: dict[Node, list[tuple[Hook, Matcher]]] = {}
+        chosen: dict[ModuleNode, list[tuple[Hook, Matcher]]] = {}
         for hook in sorted(hooks, key=lambda hook: hook.innermost):
             for key, matcher in hook.select(index).items():
                 chosen.setdefault(index.nodes[key], []).append((hook, matcher))
         needed = _with_ancestors(chosen)
         for node in needed:
             if node.rule.fused:  # only a running mode keeps it, and all below it, off the fused path
-                for watched in (node, *index.below(node)):
+                for watched in (node, *index.descendants(node)):
                     if watched.has_operators:
                         chosen.setdefault(watched, [])
         shared: dict[Any, Any] = {}
-        self.tables = {id(node.module): Table(node, pairs, shared) for node, pairs in chosen.items()}
+        self.tables = {id(node.module): ModuleHooks(node, pairs, shared) for node, pairs in chosen.items()}
         self.needed = frozenset(id(node.module) for node in needed)
         # The others need a scope only to keep their operators out of a parent's.
         self.entered = self.needed.union(self.tables)
@@ -137,17 +137,19 @@ class Plan:
         # A tapped module can call any other, whose operators are then not its own. So all get a
         # scope, except those inside a compiled part without hooks, which stays compiled.
         nodes = index.nodes if chosen else {}
-        spared = {
+        left_compiled = {
             inner
             for node in nodes.values()
             if node not in needed and _torch.is_compiled(node.module)
-            for inner in index.below(node)
+            for inner in index.descendants(node)
         }
-        self.modules = {key: node.module for key, node in nodes.items() if node not in spared and node.runs}
-        self.complete = not spared
+        self.modules = {
+            key: node.module for key, node in nodes.items() if node not in left_compiled and node.has_forward
+        }
+        self.complete = not left_compiled
 
 
-def _with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+def _with_ancestors(nodes: Iterable[ModuleNode]) -> set[ModuleNode]:
     waiting = list(nodes)
     found = set(waiting)
     while waiting:

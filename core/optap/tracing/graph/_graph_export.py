@@ -4,16 +4,23 @@ import html
 import json
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import attrs
 
-from optap.tracing._nodes import Node, TensorInfo
-
-if TYPE_CHECKING:
-    from optap.tracing._graph import Graph
+from optap.tracing.graph._nodes import Edge, Node, TensorInfo
 
 _ROWS_IN_NOTEBOOK = 500
+
+
+class GraphData(Protocol):
+    """The attributes of a `Graph` that are exported. `Graph` passes itself to the functions below."""
+
+    name: str
+    nodes: list[Node]
+    edges: list[Edge]
+    inputs: dict[str, TensorInfo]
+    outputs: dict[str, TensorInfo]
 
 
 def _plain(value: Any) -> Any:
@@ -29,7 +36,7 @@ def _plain(value: Any) -> Any:
     return {"repr": repr(value)}
 
 
-def to_json(graph: "Graph") -> str:
+def to_json(graph: GraphData) -> str:
     data = {
         "version": 1,
         "model": graph.name,
@@ -45,7 +52,7 @@ def _shapes(node: Node) -> str:
     return ", ".join(map(repr, node.outputs))
 
 
-def _boxes(graph: "Graph") -> Iterator[tuple[str, str, list[str], bool]]:
+def _boxes(graph: GraphData) -> Iterator[tuple[str, str, list[str], bool]]:
     """For each box of a drawing: its id, a safe name, its lines of text, and whether it is an operator."""
     used = {end for edge in graph.edges for end in (edge.source, edge.target)}
     for number, (key, info) in enumerate((graph.inputs | graph.outputs).items()):
@@ -55,11 +62,11 @@ def _boxes(graph: "Graph") -> Iterator[tuple[str, str, list[str], bool]]:
         yield node.id, f"n{number}", [node.id, _shapes(node) + f" x{node.calls}" * (node.calls > 1)], True
 
 
-def _arrows(graph: "Graph", names: dict[str, str]) -> dict[tuple[str, str], None]:
+def _arrows(graph: GraphData, names: dict[str, str]) -> dict[tuple[str, str], None]:
     return dict.fromkeys((names[edge.source], names[edge.target]) for edge in graph.edges)
 
 
-def to_dot(graph: "Graph") -> str:
+def to_dot(graph: GraphData) -> str:
     def quoted(text: str) -> str:
         text = "".join(c if c.isprintable() else " " for c in text)
         return text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
@@ -73,7 +80,7 @@ def to_dot(graph: "Graph") -> str:
     return "\n".join([*lines, "}"])
 
 
-def to_mermaid(graph: "Graph") -> str:
+def to_mermaid(graph: GraphData) -> str:
     def quoted(text: str) -> str:
         return "".join(c if c.isalnum() or c in " ./,:_-" else f"#{ord(c)};" for c in text)
 
@@ -86,7 +93,7 @@ def to_mermaid(graph: "Graph") -> str:
     return "\n".join(lines)
 
 
-def to_html(graph: "Graph") -> str:
+def to_html(graph: GraphData) -> str:
     def row(tag: str, *cells: object) -> str:
         items = (f'<{tag} style="text-align:left">{html.escape(str(cell))}</{tag}>' for cell in cells)
         return f"<tr>{''.join(items)}</tr>"
