@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
 from optap._version import __version__
-from optap.features._records import read_records
 from optap.features._tap import Tap, attach
+from optap.features.run_folder._records import read_records
 from optap.hookspecs import hookimpl
 from optap.tracing import is_tracing, trace, untraced
 

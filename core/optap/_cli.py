@@ -11,6 +11,8 @@ from optap._version import __version__
 
 
 class _Commands(click.Group):
+    """The click group behind ``optap``. It looks each subcommand up among the plugins."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(plugins.names("command"))
 

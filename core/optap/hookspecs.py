@@ -68,6 +68,16 @@ def optap_register_config_dialects(register: Register) -> None:
 
 
 @hookspec
+def optap_register_config_formats(register: Register) -> None:
+    """Syntaxes of config files. ``factory()`` gives an `optap.provisional.ConfigFormat`."""
+
+
+@hookspec
+def optap_register_rank_transports(register: Register) -> None:
+    """Ways to merge the results of many ranks. ``factory()`` gives an `optap.provisional.RankTransport`."""
+
+
+@hookspec
 def optap_register_model_loaders(register: Register) -> None:
     """Loaders for ``name:WHAT`` on the command line. ``factory()`` gives an object that loads a model."""
 

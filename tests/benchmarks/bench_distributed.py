@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import optap
-from optap.features import _mail, _tree
+from optap_plugins.distributed import channel, tree
 
 CONFIG = {"features": [{"use": "stats", "select": "*/linear", "every": 10}]}
 
@@ -82,13 +82,13 @@ def traffic(say):
         with optap.attach(model, {"features": [{**entry, "select": "*/linear"}]}) as tap:
             for _ in range(2):  # the first step also lists the operators
                 model(tokens)
-                with mock.patch.object(_tree, "pack", side_effect=_mail.pack) as pack:
+                with mock.patch.object(tree, "pack", side_effect=channel.pack) as pack:
                     tap.step()
             count = len(tap.records) // 2
-        parcels = [pack.call_args and pack.call_args.args[0]]
-        dist.broadcast_object_list(parcels, src=1)
-        data, total = _mail.pack(parcels[0]), copy.deepcopy(parcels[0])
-        merging = best_times({"merge": lambda: total.add(_mail.unpack(data))}, rounds=10)["merge"]  # noqa: B023
+        messages = [pack.call_args and pack.call_args.args[0]]
+        dist.broadcast_object_list(messages, src=1)
+        data, total = channel.pack(messages[0]), copy.deepcopy(messages[0])
+        merging = best_times({"merge": lambda: total.add(channel.unpack(data))}, rounds=10)["merge"]  # noqa: B023
         say(f"{label}: message of one rank, {count} records", len(data) / 1e3, unit="kB")
         say(f"{label}: for each record", len(data) / count, unit="B")
         say(f"{label}: to unpack and merge one message", merging * 1e3, unit="ms")

@@ -1,16 +1,18 @@
 """The feature protocol, configs and records."""
 
 from optap._torch import version_of
-from optap.features._config import Config
-from optap.features._config_dialects import ConfigDialect
-from optap.features._config_reader import load_config
-from optap.features._config_schema import config_schema
 from optap.features._feature_tap import FeatureTap
-from optap.features._json import to_json
-from optap.features._recorder import Sink
-from optap.features._run_folder import RunFolder
-from optap.features._shards import Shard, local_part
-from optap.features._site import GEMMS, TENSORS, Answer, Feature, Partial, Site
+from optap.features._protocol import Answer, Feature
+from optap.features._site import GEMMS, TENSORS, Site
+from optap.features.config._config import Config
+from optap.features.config._dialects import ConfigDialect
+from optap.features.config._reader import load_config
+from optap.features.config._schema import config_schema
+from optap.features.results._shards import Shard, local_part
+from optap.features.results._step_results import Partial
+from optap.features.run_folder._json import to_json
+from optap.features.run_folder._recorder import Sink
+from optap.features.run_folder._run_folder import RunFolder
 
 __all__ = [
     "GEMMS",

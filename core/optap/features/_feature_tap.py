@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 from torch import nn
 
-from optap.features._entry import Running
+from optap.features._active_feature import ActiveFeature
 from optap.tracing import Call, Handle, Run
 from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, ModuleIndex
@@ -18,6 +18,8 @@ from optap.tracing._tracer import Tracer
 
 @attrs.frozen
 class _Both:
+    """Matches an operator of a module if both the entry's selector and the hook's own do."""
+
     first: Match
     second: Match
 
@@ -33,11 +35,14 @@ class _Both:
 
 
 class FeatureTap:
-    """Hooks as on a `Tap`, which hold only for the calls that the entry selects, on its due steps."""
+    """What a feature's ``attach`` method is given, to hook whole calls.
 
-    def __init__(self, tracer: Tracer, entry: Running) -> None:
+    Its hooks are as on a `Tap`, but hold only for the calls that the entry selects, on its due steps.
+    """
+
+    def __init__(self, tracer: Tracer, feature: ActiveFeature) -> None:
         self._tracer = tracer
-        self._entry = entry
+        self._feature = feature
         self._hooks: dict[Hook, Hook | None] = {}  # each with the copy that the tracer has now
         self._due = False
 
@@ -48,17 +53,17 @@ class FeatureTap:
     @property
     def name(self) -> str | None:
         """The model's name, where a tap has named models."""
-        return self._entry.model
+        return self._feature.model
 
     @property
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._entry.folder
+        return self._feature.folder
 
     @property
     def rank(self) -> int | None:
         """This process's global rank, in a job that has several."""
-        return self._entry.ledger.rank
+        return self._feature.rank
 
     @property
     def is_outside(self) -> bool:
@@ -68,7 +73,7 @@ class FeatureTap:
     @property
     def shared(self) -> dict[Any, Any]:
         """One dict for this entry's instances on all of the tap's models."""
-        return self._entry.ledger.shared.setdefault(self._entry.index, {})
+        return self._feature.buffer.shared.setdefault(self._feature.index, {})
 
     @property
     def current_step(self) -> int:
@@ -88,13 +93,13 @@ class FeatureTap:
 
         It only looks on, only while the feature has hooks on operators, and not in recomputation.
         """
-        return self._tell(self._tracer.before_forward, hook)
+        return self._on_forward(self._tracer.before_forward, hook)
 
     def after_forward(self, hook: Callable[[nn.Module, Any], object]) -> Handle:
         """As `before_forward`, but ``hook(module, output)`` is called when that call has returned."""
-        return self._tell(self._tracer.after_forward, hook)
+        return self._on_forward(self._tracer.after_forward, hook)
 
-    def _tell(self, hooks: list[Callable[..., object]], hook: Callable[..., object]) -> Handle:
+    def _on_forward(self, hooks: list[Callable[..., object]], hook: Callable[..., object]) -> Handle:
         def when_due(*args: Any) -> None:
             if self._due:
                 hook(*args)
@@ -106,9 +111,9 @@ class FeatureTap:
         self, address: str, values: Mapping[str, Any], *, tensor: str | None = None, visit: int = 0
     ) -> None:
         """Write one record. Tensors among the values are read back when the step ends."""
-        entry = self._entry
-        entry.fired = True
-        entry.ledger.record(entry.key(self.current_step, address, tensor, None, visit or None), values)
+        feature = self._feature
+        feature.fired = True
+        feature.buffer.record(feature.key(self.current_step, address, tensor, None, visit or None), values)
 
     def _add(
         self, kind: Literal["before", "after", "around"], selector: SelectorLike, function: Any
@@ -116,7 +121,7 @@ class FeatureTap:
         narrower = as_selector(selector)
 
         def select(index: ModuleIndex) -> dict[int, _Both]:
-            chosen, ours = index.match(self._entry.entry.selector), index.match(narrower)
+            chosen, ours = index.match(self._feature.config.selector), index.match(narrower)
             return {key: _Both(match, ours[key]) for key, match in chosen.items() if key in ours}
 
         hook = Hook(kind, function, select)
@@ -135,7 +140,7 @@ class FeatureTap:
             self._hooks[hook] = live = attrs.evolve(hook)
             self._tracer.add(live)
         elif not on and live is not None:
-            self._entry.fired |= live.fired
+            self._feature.fired |= live.fired
             self._hooks[hook] = None
             self._tracer.remove(live)
 

@@ -14,24 +14,26 @@ import torch
 
 from optap import _torch
 from optap._errors import OptapError
-from optap.features._layout import BACKWARD, GEMM_OF, GRADIENT_OF
-from optap.features._work import Work
+from optap.features._call_sites import BACKWARD, GEMM_OF, GRADIENT_OF
+from optap.features._site_runner import SiteRunner
 from optap.tracing import Call, Run
 from optap.tracing._call import replace_inputs
 from optap.tracing._tensor_tree import map_leaves, map_tensors
 
 
 class _Inside(threading.local):
-    split = False  # the forward product of a GEMM that autograd sees as one node is running
+    """Per thread: whether the forward product of a split GEMM is running. `check_nesting` reads it."""
+
+    split = False
 
 
 _inside = _Inside()
 
 
-def check_nesting(call: Call, work: Work) -> None:
+def check_nesting(call: Call, runner: SiteRunner) -> None:
     """Autograd does not see a product that another tap has split, so backward work on it would be lost."""
     if _inside.split and (
-        any(gemm != "fprop" for _, gemm in work.jobs.modify) or not BACKWARD.isdisjoint(work.jobs.inspect)
+        any(gemm != "fprop" for _, gemm in runner.plan.modify) or not BACKWARD.isdisjoint(runner.plan.inspect)
     ):
         call._scope.forward.tracer.notify(
             "nested",
@@ -40,21 +42,23 @@ def check_nesting(call: Call, work: Work) -> None:
         )
 
 
-def run_gemm(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:
+def run_gemm(
+    call: Call, run: Run, runner: SiteRunner, tensors: list[torch.Tensor], roles: dict[str, int]
+) -> Any:
     casts = _torch.any_autocast() and "out" not in call.kwargs and not _torch.escapes_autocast(call.func)
     if casts and _autocasts(device := tensors[0].device.type):
         # Inside a Function the casts would be hidden from autograd, and from the modifiers.
         low = torch.get_autocast_dtype(device)
         tensors = [t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
         with torch.autocast(device, enabled=False):
-            return run_gemm(call, run, work, tensors, roles)
-    product = _Product(work, call.func, None, roles, (call, run))
+            return run_gemm(call, run, runner, tensors, roles)
+    product = _Product(runner, call.func, None, roles, (call, run))
     # Under vmap a tensor does not show that it needs a gradient, and `forward` would cut that off.
     records = torch.is_grad_enabled() and (_torch.is_transformed() or any(t.requires_grad for t in tensors))
     if not (records or _torch.may_have_tangents()):
         return product.forward(tensors)
     places = iter(range(len(tensors)))
-    product.template = map_tensors((call.args, call.kwargs), lambda _: _Hole(next(places)))
+    product.template = map_tensors((call.args, call.kwargs), lambda _: _Placeholder(next(places)))
     outer = _inside.split
     try:
         _inside.split = True
@@ -69,13 +73,17 @@ def _autocasts(device: str) -> bool:
 
 
 @attrs.frozen
-class _Hole:
+class _Placeholder:
+    """Stands for the tensor at `place` in a call's arguments, so that keeping them keeps no tensor."""
+
     place: int
 
 
 @attrs.define(eq=False)
 class _Product:
-    work: Work
+    """One GEMM call, which `_Split` runs forward and backward with the modifiers applied to each product."""
+
+    runner: SiteRunner
     func: Callable[..., torch.Tensor]
     template: Any  # the arguments, without their tensors
     roles: dict[str, int]
@@ -86,11 +94,11 @@ class _Product:
         call, run = self.running
         inputs = dict(enumerate(tensors))
         for name, place in self.roles.items():
-            inputs[place] = self.work.modify(
+            inputs[place] = self.runner.modify(
                 (name, "fprop"), inputs[place], recomputing=call.recomputing, detach=True
             )
         replace_inputs(call, inputs)
-        return self.work.modify(("output", "fprop"), run(), recomputing=call.recomputing, detach=True)
+        return self.runner.modify(("output", "fprop"), run(), recomputing=call.recomputing, detach=True)
 
     def backward(
         self, tensors: Sequence[torch.Tensor], gradient: torch.Tensor, needs: Sequence[bool]
@@ -113,18 +121,18 @@ class _Product:
         return [found.get(place) for place in range(len(tensors))]
 
     def _modify(self, name: str, gemm: str, tensor: torch.Tensor) -> torch.Tensor:
-        if _torch.is_batch_of_gradients(tensor) and (name, gemm) in self.work.jobs.modify:
+        if _torch.is_batch_of_gradients(tensor) and (name, gemm) in self.runner.plan.modify:
             raise OptapError(
-                f"The {name} of {self.work.address} cannot be modified under is_grads_batched, as in a "
+                f"The {name} of {self.runner.address} cannot be modified under is_grads_batched, as in a "
                 "vectorized jacobian. Use torch.func.jacrev, or vectorize=False."
             )
-        value = self.work.modify((name, gemm), tensor, detach=True)
+        value = self.runner.modify((name, gemm), tensor, detach=True)
         if value is not tensor and tensor.requires_grad and torch.is_grad_enabled():
             return _StraightThrough.apply(tensor, value)  # type: ignore[no-any-return, no-untyped-call]
         return value
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        args, kwargs = map_leaves(self.template, _Hole, lambda hole: tensors[hole.place])
+        args, kwargs = map_leaves(self.template, _Placeholder, lambda placeholder: tensors[placeholder.place])
         return self.func(*args, **kwargs)
 
     def _derive(
@@ -175,6 +183,8 @@ class _GraphOnly(_torch.PlainDispatchMode):
 
 
 class _Split(torch.autograd.Function):
+    """The autograd node of a GEMM whose tensors are modified. It hands both directions to a `_Product`."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -196,12 +206,14 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise OptapError(
-            f"Forward-mode AD cannot pass through {ctx.product.work.address}, whose tensors are modified. "
+            f"Forward-mode AD cannot pass through {ctx.product.runner.address}, whose tensors are modified. "
             "Use backward, or exclude this operator."
         )
 
 
 class _StraightThrough(torch.autograd.Function):
+    """Gives a modified value in place of a tensor, and passes the gradient on unchanged."""
+
     generate_vmap_rule = True
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Run one operator with the features' work on each of its tensors, forward and backward."""
+"""Run one operator, and hand each of its tensors to the features, forward and backward."""
 
 from functools import partial
 from typing import Any
@@ -7,31 +7,33 @@ import torch
 
 from optap import _torch
 from optap.features import _gemm
-from optap.features._layout import BACKWARD, GRADIENT_OF, Place
-from optap.features._work import Work
+from optap.features._call_sites import BACKWARD, GRADIENT_OF, SiteKey
+from optap.features._site_runner import SiteRunner
 from optap.tracing import Call, GradientWatch, Run
 from optap.tracing._call import replace_inputs
 from optap.tracing._tensor_tree import replace_at, tensors_in
 
 
-def run_operator(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]) -> Any:
-    inspect, modify, recomputing = work.jobs.inspect, work.jobs.modify, call.recomputing
+def run_operator(
+    call: Call, run: Run, runner: SiteRunner, tensors: list[torch.Tensor], roles: dict[str, int]
+) -> Any:
+    inspect, modify, recomputing = runner.plan.inspect, runner.plan.modify, call.recomputing
     if not recomputing:
         for name, place in roles.items():
             if name in inspect:
-                work.inspect(name, tensors[place])
+                runner.inspect(name, tensors[place])
     watch = None
     if torch.is_grad_enabled() and not BACKWARD.isdisjoint(inspect):
         watch = GradientWatch(call)
-    _gemm.check_nesting(call, work)
+    _gemm.check_nesting(call, runner)
 
     if not modify:
         result = run(in_place=True)
     else:
         given = call.args, call.kwargs
         try:
-            apply = _run_modified if work.jobs.layout.axes is None else _gemm.run_gemm
-            result = apply(call, run, work, tensors, roles)
+            apply = _run_modified if runner.plan.sites.axes is None else _gemm.run_gemm
+            result = apply(call, run, runner, tensors, roles)
         finally:
             call.args, call.kwargs = given
 
@@ -39,9 +41,9 @@ def run_operator(call: Call, run: Run, work: Work, tensors: list[torch.Tensor], 
         outputs = _outputs(result)
         if not recomputing:
             for index, output in outputs.items():
-                work.inspect("output", output, index)
+                runner.inspect("output", output, index)
         if watch is not None:
-            _watch(watch, work, outputs, roles)
+            _watch(watch, runner, outputs, roles)
     return result
 
 
@@ -51,25 +53,27 @@ def _outputs(result: Any) -> dict[int, torch.Tensor]:
     return {place: tensor for place, tensor in found.items() if tensor.is_floating_point()} or found
 
 
-def _watch(watch: GradientWatch, work: Work, outputs: dict[int, torch.Tensor], roles: dict[str, int]) -> None:
+def _watch(
+    watch: GradientWatch, runner: SiteRunner, outputs: dict[int, torch.Tensor], roles: dict[str, int]
+) -> None:
     indices, tensors = list(outputs), list(outputs.values())
-    if "gradient" in work.jobs.inspect:
-        watch.on_outputs(tensors, lambda at, gradient: work.inspect("gradient", gradient, indices[at]))
+    if "gradient" in runner.plan.inspect:
+        watch.on_outputs(tensors, lambda at, gradient: runner.inspect("gradient", gradient, indices[at]))
     names = {
-        place: GRADIENT_OF[name] for name, place in roles.items() if GRADIENT_OF[name] in work.jobs.inspect
+        place: GRADIENT_OF[name] for name, place in roles.items() if GRADIENT_OF[name] in runner.plan.inspect
     }
     if names:
-        watch.on_inputs(tensors, lambda at, gradient: work.inspect(names[at], gradient), list(names))
+        watch.on_inputs(tensors, lambda at, gradient: runner.inspect(names[at], gradient), list(names))
 
 
 def _run_modified(
-    call: Call, run: Run, work: Work, tensors: list[torch.Tensor], roles: dict[str, int]
+    call: Call, run: Run, runner: SiteRunner, tensors: list[torch.Tensor], roles: dict[str, int]
 ) -> Any:
-    modify, recomputing = work.jobs.modify, call.recomputing
+    modify, recomputing = runner.plan.modify, call.recomputing
     inputs = {
-        place: work.modify(
+        place: runner.modify(
             (name, None),
-            _with_modified_gradient(work, (GRADIENT_OF[name], None), tensors[place]),
+            _with_modified_gradient(runner, (GRADIENT_OF[name], None), tensors[place]),
             recomputing=recomputing,
         )
         for name, place in roles.items()
@@ -80,9 +84,9 @@ def _run_modified(
     result = run()
     outputs = {
         index: _with_modified_gradient(
-            work,
+            runner,
             ("gradient", None),
-            work.modify(("output", None), output, index, recomputing=recomputing),
+            runner.modify(("output", None), output, index, recomputing=recomputing),
             index,
         )
         for index, output in _outputs(result).items()
@@ -90,22 +94,24 @@ def _run_modified(
     return replace_at(result, outputs)
 
 
-def _with_modified_gradient(work: Work, place: Place, tensor: torch.Tensor, index: int = 0) -> torch.Tensor:
-    if place not in work.jobs.modify or not torch.is_grad_enabled():
+def _with_modified_gradient(
+    runner: SiteRunner, key: SiteKey, tensor: torch.Tensor, index: int = 0
+) -> torch.Tensor:
+    if key not in runner.plan.modify or not torch.is_grad_enabled():
         return tensor
     if not tensor.requires_grad:
         hidden = _torch.is_transformed() and tensor.is_floating_point()
-        modify = partial(work.modify, place, index=index)
+        modify = partial(runner.modify, key, index=index)
         return _MappedGradient.apply(tensor, modify) if hidden else tensor  # type: ignore[no-untyped-call]
     # A clone and no view: a later in-place operator would cut a view's node, and this hook, out of the graph.
     copy = tensor.clone()
     if copy.grad_fn is not None:
-        copy.grad_fn.register_hook(partial(_modify_gradient, work, place, index))
+        copy.grad_fn.register_hook(partial(_modify_gradient, runner, key, index))
     return copy
 
 
-def _modify_gradient(work: Work, place: Place, index: int, gradients: Any, _: Any) -> Any:
-    return None if gradients[0] is None else (work.modify(place, gradients[0], index),)
+def _modify_gradient(runner: SiteRunner, key: SiteKey, index: int, gradients: Any, _: Any) -> Any:
+    return None if gradients[0] is None else (runner.modify(key, gradients[0], index),)
 
 
 class _MappedGradient(torch.autograd.Function):

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import attrs
 import torch
 
-from optap.features._entry import Running
-from optap.features._layout import Layout, Place, taken
+from optap.features._active_feature import ActiveFeature
+from optap.features._call_sites import CallSites, SiteKey, selected_sites
 from optap.features._operator import run_operator
-from optap.features._work import Job, Jobs, Work
+from optap.features._site_runner import CallPlan, SiteAction, SiteRunner
 from optap.tracing import Call, Run
 from optap.tracing._call import roles_of
 from optap.tracing._hook_table import Hook
@@ -17,11 +17,14 @@ from optap.tracing._index import Match, Matcher, ModuleIndex
 from optap.tracing._rules import Rules
 from optap.tracing._tracer import Tracer
 
-_Due: TypeAlias = dict[Running, frozenset[int]]  # with the modules in which each entry sleeps
+# Each due feature, with the modules in which it has nothing to do.
+_Due: TypeAlias = dict[ActiveFeature, frozenset[int]]
 
 
 @attrs.frozen
 class _GemmsOf:
+    """Narrows what a selector matches in a module to GEMMs and to the operators that it names."""
+
     match: Match
     rules: Rules
 
@@ -38,6 +41,8 @@ class _GemmsOf:
 
 @attrs.frozen
 class _AnyOf:
+    """Matches an operator of a module if the selector of any due feature does."""
+
     matches: list[Matcher]
 
     @property
@@ -52,30 +57,38 @@ class _AnyOf:
 
 
 class Planner:
-    def __init__(self, tracer: Tracer, entries: list[Running], on_first_call: Callable[[Call], None]) -> None:
+    """Keeps one hook on the modules in which some feature is due. Each `ModelSession` has one.
+
+    At the first call of an address in a step, it makes that address's `CallPlan`. Later calls reuse it.
+    """
+
+    def __init__(
+        self, tracer: Tracer, features: list[ActiveFeature], on_first_call: Callable[[Call], None]
+    ) -> None:
         self._tracer = tracer
-        self._entries = [entry for entry in entries if entry.kinds or entry.annotates]
+        self._features = [feature for feature in features if feature.methods or feature.annotates]
         self._by_visit = any(
             pattern.visit is not None
-            for entry in self._entries
-            for patterns in entry.entry.selector._patterns()
+            for feature in self._features
+            for patterns in feature.config.selector._patterns()
             for pattern in patterns
         )
         self._on_first_call = on_first_call
         self._seen: set[str] = set()
         self._due: _Due = {}
         self._hook: Hook | None = None
-        self._jobs: dict[tuple[object, ...], Jobs] = {}
+        self._plans: dict[tuple[object, ...], CallPlan] = {}
 
     def start_step(self, step: int) -> None:
         due: _Due = {}
-        for entry in self._entries:
+        for feature in self._features:
             if (
-                entry.entry.schedule.due(step)
-                and (asleep := entry.asleep(self._tracer.index, step)) is not None
+                feature.config.schedule.due(step)
+                and (idle := feature.idle_modules(self._tracer.index, step)) is not None
             ):
-                due[entry] = asleep
-        if not any(entry.kinds for entry in due):  # notes alone are for nobody
+                due[feature] = idle
+        # Notes are of no use while no feature inspects or modifies.
+        if not any(feature.methods for feature in due):
             due = {}
         if due != self._due:
             old, self._due, self._hook = self._hook, due, None
@@ -86,90 +99,95 @@ class Planner:
                 self._tracer.remove(old)
 
     def end_step(self, step: int) -> None:
-        self._jobs.clear()
-        for entry in self._due:
-            entry.end_step(self._tracer.index, step)
+        self._plans.clear()
+        for feature in self._due:
+            feature.end_step(self._tracer.index, step)
 
     def _select(self, index: ModuleIndex) -> Mapping[int, _AnyOf]:
         found: dict[int, _AnyOf] = {}
-        for entry, asleep in self._due.items():
-            for key, match in index.match(entry.entry.selector).items() if entry.kinds else ():
-                if key not in asleep:
-                    matcher = _GemmsOf(match, self._tracer.rules) if entry.gemms_only else match
+        for feature, idle in self._due.items():
+            for key, match in index.match(feature.config.selector).items() if feature.methods else ():
+                if key not in idle:
+                    matcher = _GemmsOf(match, self._tracer.rules) if feature.gemms_only else match
                     found.setdefault(key, _AnyOf([])).matches.append(matcher)
         return found
 
     def _around(self, call: Call, run: Run) -> Any:
         tensors = call.tensors
         if call.recomputing and self in call.memory:
-            # As the first time: a checkpoint may hand weights back as plain tensors
-            jobs, roles, parameter = call.memory[self]
+            # The first call's roles hold, since a checkpoint may hand weights back as plain tensors.
+            plan, roles, parameter = call.memory[self]
         else:
             roles, parameter = roles_of(call, tensors)
-            jobs = self._jobs_of(call, tensors, roles, parameter)
+            plan = self._plan_of(call, tensors, roles, parameter)
             if call._memory is not None:
-                call.memory[self] = jobs, roles, parameter
-        if not (jobs.inspect or jobs.modify):
+                call.memory[self] = plan, roles, parameter
+        if not (plan.inspect or plan.modify):
             return run(in_place=True)
-        return run_operator(call, run, Work(call, jobs, parameter), tensors, roles)
+        return run_operator(call, run, SiteRunner(call, plan, parameter), tensors, roles)
 
-    def _jobs_of(
+    def _plan_of(
         self, call: Call, tensors: list[torch.Tensor], roles: dict[str, int], parameter: torch.Tensor | None
-    ) -> Jobs:
-        layout = _layout_of(call, tensors, roles)
-        key = (call.address, call.step, call.visit if self._by_visit else 0, layout)
-        jobs = self._jobs.get(key)
-        if jobs is None:
-            jobs = Jobs(layout)
-            self._fill(call, Work(call, jobs, parameter))
-            self._jobs[key] = jobs
-            if call.address not in self._seen and (jobs.inspect or jobs.modify):
+    ) -> CallPlan:
+        sites = _sites_of(call, tensors, roles)
+        key = (call.address, call.step, call.visit if self._by_visit else 0, sites)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = CallPlan(sites)
+            self._fill(call, SiteRunner(call, plan, parameter))
+            self._plans[key] = plan
+            if call.address not in self._seen and (plan.inspect or plan.modify):
                 self._seen.add(call.address)
                 self._on_first_call(call)
-        return jobs
+        return plan
 
-    def _fill(self, call: Call, work: Work) -> None:
-        module, number, layout = id(call.owner), call._hooks.index, work.jobs.layout
+    def _fill(self, call: Call, runner: SiteRunner) -> None:
+        """Ask each due feature which of the call's sites it takes, and put the answers into the plan."""
+        module, number, sites = id(call.owner), call._hooks.index, runner.plan.sites
         index = self._tracer.index
         here = {
-            entry: match.names(call.op, number)
-            for entry, asleep in self._due.items()
-            if module not in asleep
-            and (match := index.match(entry.entry.selector).get(module)) is not None
+            feature: match.names(call.op, number)
+            for feature, idle in self._due.items()
+            if module not in idle
+            and (match := index.match(feature.config.selector).get(module)) is not None
             and match.takes(call.op, number, call.visit)
         }
-        for entry in here:
-            if len(entry.matched) < len(entry.entry.selector._patterns()[0]):
-                patterns = index.match(entry.entry.selector)[module].select
-                entry.matched.update(p.text for p in patterns if p.takes_op(call.op, number))
-        notes: dict[Place, dict[str, Any]] = {}
+        for feature in here:
+            if len(feature.matched) < len(feature.config.selector._patterns()[0]):
+                patterns = index.match(feature.config.selector)[module].select
+                feature.matched.update(p.text for p in patterns if p.takes_op(call.op, number))
+        notes: dict[SiteKey, dict[str, Any]] = {}
 
-        def jobs(entry: Running, kind: str) -> list[Job]:
-            places = taken(layout, kind, entry.entry.tensors, entry.entry.gemms, entry.default_tensors)
-            homes = [layout.home(place) for place in places]
+        def actions(feature: ActiveFeature, method: str) -> list[SiteAction]:
+            keys = selected_sites(
+                sites, method, feature.config.tensors, feature.config.gemms, feature.default_tensors
+            )
+            full_keys = [sites.with_gemm(key) for key in keys]
             return [
-                Job(entry, *place, layout.places[home], here[entry], notes.setdefault(home, {}))
-                for place, home in zip(places, homes, strict=True)
+                SiteAction(
+                    feature, *key, sites.summed_axes[full_key], here[feature], notes.setdefault(full_key, {})
+                )
+                for key, full_key in zip(keys, full_keys, strict=True)
             ]
 
-        for entry in here:
-            if entry.annotates:
-                for job in jobs(entry, entry.kinds[-1] if entry.kinds else "annotate"):
-                    entry.fired |= not entry.kinds
-                    entry.feature.annotate(work.site(job))
-        for entry in here:
-            for kind in entry.kinds:
-                for job in jobs(entry, kind):
-                    if not entry.enabled(kind, module, work.site(job)):
-                        entry.declined = True
-                    elif kind == "inspect_tensor":
-                        work.jobs.inspect.setdefault(job.tensor, []).append(job)
+        for feature in here:
+            if feature.annotates:
+                for action in actions(feature, feature.methods[-1] if feature.methods else "annotate"):
+                    feature.fired |= not feature.methods
+                    feature.plugin.annotate(runner.site(action))
+        for feature in here:
+            for method in feature.methods:
+                for action in actions(feature, method):
+                    if not feature.enabled(method, module, runner.site(action)):
+                        feature.declined = True
+                    elif method == "inspect_tensor":
+                        runner.plan.inspect.setdefault(action.tensor, []).append(action)
                     else:
-                        work.jobs.modify.setdefault((job.tensor, job.gemm), []).append(job)
+                        runner.plan.modify.setdefault((action.tensor, action.gemm), []).append(action)
 
 
-def _layout_of(call: Call, tensors: list[torch.Tensor], roles: dict[str, int]) -> Layout:
+def _sites_of(call: Call, tensors: list[torch.Tensor], roles: dict[str, int]) -> CallSites:
     axes_of = call._op.gemm
     if axes_of is None or len(roles) != 2:
-        return Layout(tuple(roles), None)
-    return Layout(tuple(roles), axes_of(*(tensors[place].ndim for place in roles.values())))
+        return CallSites(tuple(roles), None)
+    return CallSites(tuple(roles), axes_of(*(tensors[place].ndim for place in roles.values())))

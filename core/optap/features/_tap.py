@@ -11,11 +11,11 @@ from torch import nn
 
 from optap._errors import ConfigError, OptapError
 from optap._log import warn
-from optap.features._books import Folder, books_for
-from optap.features._config_reader import ConfigSource, load_config
 from optap.features._ranks import Group
-from optap.features._silence import Silence
-from optap.features._tapped import Tapped
+from optap.features._reducer import Folder, reducer_for
+from optap.features._session import ModelSession
+from optap.features._unused import UnusedEntryReport
+from optap.features.config._reader import ConfigSource, load_config
 from optap.tracing import Call, Handle, Run, Selector, untraced
 from optap.tracing._hook_table import Hook
 from optap.tracing._outside import Outside
@@ -75,20 +75,20 @@ class Tap:
         self._config = load_config(config)
         with self._config.plugin_scope():
             self._rules = Rules(self._config.rules)
-        self._books = books_for(self._config, group, out)
-        self._silence = Silence(self._config)
-        self._models: dict[str | None, Tapped] = {}
+        self._reducer = reducer_for(self._config, group, out)
+        self._unused = UnusedEntryReport(self._config)
+        self._models: dict[str | None, ModelSession] = {}
         self._hooks: dict[Handle, tuple[Selector, list[tuple[Tracer, Hook]]]] = {}
         self._states: dict[str, Any] = {}  # loaded, for models that are not there yet
         self._attached = True
         first = None if _model is ... else self._prepare(_model, None)
-        self._books.open(out, resume, self._silence)
-        self._step = self._books.first_step
+        self._reducer.open(out, resume, self._unused)
+        self._step = self._reducer.first_step
         if first is not None:
             try:
                 self._open(first, None)
             except BaseException:
-                self._books.close(None)
+                self._reducer.close(None)
                 raise
 
     # Models
@@ -96,7 +96,7 @@ class Tap:
     @property
     def models(self) -> dict[str | None, nn.Module]:
         """The tapped models by name. The model of `attach` has none."""
-        return {name: tapped.tracer.model for name, tapped in self._models.items()}
+        return {name: session.tracer.model for name, session in self._models.items()}
 
     def add(self, model: nn.Module, name: str) -> None:
         """Tap one more model. Its records carry `name` as ``model``."""
@@ -114,11 +114,11 @@ class Tap:
 
     def remove(self, model: nn.Module) -> None:
         """Stop tapping one model. What it has recorded stays."""
-        for name, tapped in self._models.items():
-            if tapped.tracer.model is model:
+        for name, session in self._models.items():
+            if session.tracer.model is model:
                 del self._models[name]
-                keep = partial(self._keep_states, tapped)
-                _run_all([*tapped.end_step(self._step), keep, partial(self._close, tapped)])
+                keep = partial(self._keep_states, session)
+                _run_all([*session.end_step(self._step), keep, partial(self._close, session)])
                 return
         raise OptapError(f"This tap does not have this {type(model).__name__}.")
 
@@ -135,28 +135,26 @@ class Tap:
         assert isinstance(tracer.model, Outside)
         return tracer.model._tap_block(tracer)
 
-    def _prepare(self, model: nn.Module, name: str | None) -> Tapped:
-        sources = self._books.operators
-
+    def _prepare(self, model: nn.Module, name: str | None) -> ModelSession:
         def on_first_call(call: Call) -> None:
-            sources.append({"model": name, "address": call.address, "source": call.source})
+            self._reducer.buffer.note_operator(name, call.address, call.source)
 
-        tapped = Tapped(model, name, self._config, self._rules, self._books.ledger, on_first_call)
-        self._silence.note_selectors(tapped)
-        return tapped
+        session = ModelSession(model, name, self._config, self._rules, self._reducer.buffer, on_first_call)
+        self._unused.note_selectors(session)
+        return session
 
-    def _open(self, tapped: Tapped, name: str | None) -> None:
+    def _open(self, session: ModelSession, name: str | None) -> None:
         try:
-            self._load_states(tapped)
-            tapped.open(self.folder, self._step)
+            self._load_states(session)
+            session.open(self.folder, self._step)
         except BaseException:
-            tapped.close()
+            session.close()
             raise
-        self._models[name] = tapped
+        self._models[name] = session
 
-    def _close(self, tapped: Tapped) -> None:
-        detachers = tapped.close()
-        self._silence.note_outcome(tapped)
+    def _close(self, session: ModelSession) -> None:
+        detachers = session.close()
+        self._unused.note_outcome(session)
         _run_all(detachers)
 
     # Hooks
@@ -180,7 +178,7 @@ class Tap:
     def _hook(self, kind: Literal["before", "after", "around"], like: SelectorLike, function: Any) -> Handle:
         self._check_attached()
         selector = as_selector(like)
-        tracers = [tapped.tracer for tapped in self._models.values()]
+        tracers = [session.tracer for session in self._models.values()]
         if not tracers:
             raise OptapError("This tap has no model to hook. Add one first.")
         complaints = [tracer.index.complaints(selector) for tracer in tracers]
@@ -208,17 +206,17 @@ class Tap:
     @property
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._books.folder
+        return self._reducer.folder
 
     @property
     def rank(self) -> int | None:
         """This process's global rank, in a job that has several."""
-        return self._books.ledger.rank
+        return self._reducer.buffer.rank
 
     @property
     def records(self) -> list[dict[str, Any]]:
         """The latest records of finished steps. `read_records` gives all of a run folder's."""
-        return self._books.records()
+        return self._reducer.records()
 
     def step(self) -> None:
         """End the current step: merge and write its records, and plan the next."""
@@ -230,19 +228,19 @@ class Tap:
 
     def _start_step(self, step: int) -> None:
         self._step = step
-        for tapped in self._models.values():
-            tapped.start_step(step)
+        for session in self._models.values():
+            session.start_step(step)
 
     def _end_step(self) -> None:
-        actions = [action for tapped in self._models.values() for action in tapped.end_step(self._step)]
-        if actions or self._books.ledger:
+        actions = [action for session in self._models.values() for action in session.end_step(self._step)]
+        if actions or self._reducer.buffer:
             with untraced():
                 _run_all([*actions, self._write])
         else:
             self._write()
 
     def _write(self) -> None:
-        self._books.end_step(self._step)
+        self._reducer.end_step(self._step, is_last=not self._attached)
 
     def detach(self) -> None:
         """End an unfinished step, and leave the models exactly as they were. A second call does nothing."""
@@ -251,18 +249,18 @@ class Tap:
     def _detach(self, *, quiet: bool, failing: bool) -> None:
         if not self._attached:
             return
-        self._attached, self._books.is_closing = False, True
+        self._attached = False
         models, hooks = list(self._models.values()), list(self._hooks.values())
-        unfinished = self._books.ledger or any(tapped.tracer.forwards for tapped in models)
+        unfinished = self._reducer.buffer or any(session.tracer.forwards for session in models)
         try:
-            closing = [partial(self._close, tapped) for tapped in models]
-            closing.append(partial(self._books.close, None if failing else self._silence))
+            closing = [partial(self._close, session) for session in models]
+            closing.append(partial(self._reducer.close, None if failing else self._unused))
             _run_all([self._end_step, *closing] if unfinished else closing)
         finally:
             self._hooks.clear()
         if quiet:
             return
-        for message in self._silence.warnings() if self._books.reports else ():
+        for message in self._unused.warnings() if self._reducer.is_writer else ():
             warn(message)
         for selector, pairs in hooks:
             if any(tracer.has_run for tracer, _ in pairs) and not any(hook.fired for _, hook in pairs):
@@ -270,7 +268,7 @@ class Tap:
                 warn(
                     f"The hook on {texts} never fired: no operator that ran matched. `optap ops` lists them."
                 )
-        if self._books.reports and (errors := self._silence.errors()):
+        if self._reducer.is_writer and (errors := self._unused.errors()):
             raise ConfigError(errors)
 
     def _check_attached(self) -> None:
@@ -289,8 +287,8 @@ class Tap:
     def state_dict(self) -> dict[str, Any]:
         """The step and the features' state, to save beside the model's."""
         features = dict(self._states)
-        for tapped in self._models.values():
-            features |= tapped.states()
+        for session in self._models.values():
+            features |= session.states()
         return {"version": 1, "step": self._step, "features": features}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -303,17 +301,17 @@ class Tap:
             if key.partition("@")[0] not in entries:
                 raise ConfigError(f"The state holds the entry {key!r}, and this config has {entries}.")
         self._states = dict(state["features"])
-        for tapped in self._models.values():
-            self._load_states(tapped)
+        for session in self._models.values():
+            self._load_states(session)
         self._start_step(state["step"])
 
-    def _keep_states(self, tapped: Tapped) -> None:
+    def _keep_states(self, session: ModelSession) -> None:
         """For a model that comes back under its name."""
-        self._states |= tapped.states()
+        self._states |= session.states()
 
-    def _load_states(self, tapped: Tapped) -> None:
-        for key, feature in tapped.stateful().items():
+    def _load_states(self, session: ModelSession) -> None:
+        for key, feature in session.stateful().items():
             if key in self._states:
                 feature.load_state_dict(self._states.pop(key))
-        for entry in tapped.entries:
-            entry.forget_answers()
+        for feature in session.features:
+            feature.forget_answers()

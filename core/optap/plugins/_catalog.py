@@ -16,8 +16,8 @@ from typing import Any
 import attrs
 
 from optap._errors import PluginError, suggest
+from optap.plugins._coerce import build, check_options
 from optap.plugins._loading import CORE_KINDS, Kind, NotInstalled, Plugin, Registration, import_file
-from optap.plugins._options import build, check_options
 
 KINDS = tuple(CORE_KINDS)[:9]
 """The nine kinds of the first release. `kinds` gives all that exist, those of plugins included."""

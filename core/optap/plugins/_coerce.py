@@ -1,43 +1,33 @@
-"""Check a value against a type annotation, and convert it where nothing is lost.
+"""Check options against a factory's annotations, and convert them where nothing is lost.
 
 cattrs does not serve here: its rules make True of "false", 2 of 2.5 and ["m", "a", "x"] of "max".
 """
 
 import collections.abc as abc
 import contextlib
-import enum
 import numbers
 import os
-import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-from optap._errors import ConfigError, suggest
+from optap._errors import ConfigError, OptapError, suggest
+from optap.plugins._annotations import (
+    COLLECTIONS,
+    bare,
+    choices,
+    fixed_items,
+    in_words,
+    is_collection,
+    is_mapping,
+    is_record_class,
+    is_union,
+)
+from optap.plugins._options import describe
 
 Key = str | int
 
-_COLLECTIONS: dict[Any, type] = {
-    list: list,
-    tuple: tuple,
-    set: set,
-    frozenset: frozenset,
-    abc.Sequence: list,
-    abc.MutableSequence: list,
-    abc.Collection: list,
-    abc.Iterable: list,
-    abc.Set: frozenset,
-}
-_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
-_WORDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    Path: "a path",
-    type(None): "null",
-}
 # YAML reads these words as booleans, also where they are choices.
 _SWITCHES = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
@@ -65,65 +55,6 @@ def brief(value: object) -> str:
     """A value as an error message shows it."""
     text = "null" if value is None else repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def bare(hint: Any) -> Any:
-    """`hint` without aliases, ``NewType`` and ``Annotated``."""
-    while True:
-        if get_origin(hint) in (typing.Annotated, typing.Final):
-            hint = get_args(hint)[0]
-        elif isinstance(hint, typing.NewType):
-            hint = hint.__supertype__
-        elif type(hint).__name__ == "TypeAliasType":
-            hint = hint.__value__
-        else:
-            return type(None) if hint is None else hint
-
-
-def is_union(hint: Any) -> bool:
-    return get_origin(hint) in (typing.Union, types.UnionType)
-
-
-def is_collection(hint: Any) -> bool:
-    return (get_origin(hint) or hint) in _COLLECTIONS
-
-
-def is_mapping(hint: Any) -> bool:
-    return (get_origin(hint) or hint) in _MAPPINGS
-
-
-def fixed_items(hint: Any) -> tuple[Any, ...]:
-    """The item types of a tuple of fixed length, else nothing."""
-    return get_args(hint) if get_origin(hint) is tuple and ... not in get_args(hint) else ()
-
-
-def choices(hint: Any) -> dict[Any, Any]:
-    """For a ``Literal`` or an enum: what a config writes, and the value that it stands for."""
-    if get_origin(hint) is Literal:
-        return {choice: choice for choice in get_args(hint)}
-    if isinstance(hint, enum.EnumType):
-        members: list[enum.Enum] = list(hint)
-        return {m.value if isinstance(m.value, str) else m.name.lower(): m for m in members}
-    return {}
-
-
-def in_words(hint: Any) -> str:
-    """What a person should write for `hint`."""
-    hint = bare(hint)
-    if is_union(hint):
-        return " or ".join(dict.fromkeys(map(in_words, get_args(hint))))
-    if options := choices(hint):
-        return ("one of " if len(options) > 1 else "") + ", ".join(map(str, options))
-    if items := fixed_items(hint):
-        return f"a list of {len(items)} values"
-    if is_collection(hint):
-        item = in_words(get_args(hint)[0]) if get_args(hint) else "anything"
-        return "a list" if item == "anything" else f"a list (each {item})"
-    if is_mapping(hint):
-        return "a mapping"
-    if hint is Any or hint is object:
-        return "anything"
-    return _WORDS.get(get_origin(hint) or hint) or f"a {getattr(hint, '__name__', hint)}"
 
 
 def _refuse(value: Any, hint: Any) -> OptionError:
@@ -167,7 +98,7 @@ def _choice(value: Any, hint: Any) -> Any:
 
 
 def _collection(value: Any, hint: Any) -> Any:
-    kind, fixed = _COLLECTIONS[get_origin(hint) or hint], fixed_items(hint)
+    kind, fixed = COLLECTIONS[get_origin(hint) or hint], fixed_items(hint)
     listed = isinstance(value, abc.Sequence | abc.Set) and not isinstance(value, str | bytes)
     if value is None or (fixed and not (listed and len(value) == len(fixed))):
         raise _refuse(value, hint)
@@ -222,18 +153,9 @@ def _instance(value: Any, hint: Any) -> Any:
 
 
 def _nested(value: Any, hint: Any) -> Any:
-    from optap.plugins._options import build, check_options  # which convert their values here
-
     if not isinstance(value, Mapping):
         return _instance(value, hint)
     return build(hint, hint.__name__, check_options(hint, hint.__name__, value))
-
-
-def is_record_class(hint: Any) -> bool:
-    """An attrs class or a dataclass, which a config writes as a mapping."""
-    return isinstance(hint, type) and any(
-        hasattr(hint, mark) for mark in ("__attrs_attrs__", "__dataclass_fields__")
-    )
 
 
 _RULES: tuple[tuple[Callable[[Any], object], Callable[[Any, Any], Any]], ...] = (
@@ -252,3 +174,44 @@ def convert(value: Any, hint: Any) -> Any:
     """`value` as a `hint`, or an `OptionError` whose message continues a sentence about the option."""
     hint = bare(hint)
     return next((rule for applies, rule in _RULES if applies(hint)), _instance)(value, hint)
+
+
+def check_options(
+    factory: Callable[..., Any], name: str, given: Mapping[str, Any], beside: Iterable[str] = ()
+) -> dict[str, Any]:
+    """`given`, converted to the factory's types. `beside` are the other keys that were valid there."""
+    description = describe(factory)
+    options = {option.name: option for option in description.options}
+    checked = dict(given)
+    for key, value in given.items():
+        option = options.get(key)
+        if option is None:
+            if description.open_ended and isinstance(key, str):
+                continue
+            advice = suggest(str(key), [*options, *beside]) or " It takes none."
+            raise OptionError(f"{name} has no option {brief(key)}.{advice}", (key,))
+        if value is None and option.default is None and not option.required:
+            continue
+        try:
+            checked[key] = convert(value, option.type)
+        except OptionError as error:
+            if not option._lenient:
+                raise OptionError(f"{name}: {key!r} {error}", (key, *error.path)) from None
+    for option in options.values():
+        if option.required and option.name not in given:
+            if option.name in beside:
+                raise OptionError(f"{name} cannot have an option {option.name!r}: that key is optap's own.")
+            raise OptionError(f"{name} needs the option {option.name!r}: {option.accepts}.")
+    return checked
+
+
+def build(factory: Callable[..., Any], name: str, options: Mapping[str, Any]) -> Any:
+    """Call the factory. What its validators raise becomes a `ConfigError`."""
+    try:
+        return factory(**options)
+    except OptapError:
+        raise
+    except (TypeError, ValueError) as error:
+        # attrs' validators put the field and the value after the message.
+        message = error.args[0] if error.args and isinstance(error.args[0], str) else error
+        raise OptionError(f"{name}: {message}") from error

@@ -44,6 +44,8 @@ CORE_KINDS = {
         "config_dialect": hookspecs.optap_register_config_dialects,
         "model_loader": hookspecs.optap_register_model_loaders,
         "command": hookspecs.optap_register_commands,
+        "config_format": hookspecs.optap_register_config_formats,
+        "rank_transport": hookspecs.optap_register_rank_transports,
     }.items()
 }
 _ADD_KINDS = "optap_add_kinds"

@@ -9,13 +9,12 @@ import sys
 import textwrap
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from optap._errors import OptapError, suggest
-from optap.plugins._coerce import OptionError, brief, convert, in_words
+from optap.plugins._annotations import in_words
 
 _SECTION = re.compile(r"^Options:[ \t]*\n((?:(?:[ \t]+.*|[\w, ]+:.*)\n?|\n(?=[ \t]))+)", re.MULTILINE)
 _ITEM = re.compile(r"^(\w+(?:, *\w+)*):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
@@ -118,44 +117,3 @@ _describe_once = functools.lru_cache(maxsize=512)(_describe)
 def describe(factory: Callable[..., Any]) -> Description:
     """The text and the options of a factory, as `get` returns it."""
     return (_describe_once if isinstance(factory, typing.Hashable) else _describe)(factory)
-
-
-def check_options(
-    factory: Callable[..., Any], name: str, given: Mapping[str, Any], beside: Iterable[str] = ()
-) -> dict[str, Any]:
-    """`given`, converted to the factory's types. `beside` are the other keys that were valid there."""
-    description = describe(factory)
-    options = {option.name: option for option in description.options}
-    checked = dict(given)
-    for key, value in given.items():
-        option = options.get(key)
-        if option is None:
-            if description.open_ended and isinstance(key, str):
-                continue
-            advice = suggest(str(key), [*options, *beside]) or " It takes none."
-            raise OptionError(f"{name} has no option {brief(key)}.{advice}", (key,))
-        if value is None and option.default is None and not option.required:
-            continue
-        try:
-            checked[key] = convert(value, option.type)
-        except OptionError as error:
-            if not option._lenient:
-                raise OptionError(f"{name}: {key!r} {error}", (key, *error.path)) from None
-    for option in options.values():
-        if option.required and option.name not in given:
-            if option.name in beside:
-                raise OptionError(f"{name} cannot have an option {option.name!r}: that key is optap's own.")
-            raise OptionError(f"{name} needs the option {option.name!r}: {option.accepts}.")
-    return checked
-
-
-def build(factory: Callable[..., Any], name: str, options: Mapping[str, Any]) -> Any:
-    """Call the factory. What its validators raise becomes a `ConfigError`."""
-    try:
-        return factory(**options)
-    except OptapError:
-        raise
-    except (TypeError, ValueError) as error:
-        # attrs' validators put the field and the value after the message.
-        message = error.args[0] if error.args and isinstance(error.args[0], str) else error
-        raise OptionError(f"{name}: {message}") from error

@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from optap._errors import ConfigError, OptapError, PluginError
 from optap._torch import is_transformed
 from optap.plugins import _catalog
-from optap.plugins._options import build, check_options
+from optap.plugins._coerce import build, check_options
 from optap.runtime._elements import ElementType
 
 _PLAIN = {str, int, float, bool, type(None)}

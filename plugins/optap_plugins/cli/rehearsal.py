@@ -79,7 +79,7 @@ def _needs_backward(config: Config, watchers: list[_Watcher]) -> bool:
 def rehearse(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
     """For each entry, the addresses at which it acts on `example`, with the tensors there."""
     watchers = [_Watcher(entry.schedule == type(entry.schedule)()) for entry in config.entries]
-    entries = tuple(entry.rehearsal(w.watch) for entry, w in zip(config.entries, watchers, strict=True))
+    entries = tuple(entry.for_dry_run(w.watch) for entry, w in zip(config.entries, watchers, strict=True))
     tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()), group=False)
     try:
         for entry, watcher in zip(config.entries, watchers, strict=True):

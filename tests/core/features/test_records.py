@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import optap
 from optap.features import RunFolder, load_config
-from optap.features._recorder import Recorder
+from optap.features.run_folder._recorder import Recorder
 
 
 def record(step, address="fc/linear/0", feature="stats", **values):

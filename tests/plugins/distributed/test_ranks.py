@@ -12,9 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 import optap
-from optap.features import RunFolder, _books, _mail, _ranks, _tree, load_config
+from optap.features import RunFolder, load_config
 from optap_plugins.analysis import find_nan, tune
 from optap_plugins.cli.rehearsal import rehearse
+from optap_plugins.distributed import channel, reducer
+from optap_plugins.distributed import tree as _tree
+from optap_plugins.distributed.rank_group import RankGroup
 from parallel_models import STATS, batch, by_site, mesh_of, net, stats_of
 from ranks import on_ranks
 
@@ -290,8 +293,15 @@ def traffic(me):
             for step in range(2):
                 model(batch())
                 with (
-                    mock.patch.object(_mail.Mail, "_ask", autospec=True, side_effect=_mail.Mail._ask) as ask,
-                    mock.patch.object(_mail.Mail, "put", autospec=True, side_effect=_mail.Mail.put) as put,
+                    mock.patch.object(
+                        channel.StoreChannel,
+                        "_request",
+                        autospec=True,
+                        side_effect=channel.StoreChannel._request,
+                    ) as ask,
+                    mock.patch.object(
+                        channel.StoreChannel, "put", autospec=True, side_effect=channel.StoreChannel.put
+                    ) as put,
                 ):
                     tap.step()
                 counts[select, step] = put.call_count if step == 0 else ask.call_count
@@ -375,7 +385,7 @@ def crossed(me):
     model = layer()
     with optap.attach(model, stats(), out=me.folder) as tap:
         dist.barrier()
-        with mock.patch.object(tap._books._meeting, "patience", 0.2):
+        with mock.patch.object(tap._reducer._rendezvous, "grace", 0.2):
             for step in range(3):
                 model(data(me.rank, step))
                 for action in (tap.step, dist.barrier)[:: -1 if me.rank else 1]:
@@ -478,7 +488,7 @@ def stuck(me):
     tap = optap.attach(model, stats(), out=me.folder)
     dist.barrier()
     if me.rank == 0:
-        with mock.patch.multiple(tap._books._meeting, patience=0.1, timeout=0.3), tap:
+        with mock.patch.multiple(tap._reducer._rendezvous, grace=0.1, timeout=0.3), tap:
             train(tap, model, 0, 1)
     dist.barrier()
     tap.detach()
@@ -496,7 +506,7 @@ def storeless(me):
         train(tap, model, me.rank, 1)
         dist.barrier()
         gone = mock.Mock(side_effect=dist.DistNetworkError("Broken pipe"))
-        tap._books._meeting.mail._store = mock.Mock(set=gone, check=gone)
+        tap._reducer._rendezvous.channel._store = mock.Mock(set=gone, check=gone)
         train(tap, model, me.rank, 2)
 
 
@@ -510,12 +520,12 @@ def test_the_job_goes_on_without_its_store(storeless):
 
 def test_seventy_ranks_merge_through_three_levels(monkeypatch):
     store, local, size, found = dist.HashStore(), threading.local(), 70, {}
-    monkeypatch.setattr(_books._ranks, "find_team", lambda _: _ranks.Team(store, (*range(size),), local.rank))
+    monkeypatch.setattr(reducer, "find_rank_group", lambda _: RankGroup(store, (*range(size),), local.rank))
     models = [layer() for _ in range(size)]
 
     def work(rank):
         local.rank = rank
-        with optap.attach(models[rank], stats(tensors=["activation", "weight"])) as tap:
+        with optap.attach(models[rank], stats(tensors=["activation", "weight"]), group="all") as tap:
             train(tap, models[rank], rank, 1)
         found[rank] = [record["values"] for record in tap.records]
 
@@ -530,7 +540,7 @@ def test_seventy_ranks_merge_through_three_levels(monkeypatch):
 
 @pytest.mark.parametrize("size", [1, 2, 8, 9, 64, 65, 1000, 1024])
 def test_the_tree_reaches_every_rank_once(size):
-    below = [branch[0] for index in range(size) for branch in _tree.branches(index, size)]
+    below = [branch[0] for index in range(size) for branch in _tree.subtrees(index, size)]
     assert sorted(below) == list(range(1, size))
 
 
@@ -542,6 +552,14 @@ def test_a_group_without_torch_distributed_is_refused():
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])
 def test_a_wrong_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("OPTAP_RANK_TIMEOUT", text)
-    monkeypatch.setattr(_books._ranks, "find_team", lambda _: _ranks.Team(dist.HashStore(), (0, 1), 0))
+    monkeypatch.setattr(reducer, "find_rank_group", lambda _: RankGroup(dist.HashStore(), (0, 1), 0))
     with pytest.raises(optap.ConfigError, match="OPTAP_RANK_TIMEOUT must be a number of seconds"):
+        optap.attach(layer(), stats(), group="all")
+
+
+def test_a_job_of_many_ranks_without_a_transport_fails_loudly(monkeypatch):
+    launcher = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}
+    for name, value in {**launcher, "OPTAP_BLOCK": "essential-distributed"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(optap.PluginError, match="no plugin merges their results"):
         optap.attach(layer(), stats())

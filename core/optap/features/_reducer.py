@@ -1,0 +1,118 @@
+"""Reducers take each step's results from the `StepBuffer` to the run's records."""
+
+import atexit
+import os
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from optap import plugins
+from optap._errors import ConfigError, PluginError
+from optap._log import warn
+from optap.features._ranks import Group, has_process_group, own_rank
+from optap.features._unused import UnusedEntryReport
+from optap.features.config._config import Config
+from optap.features.results._step_buffer import StepBuffer
+from optap.features.run_folder._recorder import Recorder
+
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+
+class Reducer(Protocol):
+    """Ends steps for a `Tap`: drains its buffer, merges the results over ranks, and has them written."""
+
+    buffer: StepBuffer
+    folder: Path | None
+    first_step: int
+    """0, or where a resumed run goes on. Like `folder`, it is known after `open`."""
+    is_writer: bool
+    """Whether this rank writes the records, and warns of entries that were never used."""
+
+    def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
+        """Start the run, unless `unused` shows a selector that matches on no rank."""
+
+    def end_step(self, step: int, *, is_last: bool = False) -> None:
+        """Pass on what is in the buffer. The last step waits for no other rank, since `close` does."""
+
+    def records(self) -> list[dict[str, Any]]:
+        """The latest records of finished steps."""
+
+    def close(self, unused: UnusedEntryReport | None) -> None:
+        """End the run, and add to `unused` what other ranks have used. With None, this rank is failing."""
+
+
+class RankTransport(Protocol):
+    """A plugin that carries results between the ranks of a job. `reducer_for` takes the first one."""
+
+    def reducer(self, config: Config, group: Group) -> Reducer | None:
+        """A reducer over `group` or, for None, over the whole job. None if this rank is the only one."""
+
+
+def reducer_for(config: Config, group: Group, out: Folder) -> Reducer:
+    # A tap with nothing but hooks has no results to merge.
+    has_results = bool(config.entries) or out is not None
+    if group is not False and (group is not None or (has_results and own_rank() is not None)):
+        if not (names := plugins.names("rank_transport")):
+            raise PluginError(
+                "This job has several ranks, and no plugin merges their results: `optap plugins` shows what "
+                "is blocked. For a tap that keeps to its own rank, attach with group=False."
+            )
+        transport: RankTransport = plugins.create("rank_transport", names[0])
+        if (reducer := transport.reducer(config, group)) is not None:
+            return reducer
+    return LocalReducer(config, should_merge=group is None and bool(config.entries))
+
+
+class LocalReducer:
+    """The `Reducer` of a tap in one process: it writes each step's results as they are."""
+
+    is_writer = True
+
+    def __init__(self, config: Config, *, should_merge: bool = False) -> None:
+        """With `should_merge`, it warns if a process group appears later."""
+        self.buffer = StepBuffer(own_rank())
+        self.folder: Path | None = None
+        self.first_step = 0
+        self._config = config
+        self._recorder: Recorder | None = None
+        self._current_step = 0
+        self._should_merge = should_merge and self.buffer.rank is None
+
+    def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
+        # The selectors are checked first, so that a mistake leaves no run folder behind.
+        if errors := unused.errors():
+            raise ConfigError(errors)
+        self._recorder = Recorder(self._config, out, resume)
+        self.folder = self._recorder.folder
+        self.first_step = self._current_step = self._recorder.first_step
+        if out is not None or self._config.sinks:
+            atexit.register(self._at_exit, os.getpid())
+
+    def _at_exit(self, process: int) -> None:
+        """A tap that is never detached must not lose its last step, which may be its only one."""
+        if os.getpid() == process:
+            try:
+                if self.buffer:
+                    self.end_step(self._current_step)
+            finally:
+                self.close(None)
+
+    def records(self) -> list[dict[str, Any]]:
+        return list(self._recorder.recent) if self._recorder else []
+
+    def end_step(self, step: int, *, is_last: bool = False) -> None:
+        assert self._recorder is not None
+        self._current_step = step + 1
+        if self._should_merge and has_process_group() and (rank := own_rank()) is not None:
+            self._should_merge, self.buffer.rank = False, rank
+            warn(
+                f"This tap is older than the process group, so its records are those of rank {rank} alone. "
+                "Attach after init_process_group, or start the job with torchrun."
+            )
+        if operators := self.buffer.take_operators():
+            self._recorder.describe(operators)
+        self._recorder.write(step, self.buffer.drain(step).records if self.buffer else [])
+
+    def close(self, unused: UnusedEntryReport | None) -> None:
+        atexit.unregister(self._at_exit)
+        if self._recorder is not None:
+            self._recorder.close()

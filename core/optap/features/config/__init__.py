@@ -1,0 +1,1 @@
+"""From a mapping or a file to a checked `Config`."""

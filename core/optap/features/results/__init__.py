@@ -1,0 +1,1 @@
+"""What the features have found in one step, on this rank."""

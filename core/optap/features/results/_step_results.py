@@ -1,0 +1,110 @@
+"""What one or more ranks found in a step, on its way to the rank that writes it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+import attrs
+
+from optap._errors import PluginError
+from optap.features.results._shards import Peers
+from optap.features.results._to_host import plain
+
+
+class Partial(Protocol):
+    """A mergeable summary of some tensors. The core merges these over visits, micro-batches and ranks.
+
+    Tensors in its attributes stay on their device until the step ends. The core then moves all of
+    them to the host at once, and calls `result`. Between ranks, partials travel pickled.
+    """
+
+    def merge(self, other: Self) -> Self:
+        """The partial for the data of both."""
+
+    def result(self) -> Mapping[str, Any]:
+        """The values of the record."""
+
+
+class RecordKey(NamedTuple):
+    """The fields of a record beside its values, in their order. A field that is None is left out."""
+
+    step: int
+    feature: str
+    entry: int
+    model: str | None
+    address: str
+    tensor: str | None = None
+    gemm: str | None = None
+    visit: int | None = None
+    output: int | None = None
+    partial: bool | None = None
+
+    def record(self, values: Mapping[str, Any], **more: int) -> dict[str, Any]:
+        if not isinstance(values, Mapping):
+            raise PluginError(f"{self.feature}: a partial's result() must be a mapping, not {values!r}.")
+        fields = {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
+        return {**fields, **more, "values": plain(dict(values))}
+
+
+ReplicaLabel: TypeAlias = tuple[Peers | None, object] | None
+"""Marks partials that several ranks computed from the same values, so that only one of them counts.
+
+It holds the ranks that may have such a copy, and a digest of the values. Partials labelled None add up.
+"""
+
+
+def merged(earlier: Partial | None, partial: Partial) -> Partial:
+    if earlier is None:
+        return partial
+    result = earlier.merge(partial)
+    return earlier if result is None else result  # merge() may work in place
+
+
+@attrs.define(eq=False)
+class StepResults:
+    """The records and partials of one step, on the host. `StepBuffer.drain` makes one for its rank.
+
+    A reducer adds up those of all ranks, and writes the sum.
+    """
+
+    step: int
+    ranks: set[int] = attrs.Factory(set)
+    """The ranks whose results this holds."""
+    records: list[dict[str, Any]] = attrs.Factory(list)
+    partials: dict[tuple[RecordKey, type], dict[ReplicaLabel, Partial]] = attrs.Factory(dict)
+    operators: dict[tuple[str | None, str], dict[str, Any]] = attrs.Factory(dict)
+    """The operators that ran for the first time, with their source lines."""
+    is_due: bool = False
+    """Whether a schedule named `step`. Else this is what a rank had left when it detached."""
+
+    def add(self, other: "StepResults") -> None:
+        self.step = max(self.step, other.step)
+        self.is_due |= other.is_due
+        self.ranks |= other.ranks
+        self.records += other.records
+        for name, operator in other.operators.items():
+            self.operators.setdefault(name, operator)
+        for site, theirs in other.partials.items():
+            ours = self.partials.setdefault(site, {})
+            for label, partial in theirs.items():
+                if label is None:
+                    ours[None] = merged(ours.get(None), partial)
+                else:
+                    ours.setdefault(label, partial)
+
+    def compact(self) -> None:
+        """Add up the partials of which no further copy can come, so that messages do not grow."""
+        for pieces in self.partials.values():
+            for label in list(pieces):
+                if label is not None and label[0] is not None and self.ranks.issuperset(label[0]):
+                    pieces[None] = merged(pieces.get(None), pieces.pop(label))
+
+    def partial_records(self, **more: int) -> list[dict[str, Any]]:
+        """A record for each site that has partials."""
+        records = []
+        for (key, _), pieces in self.partials.items():
+            total, *rest = pieces.values()
+            for partial in rest:
+                total = merged(total, partial)
+            if result := total.result():
+                records.append(key.record(result, **more))
+        return records

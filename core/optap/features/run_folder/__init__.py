@@ -1,0 +1,1 @@
+"""Write and read run folders, and pass records on to the sinks."""

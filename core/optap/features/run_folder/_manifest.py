@@ -1,0 +1,62 @@
+"""A run folder's manifest.json."""
+
+import datetime
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optap._errors import OptapError
+from optap._files import atomic_write
+from optap._version import __version__
+from optap.features.config._config import Config
+from optap.features.run_folder._json import from_json, to_json
+from optap.plugins._catalog import distributions
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+RECORDS = "records.jsonl"
+
+
+def describe_start(config: Config, details: Mapping[str, Any]) -> dict[str, Any]:
+    """What a manifest says of a run's start, and of each resumption."""
+    versions = {"optap": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in distributions() if name not in versions}
+    return {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "config": config.to_dict(),
+        "rules": list(config.rules),
+        "versions": versions,
+        "details": dict(details),
+    }
+
+
+def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
+    with atomic_write(folder / MANIFEST) as draft:
+        draft.write_text(to_json(manifest, indent=2) + "\n", encoding="ascii")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = from_json(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        if not folder.exists():
+            raise OptapError(f"There is no run folder {folder}.") from None
+        below = sorted(str(found.parent) for found in folder.glob(f"*/{MANIFEST}"))
+        advice = f" Runs below it: {', '.join(below[:10])}." if below else ""
+        raise OptapError(f"{folder} is no run folder: it has no {MANIFEST}.{advice}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptapError(f"{path} cannot be read: {error}") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if type(version) is not int or version < 1:
+        raise OptapError(f"{path} is not optap's: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise OptapError(
+            f"{folder} has format version {version}, and optap {__version__} reads up to "
+            f"version {FORMAT_VERSION}. Upgrade optap."
+        )
+    return dict(manifest)

@@ -1,0 +1,241 @@
+"""Merge each step's results over the ranks of a job, and write them on the first rank."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from optap import ConfigError, OptapError, untraced
+from optap.features import Config
+from optap.provisional import RECENT, Folder, Recorder, StepBuffer, StepResults, UnusedEntryReport, warn
+from optap_plugins.distributed.channel import StoreUnreachableError, pack, unpack, wait_until
+from optap_plugins.distributed.rank_group import RankGroup, find_rank_group
+from optap_plugins.distributed.rendezvous import Rendezvous
+from optap_plugins.distributed.tree import ReductionTree
+
+_SLOTS = 256  # the latest steps whose records wait in the store for the other ranks
+
+
+class StoreTransport:
+    """Merges results through the job's key-value store, with no collective and no use of its devices."""
+
+    def reducer(self, config: Config, group: Any) -> "StoreReducer | None":
+        ranks = find_rank_group(group)
+        return None if ranks is None else StoreReducer(config, ranks)
+
+
+class StoreReducer:
+    """The reducer of a tap on many ranks. `StoreTransport` makes it, and the tap calls it as each step ends.
+
+    Every rank sends its results up the `ReductionTree`, and the first rank writes their sum. It also leaves
+    the latest records in the store, where the other ranks read them if they are asked for ``tap.records``.
+    """
+
+    def __init__(self, config: Config, group: RankGroup) -> None:
+        self.buffer = StepBuffer(group.rank, () if config.per_rank else group.ranks)
+        self.folder: Path | None = None
+        self.first_step = 0
+        self.is_writer = group.index == 0
+        self._config = config
+        self._recorder: Recorder | None = None  # on the first rank only
+        self._is_closing = False
+        self._group = group
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # another thread may read the records
+        self._is_live = False
+        self._held: StepResults | None = None  # recorded on idle steps, as by a backward that came late
+        self._step = -1  # the latest that has ended here
+        self._written = -1
+        self._listed: set[object] = set()
+        self._batches = 0  # steps with records: published by the first rank, or read by another
+        self._misses = 0
+        self._copy: deque[dict[str, Any]] = deque(maxlen=RECENT)
+
+    def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
+        try:
+            self._join(out, resume, unused)
+        except BaseException as error:
+            self._close_recorder()
+            if isinstance(error, StoreUnreachableError):
+                raise OptapError(f"Rank {self._group.rank} cannot reach the job's store: {error}") from None
+            raise
+        self._is_live = True
+        atexit.register(self._at_exit)
+
+    def _join(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
+        self._rendezvous = rendezvous = Rendezvous(self._group, self._config)
+        self._tree = ReductionTree(rendezvous, self._write)
+        try:
+            # A pipeline stage has only some of the modules.
+            if not rendezvous.arrive(unused.unmatched()):
+                raise ConfigError(unused.errors())
+            unused.clear_unmatched()
+            if self._group.index == 0:
+                self._recorder = Recorder(self._config, out, resume)
+                self.folder, self.first_step = self._recorder.folder, self._recorder.first_step
+        except BaseException as error:
+            if self._group.index == 0:
+                rendezvous.announce(error)
+            raise
+        if self._group.index == 0:
+            return rendezvous.announce((self.folder, self.first_step))
+        self.folder, self.first_step = rendezvous.listen()
+        if out is not None and Path(out).expanduser().absolute() != self.folder:
+            warn(
+                f"Rank {self._group.rank} writes no run to {out}: one folder serves the job, and rank "
+                f"{self._group.ranks[0]} has {self.folder or 'none'}. `per_rank: true` keeps the ranks apart."
+            )
+
+    @contextlib.contextmanager
+    def _using_store(self, *, quiet: bool = False) -> Iterator[None]:
+        """The job matters more than its records: without the store, it goes on."""
+        try:
+            with self._lock, untraced():
+                yield
+        except StoreUnreachableError as error:
+            self._is_live = False
+            if not quiet:
+                warn(
+                    f"Rank {self._group.rank} has lost the job's store ({error}), and merges no more records."
+                )
+            if self._recorder is not None:
+                self._tree.flush()
+
+    def records(self) -> list[dict[str, Any]]:
+        if self._is_live:
+            with self._using_store():
+                self._tree.catch_up()
+                self._read_back()
+        return list(self._recorder.recent if self._recorder else self._copy)
+
+    def end_step(self, step: int, *, is_last: bool = False) -> None:
+        self._step, self._is_closing = step, is_last
+        # The schedules alone decide, since nothing else is sure to be the same on all ranks.
+        if any(entry.schedule.due(step) for entry in self._config.entries):
+            self._submit(step, is_due=True)
+        elif self.buffer:
+            self._held = self._drain(step)
+        elif self._is_live and self._tree.is_pending:
+            with self._using_store():
+                self._tree.advance()
+        if self._recorder is not None and not self._tree.is_pending and self._written != step:
+            self._written = step
+            self._recorder.write(step, [])
+
+    def _drain(self, step: int) -> StepResults:
+        results, self._held = self._held, None
+        if results is None:
+            return self.buffer.drain(step)
+        results.add(self.buffer.drain(step))
+        return results
+
+    def _submit(self, step: int, *, is_due: bool) -> None:
+        results = StepResults(step)
+        try:
+            results = self._drain(step)
+            results.is_due = is_due
+            results.operators = {(row["model"], row["address"]): row for row in self.buffer.take_operators()}
+        finally:  # even if a plugin has failed, or the ranks' rounds would shift against each other
+            if self._is_live:
+                with self._using_store():
+                    self._tree.submit(results, wait=not self._is_closing)
+            elif self._recorder is not None:
+                self._write(results)
+
+    def _write(self, results: StepResults) -> None:
+        assert self._recorder is not None
+        records = results.records
+        try:
+            if new := [row for name, row in results.operators.items() if name not in self._listed]:
+                self._listed.update(results.operators)
+                self._recorder.describe(new)
+            some = {"ranks": len(results.ranks)} if len(results.ranks) < len(self._group.ranks) else {}
+            records = [*records, *results.partial_records(**some)]
+        finally:
+            self._written = results.step
+            self._recorder.write(results.step, records)
+            if self._is_live:
+                self._publish(records, self._tree.finished)
+
+    def _publish(self, records: list[dict[str, Any]], rounds: float) -> None:
+        # Slots are overwritten and never deleted: to get a key that has just gone would block.
+        if records:
+            self._rendezvous.channel.put(
+                f"batch/{self._batches % _SLOTS}", pack((self._batches, records[-RECENT:]))
+            )
+            self._batches += 1
+        self._rendezvous.channel.put("written", pack((rounds, self._batches)))
+
+    def _read_back(self, *, wait: bool = True) -> None:
+        if self._recorder is not None:
+            return
+        channel, batches = self._rendezvous.channel, 0
+
+        def is_written() -> bool:
+            nonlocal batches
+            rounds, batches = unpack(data) if (data := channel.get("written")) else (0, 0)
+            return bool(rounds >= self._tree.submitted)
+
+        in_time = wait_until(is_written, self._rendezvous.grace if wait and self._misses < 2 else 0)
+        self._misses = 0 if in_time else self._misses + 1
+        found: list[dict[str, Any]] = []
+        for batch in reversed(range(max(self._batches, batches - _SLOTS), batches)):
+            number, records = unpack(channel.get(f"batch/{batch % _SLOTS}") or b"")
+            if number != batch or len(found) >= RECENT:
+                break
+            found[:0] = records
+        self._batches = batches
+        self._copy.extend(found)
+
+    def close(self, unused: UnusedEntryReport | None) -> None:
+        atexit.unregister(self._at_exit)
+        try:
+            if os.getpid() == self._process:
+                self._leave(unused, failed=unused is None)
+        finally:
+            self._close_recorder()
+
+    def _close_recorder(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+
+    def _leave(self, unused: UnusedEntryReport | None, *, failed: bool) -> None:
+        try:
+            self._is_closing = True
+            if self.buffer or self._held:
+                self._submit(max(self._step, 0), is_due=False)
+        finally:
+            if self._is_live:
+                with self._using_store(quiet=failed):
+                    self._sign_off(unused, failed)
+            self._is_live = False
+        if self._recorder is not None and self._written < self._step:
+            self._recorder.write(self._step, [])
+
+    def _sign_off(self, unused: UnusedEntryReport | None, failed: bool) -> None:
+        try:
+            self._tree.leave(
+                None if unused is None else unused.outcome(),
+                failed=failed,
+                # While the first rank, which may be the store's host, is still there.
+                before_done=lambda: self._read_back(wait=not failed),
+            )
+        finally:
+            if self._recorder is not None:
+                self._publish([], float("inf"))
+        if unused is not None:
+            for outcome in self._tree.outcomes:
+                unused.add(outcome)
+
+    def _at_exit(self) -> None:
+        """A tap that is never detached must not keep the other ranks waiting."""
+        if os.getpid() == self._process:
+            try:
+                self._leave(None, failed=hasattr(sys, "last_value"))
+            finally:
+                self._close_recorder()
