@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
 from optap._version import __version__
-from optap.features._tap import Tap, attach
+from optap.features._attach import attach, detach, taps
+from optap.features._tap import Tap
 from optap.features.run_folder._records import read_records
 from optap.hookspecs import hookimpl
 from optap.tracing import is_tracing, trace, untraced
@@ -36,6 +37,7 @@ __all__ = [
     "__version__",
     "attach",
     "describe",
+    "detach",
     "fake_quantize",
     "hookimpl",
     "is_tracing",
@@ -43,6 +45,7 @@ __all__ = [
     "plugins",
     "read_records",
     "suggest",
+    "taps",
     "trace",
     "untraced",
 ]

@@ -1,6 +1,7 @@
 """structlog over stdlib logging. Nothing here configures either: that is the host's business."""
 
 import logging
+import sys
 import warnings
 from typing import TYPE_CHECKING
 
@@ -31,3 +32,11 @@ def get_logger(name: str) -> "structlog.stdlib.BoundLogger":
 def warn(message: str) -> None:
     """Tell the user of something that would otherwise pass in silence."""
     warnings.warn(message, OptapWarning, stacklevel=3)
+
+
+def warn_every_time(message: str) -> None:
+    """As `warn`, but at the user's own line, and also where Python would drop it as a repeat."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("optap."):
+        frame = frame.f_back
+    warnings.warn_explicit(message, OptapWarning, frame.f_code.co_filename, frame.f_lineno)

@@ -2,6 +2,7 @@
 
 from optap._torch import version_of
 from optap.features._feature_tap import FeatureTap
+from optap.features._json import to_json
 from optap.features._protocol import Answer, Feature
 from optap.features._site import GEMMS, TENSORS, Site
 from optap.features.config._config import Config
@@ -10,7 +11,6 @@ from optap.features.config._reader import load_config
 from optap.features.config._schema import config_schema
 from optap.features.results._shards import Shard, local_part
 from optap.features.results._step_results import Partial
-from optap.features.run_folder._json import to_json
 from optap.features.run_folder._recorder import Sink
 from optap.features.run_folder._run_folder import RunFolder
 

@@ -1,8 +1,10 @@
-"""`attach`, and the `Tap` that it returns."""
+"""The `Tap`: features and hooks on models, from attaching to detaching."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,7 +12,7 @@ from typing import Any, Literal, Self
 from torch import nn
 
 from optap._errors import ConfigError, OptapError
-from optap._log import warn
+from optap._log import warn, warn_every_time
 from optap.features._ranks import Group
 from optap.features._reducer import Folder, reducer_for
 from optap.features._session import ModelSession
@@ -23,33 +25,27 @@ from optap.tracing._rules import Rules
 from optap.tracing._selectors import SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
 
+# The attached taps, oldest first. It is weak, so that a model that is dropped takes its taps with it.
+_attached: "weakref.WeakKeyDictionary[Tap, None]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
-def attach(
-    model: nn.Module,
-    config: ConfigSource = None,
-    *,
-    out: Folder = None,
-    resume: bool = False,
-    group: Group = None,
-) -> "Tap":
-    """Tap `model` until the returned `Tap` is detached, or its ``with`` block ends.
 
-    Args:
-        model: Any module. Its code, parameters and class stay as they are.
-        config: The path of a YAML or TOML file, or the same as a mapping.
-        out: The run folder to write.
-        resume: Continue the run that is in `out`, and its step count.
-        group: The ranks whose results are merged, all of which must attach: a process group or a device
-            mesh. Default: the whole job. With False, the tap keeps to its own rank.
-    """
-    return Tap(config, out=out, resume=resume, group=group, _model=model)
+def attached_to(model: nn.Module) -> Iterator[tuple["Tap", ModelSession]]:
+    """The taps on `model`, on a part of it or on a model that contains it, each with that model's session."""
+    with _lock:
+        taps = list(_attached)
+    modules = set(map(id, model.modules())) if taps else set()
+    for tap in taps:
+        for session in list(tap._models.values()):
+            if not modules.isdisjoint(map(id, session.tracer.model.modules())):
+                yield tap, session
 
 
 def _is_failure(error: object) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
-def _run_all(actions: Iterable[Callable[[], object]]) -> None:
+def run_all(actions: Iterable[Callable[[], object]]) -> None:
     """Run every action in order, even if some raise."""
     with contextlib.ExitStack() as stack:
         for action in reversed(list(actions)):
@@ -90,6 +86,22 @@ class Tap:
             except BaseException:
                 self._reducer.close(None)
                 raise
+        with _lock:
+            _attached[self] = None
+
+    def __repr__(self) -> str:
+        """Such as ``<Tap on Net: fake_quant(format='int4') on '*.mlp.*', 2 hooks; step 3>``."""
+        models = [name or type(model).__name__ for name, model in self.models.items()]
+        work = [entry.summary() for entry in self._config.entries]
+        work = work if len(work) <= 4 else [*work[:3], f"{len(work) - 3} more entries"]
+        if self._hooks:
+            work.append(f"{len(self._hooks)} hook{'s' * (len(self._hooks) > 1)}")
+        state = [f"step {self._step}" if self._attached else "detached"]
+        if self.folder is not None:
+            state.append(f"folder {self.folder}")
+        return (
+            f"<Tap on {', '.join(models) or 'no model'}: {', '.join(work) or 'no hooks'}; {', '.join(state)}>"
+        )
 
     # Models
 
@@ -118,7 +130,7 @@ class Tap:
             if session.tracer.model is model:
                 del self._models[name]
                 keep = partial(self._keep_states, session)
-                _run_all([*session.end_step(self._step), keep, partial(self._close, session)])
+                run_all([*session.end_step(self._step), keep, partial(self._close, session)])
                 return
         raise OptapError(f"This tap does not have this {type(model).__name__}.")
 
@@ -141,7 +153,18 @@ class Tap:
 
         session = ModelSession(model, name, self._config, self._rules, self._reducer.buffer, on_first_call)
         self._unused.note_selectors(session)
+        if session.modifies:
+            self._warn_of_stacking(model)
         return session
+
+    def _warn_of_stacking(self, model: nn.Module) -> None:
+        others = {tap: None for tap, session in attached_to(model) if session.modifies and tap is not self}
+        if others:
+            warn_every_time(
+                f"This {type(model).__name__} is modified already by {' and '.join(map(repr, others))}. "
+                "The new tap's changes come on top, and detaching it leaves the others on. If a notebook "
+                "cell ran twice, call optap.detach(model), which takes all taps off, and attach again."
+            )
 
     def _open(self, session: ModelSession, name: str | None) -> None:
         try:
@@ -151,11 +174,13 @@ class Tap:
             session.close()
             raise
         self._models[name] = session
+        session.tracer.owner = self
 
     def _close(self, session: ModelSession) -> None:
+        session.tracer.owner = None
         detachers = session.close()
         self._unused.note_outcome(session)
-        _run_all(detachers)
+        run_all(detachers)
 
     # Hooks
 
@@ -235,7 +260,7 @@ class Tap:
         actions = [action for session in self._models.values() for action in session.end_step(self._step)]
         if actions or self._reducer.buffer:
             with untraced():
-                _run_all([*actions, self._write])
+                run_all([*actions, self._write])
         else:
             self._write()
 
@@ -250,12 +275,14 @@ class Tap:
         if not self._attached:
             return
         self._attached = False
+        with _lock:
+            _attached.pop(self, None)
         models, hooks = list(self._models.values()), list(self._hooks.values())
         unfinished = self._reducer.buffer or any(session.tracer.forwards for session in models)
         try:
             closing = [partial(self._close, session) for session in models]
             closing.append(partial(self._reducer.close, None if failing else self._unused))
-            _run_all([self._end_step, *closing] if unfinished else closing)
+            run_all([self._end_step, *closing] if unfinished else closing)
         finally:
             self._hooks.clear()
         if quiet:

@@ -17,7 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from optap._errors import OptapWarning
 from optap.features import TENSORS, Partial, Site
-from optap.features._tap import Tap, attach
+from optap.features._attach import attach
+from optap.features._tap import Tap
 from optap.features.results._to_host import plain
 from optap.features.run_folder._records import read_records
 from optap.testing._models import Sample, awkward_tensors, example, train

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optap import plugins
-from optap.features._tap import attach
+from optap.features._attach import attach
 from optap.features.run_folder._records import read_records
 from optap.hookspecs import Register, hookimpl
 from optap.plugins._catalog import find_kind

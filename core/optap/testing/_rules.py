@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from optap.features._tap import attach
+from optap.features._attach import attach
 from optap.testing._models import Sample, example, train
 from optap.testing._suite import Suite, assert_close
 from optap.tracing import Call, ModuleRule, OperatorRule, Run

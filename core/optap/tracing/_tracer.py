@@ -62,6 +62,7 @@ class Tracer:
             raise OptapError(f"optap taps a torch.nn.Module, and this is a {type(model).__name__}.")
         self.model = model
         self.rules = rules
+        self.owner: object = None  # its tap, which must live for as long as these hooks can run
         # Newer tracers go around older ones, as nested modes do.
         self.order = (innermost, -next(_serials))
         self.on_unaddressed_call: UnaddressedCallback | None = None  # sees the calls that have no address

@@ -14,7 +14,7 @@ from optap.features.config._layers_only import LayersOnly
 from optap.features.config._schedule import Schedule
 from optap.features.config._source_map import Keys, SourceMap, copy_data, located
 from optap.plugins._catalog import scoped
-from optap.plugins._coerce import build, check_options
+from optap.plugins._coerce import brief, build, check_options
 from optap.tracing import Selector
 
 VERSION = 1
@@ -130,6 +130,13 @@ class Entry(PluginSpec):
             if self._source_map.file and pattern in patterns:
                 return self._source_map.where(*self._keys, key, patterns.index(pattern))
         return super().where()
+
+    def summary(self) -> str:
+        """Such as ``stats(dims=2) on '*.mlp.*'``, for the repr of a tap."""
+        options = ", ".join(f"{key}={brief(value)}" for key, value in self._written.items())
+        select = self.selector.select
+        where = "" if select == ("*",) else f" on {select[0]!r}" + ", ..." * (len(select) > 1)
+        return f"{self.use}({options}){where}" if options else self.use + where
 
     def to_dict(self) -> dict[str, Any]:
         core = {

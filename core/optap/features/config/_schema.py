@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from optap import plugins
 from optap._errors import PluginError
+from optap.features._json import to_json
 from optap.features.config._config import VERSION, plain
 from optap.features.config._reader import WORD_LISTS
 from optap.features.config._schedule import Schedule
-from optap.features.run_folder._json import to_json
 from optap.plugins import _annotations as types
 from optap.plugins._catalog import registrations
 

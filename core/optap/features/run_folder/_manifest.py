@@ -12,8 +12,8 @@ import torch
 from optap._errors import OptapError
 from optap._files import atomic_write
 from optap._version import __version__
+from optap.features._json import from_json, to_json
 from optap.features.config._config import Config
-from optap.features.run_folder._json import from_json, to_json
 from optap.plugins._catalog import distributions
 
 FORMAT_VERSION = 1

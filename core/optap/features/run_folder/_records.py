@@ -10,7 +10,7 @@ from typing import Any
 
 from optap._errors import ConfigError, OptapError
 from optap._log import warn
-from optap.features.run_folder._json import from_json
+from optap.features._json import from_json
 from optap.features.run_folder._manifest import MANIFEST, RECORDS, read_manifest
 from optap.tracing._selectors import Selector, as_selector
 

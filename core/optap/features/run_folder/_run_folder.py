@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from optap._errors import OptapError
+from optap.features._json import to_json
 from optap.features.config._reader import ConfigSource, load_config
-from optap.features.run_folder._json import to_json
 from optap.features.run_folder._manifest import (
     FORMAT_VERSION,
     MANIFEST,
