@@ -21,7 +21,7 @@ MODULES = [
     *(f"optap.{name}" for name in ("plugins", "tracing", "features", "runtime", "testing", "hookspecs")),
     *(
         f"optap_plugins.{name}"
-        for name in ("analysis", "report", "testing", "dtypes.affine", "dtypes.external")
+        for name in ("analysis", "capture", "report", "testing", "dtypes.affine", "dtypes.external")
     ),
 ]
 

@@ -1,17 +1,20 @@
 """`find_nan`: run a model once, and name the operator at which a NaN or an overflow is born."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import torch
 from torch import nn
 
 import optap
+from optap_plugins.capture import preserve_model
+from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
 from optap_plugins.examples import Example, call_model
 from optap_plugins.features.nonfinite.text import render
+
+Loss: TypeAlias = Callable[[Any], torch.Tensor]
 
 
 @attrs.frozen
@@ -34,14 +37,15 @@ def find_nan(
     model: nn.Module,
     example: Example,
     *,
-    loss: Callable[[Any], torch.Tensor] | None = None,
+    loss: Loss | None = None,
     select: str | Sequence[str] = "*",
     ignore: str | Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
+    rules: str | Sequence[str] = (),
 ) -> NanReport:
     """Run `model` on `example`, and report where non-finite values are born.
 
-    The model's gradients and buffers are left as they were.
+    The model and the random generators are left as they were.
 
     Args:
         model: Any module, in the mode (training or evaluation) that it is to be checked in.
@@ -50,6 +54,7 @@ def find_nan(
         select: The operators to check. Default: all.
         ignore: Operators whose NaNs and overflows are intended, and reported only if they do harm.
         out: A run folder for the findings, and for the inputs of each call that is found.
+        rules: The names of operator rule sets, which can give custom operators a category.
     """
     entry = {
         "use": "nonfinite",
@@ -58,10 +63,19 @@ def find_nan(
         "action": "record",
         "save": out is not None,
     }
-    config = {"features": [entry | {"loss_scaling": False}]}  # whatever scaler the process has besides
-    tap = optap.attach(model, config, out=out, group=False)
+    entry["loss_scaling"] = False  # whatever scaler the process has besides
+    config = {"features": [entry], "rules": [rules] if isinstance(rules, str) else list(rules)}
+    # A NaN would otherwise stay behind in gradients and in running statistics.
+    with preserve_model(model, copy_mb=ANALYSIS_COPY_MB) as state:
+        tap = optap.attach(model, config, out=out, group=False)
+        tap.before("*", state.back_up)
+        _run(tap, model, example, loss)
+    return NanReport(tap.records)
+
+
+def _run(tap: optap.Tap, model: nn.Module, example: Example, loss: Loss | None) -> None:
     try:
-        with tap, _left_as_it_was(model), torch.set_grad_enabled(loss is not None):
+        with tap, torch.set_grad_enabled(loss is not None):
             output = call_model(model, example)
             if loss is not None:
                 with tap.outside("loss"):
@@ -73,7 +87,6 @@ def find_nan(
         if tap.records:
             error.add_note(f"Before this, optap found:\n{render(tap.records[0])}")
         raise
-    return NanReport(tap.records)
 
 
 def _check(value: Any) -> None:
@@ -85,20 +98,3 @@ def _check(value: Any) -> None:
             "The loss depends on nothing that requires a gradient, so there is no backward to check. "
             "Call requires_grad_() on the model or on an input, or leave loss out."
         )
-
-
-@contextlib.contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """A NaN would otherwise stay behind in gradients and in running statistics."""
-    gradients = [(weight, weight.grad) for weight in model.parameters()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    try:
-        for weight, _ in gradients:
-            weight.grad = None
-        yield
-    finally:
-        for weight, gradient in gradients:
-            weight.grad = gradient
-        for buffer, old in buffers:
-            if buffer.shape == old.shape and not buffer.is_meta and not torch.equal(buffer, old):
-                buffer.data.copy_(old)

@@ -1,6 +1,7 @@
 """What tune makes of batches and outputs, and that it leaves model and batches as they were."""
 
 import copy
+import itertools
 import random
 import types
 
@@ -75,13 +76,13 @@ class Restless(Planted):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.drop, self.calls_left = nn.BatchNorm1d(12), nn.Dropout(), 1000
+        self.norm, self.drop = nn.BatchNorm1d(12), nn.Dropout()
+        self.calls_left = itertools.count(999, -1)  # an iterator, since tune rewinds a number
         self.register_buffer("count", torch.zeros(()))
         self.register_buffer("replaced", torch.zeros(()))
 
     def forward(self, x):
-        self.calls_left -= 1
-        if not self.calls_left:
+        if not next(self.calls_left):
             raise KeyboardInterrupt
         self.count += 1
         self.replaced = self.replaced + 1
@@ -95,7 +96,7 @@ def test_everything_is_left_as_it_was(interrupted_at):
     model.head.eval()
     model.blocks[0].requires_grad_(False)
     model.head.weight.grad = torch.ones_like(model.head.weight)
-    model.calls_left = interrupted_at or 1000
+    model.calls_left = itertools.count((interrupted_at or 1000) - 1, -1)
     features = optap.plugins.names("feature")
 
     def state():

@@ -70,7 +70,7 @@ def compare(
     if not isinstance(other, nn.Module) or isinstance(other, Offloaded):
         _check_options(other, theirs)
     if out is not None:
-        _check_free(out)
+        RunFolder.check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
         result = Job(theirs, selector, tolerance, budget, bars).run(reference, other, example)
     if out is not None:
@@ -104,7 +104,7 @@ def save_run(
         "model": label_of(model, setting),
         "configured": bool(setting.config.entries),
     }
-    _check_free(out)
+    RunFolder.check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
         bars.stage("Saving the run", None)
         folder = Path(out).expanduser().absolute()
@@ -178,12 +178,3 @@ def _check_options(candidate: RunFolder | Offloaded, setting: Setting) -> None:
         )
     if setting.gradients and isinstance(candidate, Offloaded):
         raise optap.ConfigError(f"{what} has no gradients to compare.")
-
-
-def _check_free(out: PathLike) -> None:
-    """Before the work, and not after it."""
-    folder = Path(out).expanduser()
-    if folder.is_file():
-        raise optap.OptapError(f"{out} is a file, and a run needs a folder.")
-    if (folder / "manifest.json").exists():
-        raise optap.OptapError(f"{out} holds a run already. Choose another folder.")

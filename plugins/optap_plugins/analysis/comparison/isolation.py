@@ -1,29 +1,34 @@
-"""Run a model without a trace: its state, the example and the random generators stay as they were."""
+"""Prepare a run: a private copy of the example, and the model's own tensors by name."""
 
-import contextlib
 import copy
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
 import optap
+from optap.features import version_of
 from optap.tracing import map_tensors, tensors_in
 from optap_plugins.examples import Example, move_example
 
-State = dict[int, tuple[str, torch.Tensor]]
+
+@attrs.frozen
+class ModelTensor:
+    """A parameter, a buffer or a tensor attribute before a run. The recorder looks them up by identity."""
+
+    name: str
+    tensor: torch.Tensor
+    """It has its first values again after the run. The model may run on a copy of it."""
+    is_parameter: bool
+    version: int
 
 
-@contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[State]:
-    """Let the model run on copies of its buffers, and put back its plain attributes afterwards.
-
-    Yields the name and the untouched original of each tensor of the model, by the id of the one in use.
-    """
-    state: State = {}
+def model_tensors(model: nn.Module) -> dict[int, ModelTensor]:
+    """The model's tensors by id. Call it under `preserve_model`, as it may replace some by copies."""
+    found = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise optap.OptapError(f"The lazy parameter {name} has no values yet. Run the model once first.")
@@ -31,41 +36,30 @@ def borrowed(model: nn.Module) -> Iterator[State]:
             raise optap.OptapError(
                 f"The parameter {name} is on the meta device: it has no values to compare."
             )
-        state[id(parameter)] = name, parameter
+        found[id(parameter)] = ModelTensor(name, parameter, True, version_of(parameter))
     copies: dict[int, torch.Tensor] = {}
-    saved: list[tuple[nn.Module, str, Any]] = []
-    buffers = defaultdict(list)
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        path, _, name = name.rpartition(".")
-        buffers[path].append((name, buffer))
-    try:
-        for path, module in _in_pytorch(model):
-            for name, value in (*buffers[path], *vars(module).items()):
-                if isinstance(value, dict):  # most of a module's attributes, and the quickest test
-                    continue
-                if value is None or isinstance(value, (int, float)):
-                    saved.append((module, name, value))
-                elif isinstance(value, torch.Tensor) and not value.requires_grad:
-                    saved.append((module, name, value))
-                    if id(value) not in copies:
-                        copies[id(value)] = value.clone()
-                        state[id(copies[id(value)])] = f"{path}.{name}".lstrip("."), value
-                    setattr(module, name, copies[id(value)])
-        yield state
-    finally:
-        for module, name, value in saved:
-            now = getattr(module, name, value)
-            if now is not value and not isinstance(now, nn.Module | nn.Parameter):
-                setattr(module, name, value)
+    for path, module in _modules_in_pytorch(model):
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, value in (*buffers, *vars(module).items()):
+            # Most of a module's attributes are dicts, which is also the quicker test.
+            if isinstance(value, dict) or not isinstance(value, torch.Tensor) or value.requires_grad:
+                continue
+            tensor = value
+            if value.is_inference():  # it could be neither written to nor saved for backward
+                tensor = copies.setdefault(id(value), value.clone())
+                setattr(module, name, tensor)
+            entry = ModelTensor(f"{path}.{name}".lstrip("."), value, False, version_of(tensor))
+            found.setdefault(id(tensor), entry)
+    return found
 
 
-def _in_pytorch(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """An offloaded part changes none of its buffers, and would compile again for new ones."""
+def _modules_in_pytorch(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """All but the offloaded parts, which would compile again for new buffers."""
     modules = list(model.named_modules())
-    away = {
+    offloaded = {
         id(it) for _, part in modules if isinstance(part, optap.runtime.Offloaded) for it in part.modules()
     }
-    return ((path, module) for path, module in modules if id(module) not in away)
+    return [(path, module) for path, module in modules if id(module) not in offloaded]
 
 
 def _first_float(model: nn.Module) -> torch.Tensor | None:
@@ -100,27 +94,5 @@ def _copied(value: Any) -> Any:
         return value
 
 
-def generators_of(devices: set[torch.device]) -> list[torch.Generator]:
-    """The default generators of the host and of `devices`."""
-    found = [torch.default_generator]
-    for device in devices:
-        known = getattr(getattr(torch, device.type, None), "default_generators", ())
-        if len(known) > (device.index or 0):
-            found.append(known[device.index or 0])
-    return found
-
-
 def devices_of(model: nn.Module, example: Example) -> set[torch.device]:
     return {it.device for it in (*model.parameters(), *model.buffers(), *tensors_in(example))}
-
-
-@contextlib.contextmanager
-def seeded(generators: list[torch.Generator], seed: int) -> Iterator[None]:
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

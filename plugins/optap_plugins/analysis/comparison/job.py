@@ -17,12 +17,13 @@ from optap_plugins.analysis.comparison.alignment import Pair, align
 from optap_plugins.analysis.comparison.arguments import named_tensors
 from optap_plugins.analysis.comparison.distance import distance
 from optap_plugins.analysis.comparison.forward import Walk
-from optap_plugins.analysis.comparison.isolation import borrowed, example_for
+from optap_plugins.analysis.comparison.isolation import example_for
 from optap_plugins.analysis.comparison.recording import Setting, record, run_untapped
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.store import Store
 from optap_plugins.analysis.comparison.tape import Step, Tape, dtype_name, unit
 from optap_plugins.analysis.comparison.verdict import conclude
+from optap_plugins.capture import preserve_model
 from optap_plugins.examples import Example, call_model
 from optap_plugins.progress import Bars
 
@@ -90,7 +91,8 @@ class Job:
         _check_selection(self.selector, [*walk.reference.steps, *walk.candidate.steps])
         self.bars.stage("Checking operators", len(pairs) * (1 + self.setting.gradients))
         names = label_of(reference, Setting(load_config(None))), label
-        with borrowed(reference):  # running a scripted module again would update its buffers
+        # Running a scripted module again would update its buffers.
+        with preserve_model(reference, copy_mb=0):
             return conclude(walk, pairs, untapped, names, self.bars.advance)
 
 

@@ -15,9 +15,12 @@ import optap
 from optap.features import Config, version_of
 from optap.tracing import Call, GradientWatch, Run, map_tensors, tensors_in
 from optap_plugins.analysis.comparison.arguments import named_tensors, take_apart
-from optap_plugins.analysis.comparison.isolation import State, borrowed, devices_of, generators_of, seeded
+from optap_plugins.analysis.comparison.isolation import ModelTensor, devices_of, model_tensors
 from optap_plugins.analysis.comparison.store import Store, is_plain
 from optap_plugins.analysis.comparison.tape import Step, Tape, is_cast, unit
+from optap_plugins.capture import ModelState, preserve_model
+from optap_plugins.capture.generators import default_generators, seeded
+from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
 from optap_plugins.examples import Example, call_model
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
@@ -34,14 +37,23 @@ class Setting:
 
 
 class _Recorder:
-    def __init__(self, tape: Tape, state: State, generators: list[torch.Generator], tick: Callable[[], None]):
+    """The hook that puts each operator call of one run on a tape. `record` makes it."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        state: ModelState,
+        own_tensors: dict[int, ModelTensor],
+        generators: list[torch.Generator],
+        tick: Callable[[], None],
+    ) -> None:
         self.tape = tape
-        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.writes_parameters = False
         self._state = state
+        self._own_tensors = own_tensors
         self._generators = generators
         self._tick = tick
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
-        self._weights = {_memory(it) for _, it in state.values() if isinstance(it, nn.Parameter)} - {0}
 
     def note(self, tensor: torch.Tensor, number: int) -> int:
         self._known[id(tensor)] = weakref.ref(tensor), version_of(tensor), number
@@ -54,18 +66,14 @@ class _Recorder:
             if known[1] == version_of(tensor):
                 return known[2]
             return self.note(tensor, self.tape.keep(tensor, "unseen"))
-        name, original = self._state.get(id(tensor), (None, None))
-        if original is None and call is not None and call.parameter_of(tensor) is not None:
-            original = tensor
-        if original is None:
-            return self.note(tensor, self.tape.keep(tensor, "unseen"))
-        is_buffer = original is not tensor
-        number = self.tape.add(tensor, "buffer" if is_buffer else "parameter", name=name)
-        # A buffer in use is a fresh copy, so any version above 0 means that it has been written to.
-        if name is None or (is_buffer and version_of(tensor)):
-            self.tape.store.put(number, tensor)
+        if (own := self._own_tensors.get(id(tensor))) is None:
+            is_parameter = call is not None and call.parameter_of(tensor) is not None
+            return self.note(tensor, self.tape.keep(tensor, "parameter" if is_parameter else "unseen"))
+        number = self.tape.add(tensor, "parameter" if own.is_parameter else "buffer", name=own.name)
+        if own.is_parameter or version_of(tensor) == own.version:
+            self.tape.store.lend(number, own.tensor)
         else:
-            self.tape.store.lend(number, original)
+            self.tape.store.put(number, tensor)
         return self.note(tensor, number)
 
     def around(self, call: Call, run: Run) -> Any:
@@ -85,8 +93,7 @@ class _Recorder:
         inputs = [self.number_of(tensor, call) for tensor in tensors]
         step = Step(-1, call.address, call.visit, call.source, inputs, [], options)
         step.func, step.arguments, step.in_place = call.func, arguments, call.in_place
-        if call.in_place or options.get("max_norm") is not None:
-            self._back_up(tensors[:1] if call.in_place else tensors)
+        self.writes_parameters |= self._state.back_up(call)
         if tensors and torch.amp.is_autocast_available(kind := tensors[0].device.type):
             step.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         watch = GradientWatch(call) if self.tape.has_gradients and torch.is_grad_enabled() else None
@@ -122,30 +129,24 @@ class _Recorder:
                 self.note(output, number)
         self._tick()
 
-    def _back_up(self, tensors: list[torch.Tensor]) -> None:
-        """Some models write to their parameters during forward."""
-        for tensor in tensors:
-            if _memory(tensor) in self._weights:
-                self.overwritten.append((tensor.data, tensor.detach().clone()))
-
     def _keep_gradient(self, gradients: dict[int, int], place: int, gradient: torch.Tensor) -> None:
         gradients[place] = self.tape.keep(gradient, "gradient")
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
 
 
 @contextlib.contextmanager
 def _running(
     model: nn.Module, devices: set[torch.device], setting: Setting
-) -> Iterator[tuple[State, optap.Tap]]:
+) -> Iterator[tuple[ModelState, dict[int, ModelTensor], optap.Tap]]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(setting.gradients))
-        stack.enter_context(seeded(generators_of(devices), 0))
-        state = stack.enter_context(borrowed(model))
-        yield state, stack.enter_context(optap.attach(model, setting.config, group=False))
+        stack.enter_context(seeded(default_generators(devices), 0))
+        state = stack.enter_context(preserve_model(model, copy_mb=ANALYSIS_COPY_MB))
+        yield (
+            state,
+            model_tensors(model),
+            stack.enter_context(optap.attach(model, setting.config, group=False)),
+        )
 
 
 def _forward(model: nn.Module, example: Example, setting: Setting) -> Any:
@@ -162,22 +163,18 @@ def record(
     """The tape of one run on `example`, which is used up, and whether a second run would be the same."""
     tape = Tape(store, has_gradients=setting.gradients)
     devices = devices_of(model, example)
-    with _running(model, devices, setting) as (state, tap):
-        recorder = _Recorder(tape, state, generators_of(devices), tick)
+    with _running(model, devices, setting) as (state, own_tensors, tap):
+        recorder = _Recorder(tape, state, own_tensors, default_generators(devices), tick)
         leaves = [it for it in model.parameters() if it.requires_grad]
         if setting.gradients:
             example = map_tensors(example, partial(_differentiable, leaves))
         tape.example = [recorder.note(it, tape.keep(it, "example")) for it in tensors_in(example)]
         tap.around("*", recorder.around)
-        try:
-            result = _forward(model, example, setting)
-            tape.outputs = {name: recorder.number_of(it) for name, it in named_tensors(result)}
-            if setting.gradients:
-                _backward(result, leaves, setting.loss)
-        finally:
-            for tensor, original in reversed(recorder.overwritten):
-                tensor.copy_(original)
-    return tape, not recorder.overwritten and all(step.seed is None for step in tape.steps)
+        result = _forward(model, example, setting)
+        tape.outputs = {name: recorder.number_of(it) for name, it in named_tensors(result)}
+        if setting.gradients:
+            _backward(result, leaves, setting.loss)
+    return tape, not recorder.writes_parameters and all(step.seed is None for step in tape.steps)
 
 
 def run_untapped(model: nn.Module, example: Example, setting: Setting) -> dict[str, torch.Tensor]:
@@ -185,7 +182,9 @@ def run_untapped(model: nn.Module, example: Example, setting: Setting) -> dict[s
     # The tapped run has given the notices.
     with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
         with _running(model, devices_of(model, example), attrs.evolve(setting, gradients=False)):
-            return dict(named_tensors(_forward(model, example, setting)))
+            results = named_tensors(_forward(model, example, setting))
+            # A result may be one of the model's buffers, which is about to get its old values back.
+            return {name: it.clone() if is_plain(it) else it for name, it in results}
 
 
 def _differentiable(leaves: list[Any], tensor: torch.Tensor) -> torch.Tensor:
@@ -198,6 +197,7 @@ def _differentiable(leaves: list[Any], tensor: torch.Tensor) -> torch.Tensor:
 def _backward(result: Any, leaves: list[Any], loss: Callable[[Any], torch.Tensor] | None) -> None:
     outputs = dict(named_tensors(result if loss is None else loss(result)))
     roots = [it for it in ([outputs["loss"]] if "loss" in outputs else outputs.values()) if it.requires_grad]
+    leaves = [it for it in leaves if it.requires_grad]  # the forward may have frozen some
     if not roots or not leaves:
         raise optap.OptapError(
             "There are no gradients to compare: the result depends on no parameter that requires one, "

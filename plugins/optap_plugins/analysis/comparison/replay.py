@@ -10,8 +10,8 @@ import torch
 from optap.tracing import tensors_in
 from optap_plugins.analysis.comparison.arguments import FLOAT_NAMED, HOLE, is_same_limit, rebuild
 from optap_plugins.analysis.comparison.distance import is_real
-from optap_plugins.analysis.comparison.isolation import generators_of, seeded
 from optap_plugins.analysis.comparison.tape import Step, unit
+from optap_plugins.capture.generators import default_generators, seeded
 
 Mode = Literal["exact", "rounded", "control"]
 """In float64; in float64 on inputs rounded as the candidate has them; in the candidate's own dtypes."""
@@ -182,7 +182,7 @@ class Trial:
     def _context(self, seed: int | None, mode: Mode) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if seed is not None:
-                stack.enter_context(seeded(generators_of({self.device}), seed))
+                stack.enter_context(seeded(default_generators({self.device}), seed))
             if mode == "control" and self.twin.autocast and not self.working:
                 stack.enter_context(torch.autocast(self.device.type, self.twin.autocast))
             yield

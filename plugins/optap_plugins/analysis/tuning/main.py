@@ -14,7 +14,7 @@ from optap.tracing import Selector
 from optap_plugins.analysis.tuning.arguments import check_count, check_model, goal_of, list_batches, several
 from optap_plugins.analysis.tuning.choosing import Chooser, count_kept
 from optap_plugins.analysis.tuning.formats import Target, candidates
-from optap_plugins.analysis.tuning.guard import borrow
+from optap_plugins.analysis.tuning.guard import evaluating
 from optap_plugins.analysis.tuning.metrics import Reader, Reference, distance_for, notify
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.plan import RankedOperator, TunePlan, check_folder
@@ -95,13 +95,13 @@ def tune(
         check_folder(out)
 
     with (
-        borrow(model, seed % 2**63) as borrowed,
+        evaluating(model, seed % 2**63) as start,
         progress_bars(progress) as bars,
         contextlib.ExitStack() as tap,
     ):
         inputs = list_batches(model, batches, "batches")
         held_inputs = [] if holdout is None else list_batches(model, holdout, "holdout")
-        runner, switch = Runner(model, borrowed, bars.advance), Switch(formats)
+        runner, switch = Runner(model, start, bars.advance), Switch(formats)
         trials = Trials(
             runner, tap.enter_context(attach_switch(model, switch, target)), switch, target.selector
         )

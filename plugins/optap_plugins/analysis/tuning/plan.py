@@ -166,11 +166,7 @@ def metric_words(metric: str) -> str:
 
 
 def check_folder(folder: str | os.PathLike[str]) -> None:
-    """Fail before the work if its result could not be saved, or would replace something."""
-    path = Path(folder).expanduser().absolute()
-    for name in ("manifest.json", "records.jsonl", CONFIG_FILE):
-        if os.path.lexists(path / name):
-            raise optap.OptapError(f"{path} holds {name} already. Choose another folder.")
-    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise optap.OptapError(f"The run folder {path} cannot be written: {nearest} is no writable folder.")
+    """Fail before the work if its result could not be saved, or would replace a config."""
+    RunFolder.check_free(folder)
+    if os.path.lexists(Path(folder).expanduser() / CONFIG_FILE):
+        raise optap.OptapError(f"{folder} holds {CONFIG_FILE} already. Choose another folder.")

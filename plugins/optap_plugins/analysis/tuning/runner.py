@@ -13,7 +13,7 @@ from torch import nn
 import optap
 from optap.tracing import Call, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
-from optap_plugins.analysis.tuning.guard import Borrowed
+from optap_plugins.analysis.tuning.guard import StartingPoint
 from optap_plugins.analysis.tuning.metrics import Distance, OwnMetric, Reader, Reference
 from optap_plugins.analysis.tuning.switch import Operator, Switch
 from optap_plugins.examples import Example, split_example
@@ -23,10 +23,10 @@ Metric: TypeAlias = Distance | OwnMetric
 
 @attrs.define(eq=False)
 class Runner:
-    """Runs the borrowed model under whatever taps it has."""
+    """Runs the model under whatever taps it has."""
 
     model: nn.Module
-    borrowed: Borrowed
+    start: StartingPoint
     advance: Callable[[], None]
     """Called after each batch."""
 
@@ -42,7 +42,7 @@ class Runner:
         return self.model(*args, **kwargs)
 
     def harm(self, metric: Metric, references: Sequence[Reference]) -> float:
-        self.borrowed.rewind()
+        self.start.rewind()
         total = 0.0
         for reference in references:
             total += metric.total(self.call(reference.batch), reference)
@@ -80,7 +80,7 @@ class Trials:
     def unrounded(self, around: Callable[[Call, Run], Any]) -> Iterator[None]:
         """Start a run in the model's own precision, with a hook on the selected operators."""
         self._set({}, None)
-        self.runner.borrowed.rewind()
+        self.runner.start.rewind()
         with self._tap.around(self._selector, around):
             yield
 
@@ -105,7 +105,8 @@ class Trials:
 
         references = []
         self.switch.found = found
-        with self.unrounded(note_source):
+        # This first run also shows which parameters the model writes to, so that they can be put back.
+        with self._tap.before("*", self.runner.start.state.back_up), self.unrounded(note_source):
             for number, batch in enumerate(batches):
                 which = f"{'held-out batch' if held_out else 'batch'} {number}"
                 output = self._first_call(batch, which)
