@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The runtime is a quarter of the import time, and waits for its first use."""
+        """Tracing needs none of the runtime, which is therefore imported at its first use."""
         if name not in ("describe", "fake_quantize", "offload", "runtime"):
             raise AttributeError(f"module 'optap' has no attribute {name!r}")
         runtime = importlib.import_module("optap.runtime")

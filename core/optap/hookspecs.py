@@ -85,3 +85,11 @@ def optap_register_model_loaders(register: Register) -> None:
 @hookspec
 def optap_register_commands(register: Register) -> None:
     """Subcommands of ``optap``. The factory is the `click.Command` itself."""
+
+
+@hookspec
+def optap_register_offload_engines(register: Register) -> None:
+    """The engine behind ``offload``. ``factory()`` gives an `optap.provisional.OffloadEngine`.
+
+    The first that is not blocked does the work, and optap's own comes first.
+    """

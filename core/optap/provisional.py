@@ -3,8 +3,12 @@
 A third-party plugin that uses one should pin the version of optap.
 """
 
+import pkgutil
+from typing import TYPE_CHECKING
+
 from optap._files import atomic_write
-from optap._log import warn
+from optap._log import get_logger, warn
+from optap._torch import is_transformed
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import Folder, RankTransport, Reducer
 from optap.features._unused import UnusedEntryReport
@@ -14,24 +18,58 @@ from optap.features.results._step_buffer import StepBuffer
 from optap.features.results._step_results import StepResults
 from optap.features.run_folder._recorder import RECENT, Recorder
 
+if TYPE_CHECKING:
+    from optap.runtime._convert import UnsupportedTypeError, find_value_type
+    from optap.runtime._descriptor import QUANTIZATION_TENSORS, dense_strides, is_symbolic
+    from optap.runtime._engine import OffloadEngine, OffloadRunner
+    from optap.runtime._options import Options as OffloadOptions
+else:
+    _IN_RUNTIME = {
+        "OffloadEngine": "_engine:OffloadEngine",
+        "OffloadOptions": "_options:Options",
+        "OffloadRunner": "_engine:OffloadRunner",
+        "QUANTIZATION_TENSORS": "_descriptor:QUANTIZATION_TENSORS",
+        "UnsupportedTypeError": "_convert:UnsupportedTypeError",
+        "dense_strides": "_descriptor:dense_strides",
+        "find_value_type": "_convert:find_value_type",
+        "is_symbolic": "_descriptor:is_symbolic",
+    }
+
+    def __getattr__(name: str) -> object:
+        """Most plugins need none of the runtime, which is therefore imported at its first use."""
+        if name not in _IN_RUNTIME:
+            raise AttributeError(f"module 'optap.provisional' has no attribute {name!r}")
+        return pkgutil.resolve_name(f"optap.runtime.{_IN_RUNTIME[name]}")
+
+
 __all__ = [
     "MAX_DEPTH",
     "MAX_VALUES",
+    "QUANTIZATION_TENSORS",
     "RECENT",
     "TOO_DEEP",
     "TOO_MANY",
     "ConfigFormat",
     "Folder",
     "Keys",
+    "OffloadEngine",
+    "OffloadOptions",
+    "OffloadRunner",
     "RankTransport",
     "Recorder",
     "Reducer",
     "SourceMap",
     "StepBuffer",
     "StepResults",
+    "UnsupportedTypeError",
     "UnusedEntryReport",
     "atomic_write",
+    "dense_strides",
+    "find_value_type",
+    "get_logger",
     "has_process_group",
+    "is_symbolic",
+    "is_transformed",
     "launched_rank",
     "warn",
 ]

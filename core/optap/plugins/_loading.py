@@ -46,6 +46,7 @@ CORE_KINDS = {
         "command": hookspecs.optap_register_commands,
         "config_format": hookspecs.optap_register_config_formats,
         "rank_transport": hookspecs.optap_register_rank_transports,
+        "offload_engine": hookspecs.optap_register_offload_engines,
     }.items()
 }
 _ADD_KINDS = "optap_add_kinds"

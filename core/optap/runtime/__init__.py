@@ -1,4 +1,4 @@
-"""Descriptors, and the runtime that runs a module on another backend."""
+"""Descriptors, number formats, the protocols of backends and strategies, and the way in to offloading."""
 
 from optap.runtime._convert import describe
 from optap.runtime._descriptor import Descriptor, Quantization, ValueType

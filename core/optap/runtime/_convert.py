@@ -29,6 +29,7 @@ def _value_types(failures: list[str]) -> Iterator[tuple[str, ValueType]]:
 
 
 def find_value_type(value: Any, name: str) -> tuple[ValueType, Descriptor]:
+    """The first dtype plugin that describes `value`, and its descriptor. Raises `UnsupportedTypeError`."""
     failures: list[str] = []
     asked = []
     for plugin_name, plugin in _value_types(failures):

@@ -28,11 +28,13 @@ class ValueType(Protocol):
 
 @attrs.frozen(eq=False)
 class Quantization:
-    """Stored elements stand for ``(element - zero_point) * scale * tensor_scale``.
+    """The scales of a quantized `Descriptor`, which a dtype plugin fills in and a backend reads.
+
+    Stored elements stand for ``(element - zero_point) * scale * tensor_scale``.
 
     As in ONNX, there is one scale for the tensor; or one for each index along `axis`; or one for each
     `block` elements along `axis`, and `scales` then has the rank of the tensor. A tuple as `block` gives
-    tiles over the last axes. A last, short block is a block.
+    tiles over the last axes. The last block may be shorter than the others.
     """
 
     scales: torch.Tensor
@@ -46,15 +48,16 @@ QUANTIZATION_TENSORS = ("scales", "zero_points", "tensor_scale")
 
 
 def is_symbolic(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is one of the stand-ins, without memory, on which torch exports and infers shapes."""
+    """Whether `tensor` is a fake tensor, without memory, on which torch exports and infers shapes."""
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
+    """The strides, in elements, of a contiguous tensor of `shape`."""
+    strides, stride = [], 1
     for size in reversed(shape):
-        strides.append(step)
-        step *= size or 1
+        strides.append(stride)
+        stride *= size or 1
     return tuple(reversed(strides))
 
 
@@ -131,8 +134,8 @@ class Descriptor:
     @property
     def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order, with no gaps."""
-        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in steps)
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
     @property
     def device(self) -> torch.device:
@@ -199,6 +202,8 @@ class Descriptor:
 
 @attrs.frozen
 class _Bytes:
+    """A span of raw memory and its owner, from which `Descriptor.to_tensor` makes a tensor without a copy."""
+
     pointer: int
     count: int
     owner: Any
@@ -208,8 +213,12 @@ class _Bytes:
 
 
 class _HostBytes(_Bytes):
+    """`_Bytes` in the CPU's memory, which NumPy can read."""
+
     __array_interface__ = property(_Bytes.interface)
 
 
 class _CudaBytes(_Bytes):
+    """`_Bytes` in a GPU's memory, which ``torch.as_tensor`` can read."""
+
     __cuda_array_interface__ = property(_Bytes.interface)

@@ -39,7 +39,10 @@ class NumberFormat(Protocol):
 
 @attrs.frozen
 class ElementRange:
-    """The magnitudes that one element can have, before scaling. Integers give their step twice."""
+    """The magnitudes that one element of a format can have, before scaling. Statistics of underflow read it.
+
+    For integers, `smallest_normal` and `smallest_subnormal` are both the distance between two neighbours.
+    """
 
     largest: float
     smallest_normal: float
@@ -128,6 +131,8 @@ def _round_trip(tensor: torch.Tensor, format: NumberFormat) -> torch.Tensor:
 
 
 class _StraightThrough(torch.autograd.Function):
+    """The round trip for `fake_quantize` under autograd: its gradient is that of the identity."""
+
     @staticmethod
     def forward(tensor: torch.Tensor, format: NumberFormat) -> torch.Tensor:
         # Autograd refuses in-place ops on a view that a Function returns.

@@ -1,4 +1,4 @@
-"""`offload`: compile a module for a backend, alone or in its place within a model."""
+"""`offload`: compile a module for a backend, alone or within a model. The engine plugin does the work."""
 
 import os
 import weakref
@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from optap._errors import ConfigError, OptapError, suggest
-from optap._log import warn
-from optap.runtime import _options
-from optap.runtime._function import as_call, twin
+from optap._errors import ConfigError, suggest
+from optap.runtime._engine import find_engine
 from optap.runtime._offloaded import Offloaded
-from optap.runtime._options import BatchAxes, Options, SeqAxes
+from optap.runtime._options import BatchAxes, SeqAxes
 from optap.runtime._protocols import Backend, BatchStrategy
 
 
@@ -58,47 +56,29 @@ def offload(
     """
     if not isinstance(module, torch.nn.Module):
         raise ConfigError(f"offload takes a torch.nn.Module, not a {type(module).__name__}.")
-    backend = _options.default_backend() if backend is None else backend
-    backend_name, runtime = _options.resolve(
-        "backend", backend, backend_options, ["compile", "dynamic_shapes"]
-    )
-    strategy = _options.default_strategy(runtime) if strategy is None else strategy
-    needs = ["split", "needs_dynamic_shapes"]
-    strategy_name, batching = _options.resolve("batch_strategy", strategy, strategy_options, needs)
-    if batching.needs_dynamic_shapes and not runtime.dynamic_shapes:
-        raise ConfigError(
-            f"The strategy {strategy_name!r} needs dynamic shapes, and those of {backend_name} are static. "
-            f"Use {_options.default_strategy(runtime)!r}."
-        )
-    options = Options(
-        backend=runtime,
-        backend_name=backend_name,
-        strategy=batching,
-        strategy_name=strategy_name,
+    engine = find_engine()
+    options = engine.resolve_options(
+        backend=backend,
+        backend_options=backend_options,
+        strategy=strategy,
+        strategy_options=strategy_options,
         max_batch=max_batch,
         max_seq=max_seq,
         batch_from=batch_from,
         batch_axes=batch_axes,
         seq_axes=seq_axes,
-        output_shapes={} if output_shapes is None else output_shapes,
-        offline=(offline,) if isinstance(offline, str) else tuple(offline),
+        output_shapes=output_shapes,
+        offline=offline,
         adjust_offset=adjust_offset,
         probe=probe,
-        cache=_options.cache_folder(cache),
+        cache=cache,
     )
-    args, kwargs = as_call(example)
     target = _find(module, submodule) if submodule else module
-    if submodule:
-        args, kwargs = _first_call(module, submodule, args, kwargs)
+    args, kwargs = engine.example_call(module, example, submodule or "")
     # Offloading again replaces the earlier offload.
     original = target.original if isinstance(target, Offloaded) else target
     offloaded = Offloaded(original, options, timeout, submodule or "")
-    offloaded._precision = offloaded._engine.start(args, kwargs).precision
-    if options.translates and any(weight.is_inference() for weight in original.parameters()):
-        warn(
-            f"The weights of {type(original).__name__} were made under inference_mode, so writes to them "
-            "leave no trace. Call refresh() after load_state_dict, or make the module outside that mode."
-        )
+    offloaded._precision = offloaded._runner.start(args, kwargs)
     if submodule:
         parent_path, _, name = submodule.rpartition(".")
         parent = module.get_submodule(parent_path)
@@ -117,27 +97,3 @@ def _find(model: torch.nn.Module, path: str) -> torch.nn.Module:
         if isinstance(module, Offloaded) and (not other or path.startswith(f"{other}.")):
             raise ConfigError(f"{path!r} lies within {other or 'a module'!r}, which is offloaded already.")
     return modules[path]
-
-
-class _Reached(BaseException):
-    """Ends the model's forward. No Exception, which the model might catch."""
-
-
-def _first_call(
-    model: torch.nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that the submodule at `path` gets when the model runs."""
-
-    def stop(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Reached(args, kwargs)
-
-    copy = twin(model)
-    with copy.get_submodule(path).register_forward_pre_hook(stop, prepend=True, with_kwargs=True):
-        try:
-            with torch.no_grad():
-                copy(*args, **kwargs)
-        except _Reached as reached:
-            return reached.args[0], reached.args[1]
-    raise OptapError(
-        f"{type(model).__name__} does not call {path!r} on this example. Name a module that it calls."
-    )

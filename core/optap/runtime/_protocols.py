@@ -20,7 +20,7 @@ class OffloadTimeoutError(OptapError, TimeoutError):
 
 
 class Cancellation:
-    """Tells a running backend that nobody waits for its result any more."""
+    """Tells a running backend that nobody waits for its result any more. `Executable.run` is given one."""
 
     def __init__(self) -> None:
         self.cancelled = False
@@ -97,7 +97,7 @@ class BatchStrategy(Protocol):
 
 @attrs.frozen(eq=False)
 class Inspection:
-    """One run seen from inside: its result, and what each operator gave, by (address, visit), in order."""
+    """From `Offloaded.inspect`: a call's result, and each operator's by (address, visit), in order."""
 
     output: Any
     values: dict[tuple[str, int], torch.Tensor]

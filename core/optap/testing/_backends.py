@@ -14,6 +14,8 @@ _MAX_BATCH = 4
 
 
 class _Model(nn.Module):
+    """The model that `BackendSuite` offloads: float and integer inputs, and a mapping as its result."""
+
     def __init__(self) -> None:
         super().__init__()
         with seeded():

@@ -34,6 +34,8 @@ class Eager:
 
 
 class _Interruptible(TorchFunctionMode):
+    """Stops an `EagerExecutable` at the next operator after its run has been cancelled."""
+
     def __init__(self, cancel: Cancellation) -> None:
         super().__init__()
         self._cancel = cancel
@@ -46,6 +48,8 @@ class _Interruptible(TorchFunctionMode):
 
 @attrs.frozen
 class EagerExecutable:
+    """What `Eager` compiles: it calls the module, and taps a copy of it for intermediates and profiles."""
+
     function: Callable[[Sequence[Descriptor]], list[Descriptor]]
 
     def run(

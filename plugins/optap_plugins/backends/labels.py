@@ -28,7 +28,7 @@ _FORWARD_LINE = re.compile(r"line (\d+), in forward\b")
 
 @attrs.frozen
 class Value:
-    """A node whose value may be an operator's result. A size that varies is None."""
+    """A node of an `ExportedCall` whose value may be the operator's result. A size that varies is None."""
 
     node: str
     dtype: str
@@ -42,7 +42,7 @@ class Value:
 
 @attrs.frozen
 class ExportedCall:
-    """One call of a torch function, and the nodes that it became."""
+    """One call of a torch function, and the nodes that it became. The ONNX translation stores these."""
 
     module: str
     function: str
@@ -53,6 +53,8 @@ class ExportedCall:
 
 @attrs.frozen
 class Label:
+    """One operator call as a tap sees it, which `label_calls` pairs with an `ExportedCall`."""
+
     address: str
     visit: int
     order: int

@@ -117,7 +117,7 @@ def bindable(descriptors: Sequence[Descriptor]) -> Sequence[Descriptor]:
 
 @attrs.frozen(eq=False)
 class OnnxGraph:
-    """An exported model. Its graph's inputs are the `inputs`, and then the weights."""
+    """An exported model, from `OnnxBackend.load`. Its graph takes the `inputs`, and then the weights."""
 
     model: "onnx.ModelProto"
     _count: int
@@ -204,7 +204,7 @@ class OnnxGraph:
 
 @attrs.frozen(eq=False)
 class Labels:
-    """The addresses of a graph's nodes and values."""
+    """The addresses of a graph's nodes and values. `OnnxGraph.label` makes it, for a backend's profile."""
 
     _places: dict[str, dict[str, Any]]
     _results: dict[str, Label]  # by the name of the value that holds an operator's result

@@ -94,6 +94,8 @@ class OnnxRuntime(OnnxBackend):
 
 
 class _Executable:
+    """What `OnnxRuntime` compiles. It keeps one session, and opens others for intermediates and profiles."""
+
     def __init__(
         self,
         backend: OnnxRuntime,
@@ -199,7 +201,10 @@ def _device(memory: str, index: int) -> Any:
 
 
 class _Session:
-    """Binds through the objects under onnxruntime's Python wrappers, which cost more than a small run."""
+    """An inference session that runs on the memory of descriptors, for `_Executable`.
+
+    It binds through the objects under onnxruntime's Python wrappers, which cost more than a small run.
+    """
 
     def __init__(self, session: Any, inputs: list[str], outputs: list[str]) -> None:
         self.session, self._inputs, self._outputs = session, inputs, outputs

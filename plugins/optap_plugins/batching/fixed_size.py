@@ -13,7 +13,8 @@ def _split(batch: int, sizes: list[int]) -> list[tuple[int, int]]:
     return [(sizes[-1], sizes[-1])] * full + last
 
 
-def _ladder(given: tuple[int, ...] | None, first: int, bound: int) -> list[int]:
+def _bucket_sizes(given: tuple[int, ...] | None, first: int, bound: int) -> list[int]:
+    """The `given` sizes, or else doublings of `first`, that are below `bound`; and then `bound` itself."""
     doubling = (first << power for power in range(bound.bit_length()))
     return [*(size for size in given or doubling if size < bound), bound]
 
@@ -59,7 +60,7 @@ class Bucket:
         return self.sizes[-1] if self.sizes else None
 
     def split(self, batch: int, max_batch: int | None) -> list[tuple[int, int]]:
-        return _split(batch, _ladder(self.sizes, 1, max_batch or batch))
+        return _split(batch, _bucket_sizes(self.sizes, 1, max_batch or batch))
 
     def length(self, length: int, max_seq: int) -> int:
-        return next(size for size in _ladder(self.lengths, _SHORTEST_LENGTH, max_seq) if size >= length)
+        return next(size for size in _bucket_sizes(self.lengths, _SHORTEST_LENGTH, max_seq) if size >= length)

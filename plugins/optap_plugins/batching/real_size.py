@@ -12,8 +12,8 @@ class Dynamic:
     needs_dynamic_shapes = True
 
     def split(self, batch: int, max_batch: int | None) -> list[tuple[int, int]]:
-        step = max_batch or batch
-        return [(rows, rows) for rows in (min(step, batch - start) for start in range(0, batch, step))]
+        most = max_batch or batch
+        return [(rows, rows) for rows in (min(most, batch - start) for start in range(0, batch, most))]
 
 
 @attrs.frozen

@@ -1,12 +1,11 @@
 """``optap offload``: run a model on another runtime, and measure its error and speed by batch size."""
 
 import contextlib
-import enum
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import yaml
 
 import optap
 from optap.runtime import Offloaded
-from optap.tracing import map_tensors, tensors_in
+from optap.tracing import map_tensors, named_tensors, tensors_in
 from optap_plugins.cli.models import ModelSource, model_options
 from optap_plugins.examples import Example, call_model, split_example
 from optap_plugins.terminal import print_table
@@ -29,6 +28,8 @@ _SECONDS_PER_SIZE = 2.0
 
 @attrs.frozen
 class Measurement:
+    """The error and the best times at one batch size: one row of the command's table."""
+
     batch: int
     error: float
     eager_ms: float
@@ -55,20 +56,7 @@ def with_rows(example: Example, rows: int, axis: int) -> Any:
 
 def _results(value: Any) -> list[torch.Tensor]:
     """The tensors in a result, also those in dataclasses and in objects such as a key-value cache."""
-    if isinstance(value, torch.Tensor):
-        return [value.dequantize() if value.is_quantized else value]
-    if isinstance(value, Mapping | tuple | list):
-        items: Any = value.values() if isinstance(value, Mapping) else value
-    elif callable(value) or isinstance(value, enum.Enum):
-        items = ()
-    elif attrs.has(type(value)):
-        items = attrs.astuple(value, recurse=False)
-    else:
-        items = [
-            getattr(value, name)
-            for name in getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
-        ]
-    return [tensor for item in items for tensor in _results(item)]
+    return [it.dequantize() if it.is_quantized else it for _, it in named_tensors(value, objects=True)]
 
 
 def relative_error(got: Any, expected: Any) -> float:
@@ -202,8 +190,8 @@ def offload(
     loaded = model.load()
     module, most = loaded.model.eval(), settings["max_batch"]
     if tolerance is None:
-        steps = [torch.finfo(it.dtype).eps for it in module.parameters() if it.is_floating_point()]
-        tolerance = max(1e-4, 8 * max(steps, default=0))
+        epsilons = [torch.finfo(it.dtype).eps for it in module.parameters() if it.is_floating_point()]
+        tolerance = max(1e-4, 8 * max(epsilons, default=0))
     click.echo("Compiling...", err=True)
     # What the model prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), _as_usage_error(model.spec):
@@ -238,12 +226,12 @@ def offload(
             f"{fast.backend} in {fast.precision}, strategy {fast.strategy}, ready in {seconds:.1f} s\n"
         )
         print_table(COLUMNS, [result.cells() for result in results], left=0)
-        verdict = (
+        outcome = (
             f"above {tolerance:g} at batch {', '.join(map(str, failed))}"
             if failed
             else f"within {tolerance:g}"
         )
-        click.echo(f"\nThe error is {verdict}.{' optap compare finds the operator.' if failed else ''}")
+        click.echo(f"\nThe error is {outcome}.{' optap compare finds the operator.' if failed else ''}")
     sys.exit(bool(failed))
 
 

@@ -70,11 +70,11 @@ class AffineTensor:
         like = cls(torch.empty_like(tensor, dtype=dtype), scales, zero_points, axis)
         return like._rounded(tensor / like._spread(like.scales))
 
-    def _rounded(self, steps: torch.Tensor) -> Self:
+    def _rounded(self, levels: torch.Tensor) -> Self:
         # float32 cannot hold int32's limits.
-        steps = steps.round().to(torch.float64 if self.data.dtype is torch.int32 else torch.float32)
+        levels = levels.round().to(torch.float64 if self.data.dtype is torch.int32 else torch.float32)
         limits = torch.iinfo(self.data.dtype)
-        data = (steps + self._spread(self.zero_points)).clamp(limits.min, limits.max)
+        data = (levels + self._spread(self.zero_points)).clamp(limits.min, limits.max)
         return attrs.evolve(self, data=data.to(self.data.dtype))
 
     @property
@@ -83,8 +83,8 @@ class AffineTensor:
 
     def dequantize(self) -> torch.Tensor:
         """The real values, in float32."""
-        steps = self.data.long() - self._spread(self.zero_points)
-        return steps.float() * self._spread(self.scales).float()
+        levels = self.data.long() - self._spread(self.zero_points)
+        return levels.float() * self._spread(self.scales).float()
 
     def _spread(self, values: torch.Tensor) -> torch.Tensor:
         shape = [1] * self.data.dim()
@@ -133,7 +133,7 @@ class TorchQuantized:
         """torch cannot export its quantized tensors, so an `AffineTensor` stands in for them."""
         token = _is_exporting.set(True)
         try:
-            with _StandIns():
+            with _QuantizeToAffine():
                 yield
         finally:
             _is_exporting.reset(token)
@@ -141,7 +141,7 @@ class TorchQuantized:
     def restore_value(self, descriptor: Descriptor) -> "torch.Tensor | AffineTensor":
         scales, zero_points, axis = _parameters(descriptor)
         if not descriptor.pointer and _is_exporting.get():
-            return _StandIn(descriptor.to_tensor(), scales, zero_points, axis)
+            return _ExportableQuantized(descriptor.to_tensor(), scales, zero_points, axis)
         scales = scales.detach()
         dtype = next(dtype for dtype, element in _TORCH_ELEMENTS.items() if element is descriptor.dtype)
         data = descriptor.to_tensor()
@@ -155,7 +155,9 @@ class TorchQuantized:
         return value.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
-class _StandIn(AffineTensor):
+class _ExportableQuantized(AffineTensor):
+    """An `AffineTensor` with the methods of torch's quantized tensors, which it replaces in an export."""
+
     def int_repr(self) -> torch.Tensor:
         return self.data
 
@@ -166,19 +168,21 @@ class _StandIn(AffineTensor):
 
 def _quantize(
     input: torch.Tensor, scales: Any, zero_points: Any, axis: int | None, dtype: torch.dtype
-) -> _StandIn:
+) -> _ExportableQuantized:
     scales = torch.as_tensor(scales, dtype=torch.float64)
     zero_points = torch.as_tensor(zero_points, dtype=torch.int64)
-    like = _StandIn(input.to(_TORCH_ELEMENTS[dtype].torch_dtype), scales, zero_points, axis)
+    like = _ExportableQuantized(input.to(_TORCH_ELEMENTS[dtype].torch_dtype), scales, zero_points, axis)
     # torch multiplies by the reciprocal, which now and then rounds otherwise than a division.
     return like._rounded(input * (1 / like._spread(scales).float()))
 
 
-def _per_tensor(input: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> _StandIn:
+def _per_tensor(input: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> _ExportableQuantized:
     return _quantize(input, scale, zero_point, None, dtype)
 
 
-class _StandIns(TorchFunctionMode):
+class _QuantizeToAffine(TorchFunctionMode):
+    """During an export, makes torch's ``quantize_per_*`` functions return an `_ExportableQuantized`."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacements: dict[str, Any] = {"quantize_per_tensor": _per_tensor, "quantize_per_channel": _quantize}
         return replacements.get(getattr(func, "__name__", ""), func)(*args, **(kwargs or {}))

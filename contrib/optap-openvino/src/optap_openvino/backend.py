@@ -94,6 +94,8 @@ def _check_integers(values: Iterable[Descriptor]) -> None:
 
 
 class _Executable:
+    """What `OpenVino` compiles. It keeps one model, and compiles others for intermediates and profiles."""
+
     def __init__(
         self,
         graph: OnnxGraph,
@@ -166,7 +168,10 @@ class _Executable:
 
 
 class _Model:
-    """A compiled model. `used` are the places, among the graph's inputs, of those that OpenVINO kept."""
+    """A compiled model with its idle inference requests, for `_Executable`.
+
+    `used` are the positions, among the graph's inputs, of those that OpenVINO kept.
+    """
 
     def __init__(self, compiled: Any, used: list[int]) -> None:
         self.compiled, self._used = compiled, used

@@ -16,7 +16,7 @@ from optap_plugins.dtypes.formats.options import one_of, whole_number, word
 
 @attrs.define
 class Scales:
-    """The float32 grids that take one tensor to its elements and back."""
+    """What `Format.scales_of` returns: the float32 values, one a block, that scale a tensor to elements."""
 
     block: Block
     scales: torch.Tensor
@@ -35,6 +35,8 @@ class Scales:
 
 @attrs.define(kw_only=True)
 class Format(abc.ABC):
+    """The base of the built-in number formats. A subclass gives its `element` and computes its scales."""
+
     rounding: str = attrs.field(default="nearest", converter=word, validator=one_of("nearest", "stochastic"))
     seed: int | None = attrs.field(
         default=None, validator=attrs.validators.optional(whole_number(0, 2**63 - 1))
@@ -59,10 +61,10 @@ class Format(abc.ABC):
     def seeded(self, seed: int) -> Self:
         if self.rounding == "nearest":
             return self
-        twin = copy.copy(self)
+        reseeded = copy.copy(self)
         # An odd multiplier keeps the runs of different `seed` options apart.
-        twin.seed = (seed + (self.seed or 0) * 0x9E3779B97F4A7C15) % 2**63
-        return twin
+        reseeded.seed = (seed + (self.seed or 0) * 0x9E3779B97F4A7C15) % 2**63
+        return reseeded
 
     def round_trip(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad:

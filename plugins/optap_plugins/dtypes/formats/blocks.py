@@ -81,8 +81,8 @@ def block_max(
         grid = tensor.new_zeros((1,) * tensor.dim(), dtype=torch.int32)
     else:
         # Laid out as the tensor is, or broadcasting against a transposed one would not vectorize.
-        steps = (1,) * (tensor.dim() - len(block)) + block
-        corners = tensor[tuple(slice(None, None, step) for step in steps)]
+        sizes = (1,) * (tensor.dim() - len(block)) + block
+        corners = tensor[tuple(slice(None, None, size) for size in sizes)]
         grid = torch.zeros_like(corners, dtype=torch.int32)
     for piece, largest in pieces(block, [tensor], [grid]):
         if not piece.is_contiguous():

@@ -11,6 +11,8 @@ from optap_plugins.dtypes.formats.base import Format
 
 @attrs.define(kw_only=True)
 class _Cast(Format):
+    """The base of `Fp16` and `Bf16`, which have no scales and round with torch's own cast where they can."""
+
     element: ClassVar[elements.FloatElement]
 
     def scales_of(self, tensor: torch.Tensor) -> None:

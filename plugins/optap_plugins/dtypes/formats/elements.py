@@ -79,16 +79,16 @@ class FloatElement:
         `fits` promises that none rounds to more than `largest`.
         """
         if not self.saturate:
-            steps = binade(values).clamp_(self.smallest_normal, 2.0**self.emax)
+            spacing = binade(values).clamp_(self.smallest_normal, 2.0**self.emax)
         else:
-            steps = binade(values if fits else values.clamp_(-self.largest, self.largest))
-            steps.clamp_min_(self.smallest_normal)
+            spacing = binade(values if fits else values.clamp_(-self.largest, self.largest))
+            spacing.clamp_min_(self.smallest_normal)
         unit = 2.0**-self.mantissa_bits
         if self.smallest_normal * unit >= 2.0**-126:
-            _to_integers(values.div_(steps.mul_(constant(unit, steps))), noise).mul_(steps)
+            _to_integers(values.div_(spacing.mul_(constant(unit, spacing))), noise).mul_(spacing)
         else:
-            # The smallest step is subnormal in float32, and would be zero where those are flushed.
-            _to_integers(values.div_(steps).div_(unit), noise).mul_(unit).mul_(steps)
+            # The smallest spacing is subnormal in float32, and would be zero where those are flushed.
+            _to_integers(values.div_(spacing).div_(unit), noise).mul_(unit).mul_(spacing)
         if not self.saturate:
             torch.where(values.abs() > self.largest, values * math.inf, values, out=values)
         return values

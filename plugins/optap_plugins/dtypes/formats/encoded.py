@@ -14,7 +14,7 @@ _SIGNED = (ElementType.INT4, ElementType.INT2)
 class EncodedValue:
     """`Encoded`: a format's codes with their scales. Codes of 4 and 2 bits are packed, as ONNX packs them."""
 
-    # What a descriptor has no place for, such as the codebook, waits here for the way back.
+    # `restore_value` takes from this what a descriptor has no field for, such as the codebook.
     _described: Encoded | None = attrs.field(default=None, init=False, repr=False)
 
     def describe_value(self, value: Any, name: str) -> Descriptor | None:

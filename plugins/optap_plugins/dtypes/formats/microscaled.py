@@ -22,6 +22,8 @@ _MX = """, with a power of two as the scale of each block.
 
 @attrs.define(kw_only=True)
 class _Mx(Format):
+    """The base of the MX formats, which differ only in their `element`."""
+
     scaling: str = attrs.field(default="floor", converter=word, validator=one_of("floor", "rceil"))
     block_size: tuple[int, ...] = attrs.field(default=(32,), converter=block_sizes)
 

@@ -28,6 +28,8 @@ _OPTIONS = """
 
 @attrs.define
 class _AmaxHistory:
+    """The largest magnitudes of past training steps and of the current one, for delayed scaling."""
+
     past: torch.Tensor | None = None
     current: torch.Tensor | None = None
 
@@ -49,6 +51,8 @@ class _AmaxHistory:
 
 @attrs.define(kw_only=True)
 class _Scaled(Format):
+    """The base of the formats with float32 scales: the fp8 ones, the integers and `Float`."""
+
     _default_scaling: ClassVar[str] = "tensor"
 
     block_size: tuple[int, ...] | None = attrs.field(
@@ -124,6 +128,8 @@ class Fp8E5M2(_Scaled):
 
 @attrs.define(kw_only=True)
 class _Integer(_Scaled):
+    """The base of `Int8` and `Int4`, which are symmetric or have zero points."""
+
     _symmetric: ClassVar[elements.IntElement]
     _full: ClassVar[elements.IntElement]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from optap.runtime._layout import Axis, Shapes
+from optap_plugins.offload.batching.axes import Axis, Shapes
 
 # A number, the name of a size, or [operation, *operands].
 Formula = Any
@@ -60,10 +60,12 @@ def _evaluate(formula: Formula, sizes: Mapping[str, int]) -> Any:
 
 @attrs.frozen(eq=False)
 class Formulas:
-    """The shapes that an exported program takes and gives.
+    """The shapes that an exported program takes and gives. `export` makes them, and the cache stores them.
 
-    torch traces on the assumption that no varying size is 1. `ones` lists the sets of axes
-    for which the program was found to be right at that size all the same.
+    `traced` are the input shapes at which it was exported, and `conditions` what torch assumed of them.
+    torch also assumes that no varying size is 1: `ones` lists the sets of axes for which the program was
+    found to be right at that size all the same. `copies_weights` says that it holds a weight as a constant,
+    and so is out of date when the weights change.
     """
 
     traced: list[list[int]]
@@ -97,6 +99,7 @@ class Formulas:
             return False
 
     def admits(self, shapes: Shapes) -> bool:
+        """Whether the program is known to be right for inputs of `shapes`."""
         ones = self.ones_in(shapes)
         return self.holds_for(shapes) and (not ones or ones in self.ones)
 

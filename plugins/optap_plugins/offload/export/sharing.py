@@ -9,31 +9,34 @@ from typing import Any
 import attrs
 import torch
 
-from optap._errors import OptapError
-from optap._log import get_logger
-from optap._version import __version__
-from optap.runtime import _cache
-from optap.runtime._descriptor import Descriptor
-from optap.runtime._fingerprint import class_digest, digest, settings
-from optap.runtime._formulas import Formulas
-from optap.runtime._options import Options
-from optap.runtime._protocols import BackendError, Computation, Executable
+from optap import OptapError, __version__
+from optap.provisional import OffloadOptions, get_logger
+from optap.runtime import BackendError, Computation, Descriptor, Executable
+from optap_plugins.offload.export import cache
+from optap_plugins.offload.export.fingerprint import class_digest, digest, settings
+from optap_plugins.offload.export.formulas import Formulas
 
 
 @attrs.frozen(eq=False)
 class Translation:
+    """What a backend's ``translate`` made of an exported program, and the shapes for which it is right."""
+
     key: str
     formulas: Formulas
     content: bytes
 
 
 @attrs.frozen(eq=False)
-class Compiled:
+class SharedExecutable:
+    """Holds a backend's executable, which is closed when the last compilation lets go of this holder."""
+
     executable: Executable
 
 
 @attrs.frozen
 class _Key:
+    """What two compilations must agree on to share an executable. A backend need not be hashable."""
+
     digest: str
     backend: Any = attrs.field(hash=False)
 
@@ -41,15 +44,16 @@ class _Key:
 # torch's exporters keep their state in globals, so one export runs at a time.
 _lock = threading.RLock()
 _translations: weakref.WeakValueDictionary[str, Translation] = weakref.WeakValueDictionary()
-_compiled: weakref.WeakValueDictionary[_Key, Compiled] = weakref.WeakValueDictionary()
+_compiled: weakref.WeakValueDictionary[_Key, SharedExecutable] = weakref.WeakValueDictionary()
 
 
-def backend_error(options: Options, action: str, error: Exception) -> BackendError:
+def backend_error(options: OffloadOptions, action: str, error: Exception) -> BackendError:
     return BackendError(f"{options.backend_name} failed to {action}: {str(error).strip() or repr(error)}")
 
 
 @contextlib.contextmanager
-def blaming(options: Options, action: str) -> Iterator[None]:
+def as_backend_errors(options: OffloadOptions, action: str) -> Iterator[None]:
+    """Raise a backend's own exceptions as `BackendError`."""
     try:
         yield
     except OptapError:
@@ -64,7 +68,7 @@ def _options_of(backend: Any) -> object:
 
 
 def translation(
-    options: Options, source: str, export: Callable[[], tuple[torch.export.ExportedProgram, Formulas]]
+    options: OffloadOptions, source: str, export: Callable[[], tuple[torch.export.ExportedProgram, Formulas]]
 ) -> Translation:
     """The backend's translation of what `source` identifies: from this process, the disk or `export`."""
     backend: Any = options.backend
@@ -74,32 +78,33 @@ def translation(
     key = digest(source, translator, __version__, str(torch.__version__))
     with _lock:
         found = _translations.get(key)
-        stored = _cache.load(options.cache, key) if options.cache else None
+        stored = cache.load(options.cache, key) if options.cache else None
         if found is None and stored:
             found = Translation(key, *stored)
         if found is None:
             get_logger("optap.runtime").info("exporting", backend=options.backend_name)
             program, formulas = export()
-            with blaming(options, "translate the module"):
+            with as_backend_errors(options, "translate the module"):
                 found = Translation(key, formulas, backend.translate(program))
         if options.cache and not stored:
-            _cache.store(options.cache, key, found.formulas, found.content)
+            cache.store(options.cache, key, found.formulas, found.content)
         _translations[key] = found
         return found
 
 
 def compiled(
-    options: Options, source: str, computation: Computation, weights: Sequence[Descriptor]
-) -> Compiled:
+    options: OffloadOptions, source: str, computation: Computation, weights: Sequence[Descriptor]
+) -> SharedExecutable:
+    """The executable for what `source` identifies: one that is in use already, or else a new one."""
     key = _Key(digest(source, _options_of(options.backend)), options.backend)
     with _lock:
         found = _compiled.get(key)
         if found is None:
-            with blaming(options, "compile the module"):
-                found = Compiled(options.backend.compile(computation, weights))
+            with as_backend_errors(options, "compile the module"):
+                found = SharedExecutable(options.backend.compile(computation, weights))
             if close := getattr(found.executable, "close", None):
                 weakref.finalize(found, close)
-            # What stands in for an offline weight is the backend's secret, and so cannot be compared.
+            # Only the backend has the data of an offline weight, so no key can tell two such apart.
             if not any(weight.offline for weight in weights):
                 _compiled[key] = found
         return found

@@ -1,4 +1,4 @@
-"""A module's weights as descriptors, and the watch that notices when they or the module change."""
+"""Describe a module's weights, and notice when they or the module change."""
 
 import functools
 import operator
@@ -12,19 +12,17 @@ import attrs
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from optap._errors import ConfigError, OptapError, suggest
-from optap._torch import (
+from optap import ConfigError, OptapError, suggest
+from optap.features import version_of
+from optap.runtime import Descriptor, ElementType, describe
+from optap_plugins.offload._torch import (
     dict_version,
     forward_hook_tables,
     hooks_ever_registered,
     module_tables,
-    version_of,
     write_count,
 )
-from optap.runtime._convert import describe
-from optap.runtime._descriptor import Descriptor
-from optap.runtime._elements import ElementType
-from optap.runtime._fingerprint import PLAIN
+from optap_plugins.offload.export.fingerprint import PLAIN
 
 
 def named_weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -73,37 +71,38 @@ def memory_of(tensor: torch.Tensor) -> int:
 # Their forward reads no setting, so a change to one needs no new export.
 _WITHOUT_SETTINGS = (torch.nn.Linear, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.Identity)
 
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_detectors: "weakref.WeakSet[ChangeDetector]" = weakref.WeakSet()
 
 
-def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if watches := list(_watches):
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if detectors := list(_detectors):
         stepped = {memory_of(weight) for group in optimizer.param_groups for weight in group["params"]}
-        for watch in watches:
-            watch.stepped = watch.stepped or not stepped.isdisjoint(watch.memory)
+        for detector in detectors:
+            detector.stepped = detector.stepped or not stepped.isdisjoint(detector.memory)
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _hook_optimizers() -> None:
     # Fused optimizers write weights without counting the write.
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_post_hook(_after_optimizer_step)
 
 
 def attribute_names(module: torch.nn.Module) -> list[str]:
     return [name for name in vars(module) if not name.startswith("_")]
 
 
-class Watch:
-    """A snapshot that is checked on every call, so its loops run in C and touch little memory.
+class ChangeDetector:
+    """Tells whether a module's weights, settings, children or hooks have changed since this was made.
 
-    `volatile` are the (module path, name) of attributes and buffers that the forward itself changes.
-    `constants` are other tensors that a compilation has copied.
+    `Planner` asks it on every call, so its loops run in C and touch little memory. `volatile` are the
+    (module path, name) of attributes and buffers that the forward itself changes, which do not count.
+    `constants` are other tensors that a compilation has copied, which do.
     """
 
     def __init__(
         self, module: torch.nn.Module, volatile: set[tuple[str, str]], constants: Sequence[torch.Tensor]
     ) -> None:
-        _watch_optimizers()
+        _hook_optimizers()
         modules = dict(module.named_modules())
         tables = [table for child in modules.values() for table in module_tables(child)]
         self._filled = [table for table in tables if table]
@@ -136,11 +135,11 @@ class Watch:
         self._pointers = list(map(torch.Tensor.data_ptr, self._dense))
         # Held, so that a weight's new memory cannot turn up at the old address.
         self._aliases = [it.detach() for it in self._dense]
-        self._constants = [(it, _mark(it)) for it in constants]
+        self._constants = [(it, _version_and_memory(it)) for it in constants]
         self.parameters = list(module.parameters())
         self.memory = {memory_of(it) for it in tensors}
         self.stepped = False
-        _watches.add(self)
+        _detectors.add(self)
 
     def _has_new_attribute(self) -> bool:
         return any(name[:1] != "_" for table, known in self._attributes for name in table.keys() - known)
@@ -150,7 +149,7 @@ class Watch:
             if any(self._hookless):
                 return False
             self._hooks = hooks
-        # A run has flushed the caches, so the check costs what it touches: here, only each dict's header.
+        # The last run has emptied the processor's caches, so reading only each dict's version saves time.
         versions = [] if dict_version is None else list(map(dict_version, self._tables))
         if not versions or versions != self._versions:
             if list(map(list, self._filled)) != self._orders or self._has_new_attribute():
@@ -178,7 +177,7 @@ class Watch:
         return (
             self._same_structure()
             and all((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in pairs)
-            and all(_mark(tensor) == mark for tensor, mark in self._constants)
+            and all(_version_and_memory(tensor) == before for tensor, before in self._constants)
             and not (self.stepped and any(tensor.requires_grad for tensor, _ in self._constants))
         )
 
@@ -187,5 +186,5 @@ def _is_same_setting(new: Any, old: Any) -> bool:
     return new is old or (type(new) is type(old) and isinstance(new, PLAIN) and new == old)
 
 
-def _mark(tensor: torch.Tensor) -> tuple[int, int]:
+def _version_and_memory(tensor: torch.Tensor) -> tuple[int, int]:
     return version_of(tensor), memory_of(tensor)

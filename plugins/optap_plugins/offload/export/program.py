@@ -1,4 +1,4 @@
-"""Export a function, and learn for which shapes the exported program is right."""
+"""Export a module with torch.export, and learn for which shapes the exported program is right."""
 
 import contextlib
 import warnings
@@ -8,36 +8,42 @@ from typing import Any
 import attrs
 import torch
 
-from optap._errors import OptapError
-from optap._torch import size_conditions, size_formula
-from optap.runtime._formulas import Formulas, to_formula
-from optap.runtime._function import Function, Parts, plain_torch, result_leaves
-from optap.runtime._layout import Axis, Shapes, reshaped, shapes_of
-from optap.runtime._probes import first_difference
-from optap.runtime._values import Leaf, Spec, part_names
-from optap.runtime._weights import memory_of
+from optap import OptapError
+from optap_plugins.offload._torch import size_conditions, size_formula
+from optap_plugins.offload.batching.axes import Axis, Shapes, reshaped, shapes_of
+from optap_plugins.offload.batching.probes import first_difference
+from optap_plugins.offload.export.formulas import Formulas, to_formula
+from optap_plugins.offload.export.weights import memory_of
+from optap_plugins.offload.flattening.flat_module import FlatModule, Parts, plain_torch, result_leaves
+from optap_plugins.offload.flattening.values import Leaf, Spec, part_names
 
 
-class _Flat(torch.nn.Module):
-    def __init__(self, function: Function, results: list[Spec]) -> None:
+class _ExportRoot(torch.nn.Module):
+    """The module that `export` gives to torch.export. It appends the spec of each result to `results`."""
+
+    def __init__(self, flat: FlatModule, results: list[Spec]) -> None:
         super().__init__()
-        self.module = function.module
-        self.function, self.keep = function, results.append
+        self.module = flat.module
+        self.flat, self.keep = flat, results.append
 
     def forward(self, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # Through the attribute: that is how export learns the paths of shared modules.
-        spec, outputs = attrs.evolve(self.function, module=self.module)(parts)
+        # The call goes through self.module, as only then does export learn the paths of shared modules.
+        spec, outputs = attrs.evolve(self.flat, module=self.module)(parts)
         self.keep(spec)
         return tuple(outputs)
 
 
 def export(
-    function: Function, parts: Parts, varying: Sequence[Axis], result: Spec, trials: Sequence[Shapes]
+    flat: FlatModule, parts: Parts, varying: Sequence[Axis], result: Spec, trials: Sequence[Shapes]
 ) -> tuple[torch.export.ExportedProgram, Formulas]:
-    """`trials` are shapes with sizes of 1, at which the program is checked against the module."""
-    name = type(function.module).__name__
+    """The exported program, in which the sizes of the `varying` axes are symbols, and its formulas.
+
+    torch assumes that no varying size is 1. `trials` are shapes with such sizes, at which the program is
+    checked against the module.
+    """
+    name = type(flat.module).__name__
     # First in PyTorch, so that a call that the module itself rejects fails with the module's own error.
-    if function.isolated().probe(parts)[0] != result:
+    if flat.isolated().probe(parts)[0] != result:
         raise OptapError(f"The structure of {name}'s result changes with the sizes or values of its inputs.")
     axes = tuple({axis: torch.export.Dim.AUTO for i, axis in varying if i == n} for n in range(len(parts)))
     results: list[Spec] = []
@@ -45,13 +51,13 @@ def export(
         with (
             warnings.catch_warnings(),
             plain_torch(parts),
-            _stand_ins([*function.leaves, *result_leaves(result)]),
+            _exportable_types([*flat.leaves, *result_leaves(result)]),
         ):
-            # What the forward assigns, as nn.LSTM does, it assigns on a copy.
+            # A forward may assign attributes, as nn.LSTM does. That is harmless on the scratch copy.
             warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-            flat = _Flat(function.isolated(), results)
+            root = _ExportRoot(flat.isolated(), results)
             shapes = (axes,) if parts else None
-            program = torch.export.export(flat, tuple(parts), dynamic_shapes=shapes, strict=False)
+            program = torch.export.export(root, tuple(parts), dynamic_shapes=shapes, strict=False)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or repr(error)
         raise OptapError(
@@ -62,15 +68,15 @@ def export(
         raise OptapError(f"{name} returns other values when it is exported than when it runs.")
     formulas = _formulas(program, parts)
     if trials := [it for it in dict.fromkeys(trials) if formulas.ones_in(it) and formulas.holds_for(it)]:
-        twin, exported = function.isolated(), program.module(check_guards=False)
-        right = [it for it in trials if _agrees(twin, exported, formulas, reshaped(parts, it))]
+        scratch, exported = flat.isolated(), program.module(check_guards=False)
+        right = [it for it in trials if _agrees(scratch, exported, formulas, reshaped(parts, it))]
         formulas = attrs.evolve(formulas, ones=[formulas.ones_in(it) for it in right])
     return program, formulas
 
 
 @contextlib.contextmanager
-def _stand_ins(named: Sequence[tuple[str, Leaf]]) -> Iterator[None]:
-    """Let the types that torch cannot export put others in their place."""
+def _exportable_types(named: Sequence[tuple[str, Leaf]]) -> Iterator[None]:
+    """Let dtype plugins whose values torch cannot export substitute others during the export."""
     with contextlib.ExitStack() as stack:
         for plugin in {type(leaf.value_type): leaf.value_type for _, leaf in named}.values():
             if exporting := getattr(plugin, "exporting", None):
@@ -97,9 +103,10 @@ def _formulas(program: torch.export.ExportedProgram, parts: Parts) -> Formulas:
     )
 
 
-def _agrees(function: Function, exported: torch.nn.Module, formulas: Formulas, parts: Parts) -> bool:
+def _agrees(flat: FlatModule, exported: torch.nn.Module, formulas: Formulas, parts: Parts) -> bool:
+    """Whether the exported program and its formulas give what the module gives for `parts`."""
     try:
-        expected = function.probe(parts)[1]
+        expected = flat.probe(parts)[1]
         with plain_torch(parts):
             got = exported(*parts)
         inferred = formulas.output_shapes(shapes_of(parts))

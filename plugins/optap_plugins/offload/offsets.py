@@ -1,4 +1,4 @@
-"""Offset adjustment: quantized int8 results as uint8."""
+"""The option ``adjust_offset``: return quantized int8 results as uint8, with the same real values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import attrs
 import torch
 
-from optap.runtime._elements import ElementType
-from optap.runtime._function import Parts
-from optap.runtime._values import Container, Leaf, Spec, build
+from optap.runtime import ElementType
+from optap_plugins.offload.flattening.flat_module import Parts
+from optap_plugins.offload.flattening.values import Container, Leaf, Spec, build
 
 
 def build_unsigned(spec: Spec, named: Sequence[tuple[str, Leaf]], outputs: Parts) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from optap.runtime._adjust import Rows, cut, join, pad, trim
-from optap.runtime._function import Function, Parts
-from optap.runtime._layout import Layout, resized, shapes_of, size_on
+from optap_plugins.offload.batching.adjust import OutputRows, cut, join, pad, trim
+from optap_plugins.offload.batching.axes import InputAxes, resized, shapes_of, size_on
+from optap_plugins.offload.flattening.flat_module import FlatModule, Parts
 
 _MAX_GROUPS = 16
 _MAX_FILLS = 16
@@ -39,12 +39,16 @@ def first_difference(got: Parts, expected: Parts) -> int | None:
 
 
 @attrs.frozen
-class Verdict:
-    """Why padding or splitting the batch is wrong (empty if it is right), and where the outputs' rows are."""
+class BatchSafety:
+    """Whether a module's batch may be padded and split. `probe_batch` finds out, and `BatchPlan` obeys.
+
+    `no_padding` and `no_splitting` give the reason why not, and are empty where it is safe. `rows` says
+    where each output has the batch, with None for an output that has none.
+    """
 
     no_padding: str
     no_splitting: str
-    rows: Sequence[Rows | None] = ()
+    rows: Sequence[OutputRows | None] = ()
 
 
 def _varied(part: torch.Tensor, generator: torch.Generator, scale: float) -> torch.Tensor:
@@ -63,25 +67,30 @@ def _varied(part: torch.Tensor, generator: torch.Generator, scale: float) -> tor
     return (noise.double() * (high - low + 1) + low).floor().clamp(low, high).to(part.dtype)
 
 
-def _batches(parts: Parts, layout: Layout) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _batches(parts: Parts, input_axes: InputAxes) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Two batches of five rows that share the first two, and differ as much as they may in the others."""
     generator = torch.Generator().manual_seed(0)
-    first = resized(parts, layout.batch, 5)
-    for index, _ in layout.batch:
-        if index == layout.batch[0][0] or first[index].is_floating_point():
+    first = resized(parts, input_axes.batch, 5)
+    for index, _ in input_axes.batch:
+        if index == input_axes.batch[0][0] or first[index].is_floating_point():
             first[index] = _varied(first[index], generator, 1.0)
     second = [part.clone() for part in first]
-    for index, axis in layout.batch:
+    for index, axis in input_axes.batch:
         rest = second[index].narrow(axis, 2, 3)
         rest.copy_(_varied(rest, generator, 3.7))
     return first, second
 
 
-def _bold_batches(parts: Parts, layout: Layout) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-    """The same with an integer above the example's, which shows a maximum over the batch, as of lengths."""
-    first, second = _batches(parts, layout)
+def _out_of_range_batches(
+    parts: Parts, input_axes: InputAxes
+) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+    """As `_batches`, with an integer above the example's in the last row; or no pair, if that is unsafe.
+
+    This exposes a module that takes a maximum over the batch, as of sequence lengths.
+    """
+    first, second = _batches(parts, input_axes)
     # On a GPU, an index out of range is no exception but the end of the process.
-    axes = [(i, axis) for i, axis in layout.batch if second[i].dtype in (torch.int32, torch.int64)]
+    axes = [(i, axis) for i, axis in input_axes.batch if second[i].dtype in (torch.int32, torch.int64)]
     if not axes or not all(part.is_cpu and part.numel() for part in parts):
         return []
     for index, axis in axes:
@@ -89,13 +98,14 @@ def _bold_batches(parts: Parts, layout: Layout) -> list[tuple[list[torch.Tensor]
     return [(first, second)]
 
 
-def _plain_batches(parts: Parts, layout: Layout) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The same from the example's own rows, for a module that rejects made-up values."""
-    first = resized(parts, layout.batch, 5)
-    return first, pad(cut(first, layout.batch, 0, 2), layout.batch, 5, {})
+def _example_batches(parts: Parts, input_axes: InputAxes) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """As `_batches`, from the example's own rows, for a module that rejects made-up values."""
+    first = resized(parts, input_axes.batch, 5)
+    return first, pad(cut(first, input_axes.batch, 0, 2), input_axes.batch, 5, {})
 
 
-def _layouts(small: torch.Tensor, large: torch.Tensor) -> list[Rows | None]:
+def _row_candidates(small: torch.Tensor, large: torch.Tensor) -> list[OutputRows | None]:
+    """Where an output may have the batch, given its values for 2 rows and for 5."""
     axes = [
         axis for axis, sizes in enumerate(zip(small.shape, large.shape, strict=True)) if len(set(sizes)) > 1
     ]
@@ -104,45 +114,49 @@ def _layouts(small: torch.Tensor, large: torch.Tensor) -> list[Rows | None]:
     per_row = small.shape[axes[0]] // 2
     is_multiple = large.shape[axes[0]] == 5 * per_row
     counts = [n for n in range(2, min(per_row, _MAX_GROUPS) + 1) if is_multiple and per_row % n == 0]
-    return [Rows(axes[0]), *(Rows(axes[0], count, per_row) for count in counts)]
+    return [OutputRows(axes[0]), *(OutputRows(axes[0], count, per_row) for count in counts)]
 
 
 def probe_batch(
-    function: Function, parts: Parts, layout: Layout, names: Sequence[str], *, check: bool
-) -> Verdict:
-    if not layout.batch:
-        return Verdict(layout.doubt, layout.doubt)
+    flat: FlatModule, parts: Parts, input_axes: InputAxes, names: Sequence[str], *, check: bool
+) -> BatchSafety:
+    """Run batches that share some rows, to see whether one row's results depend on the other rows."""
+    if not input_axes.batch:
+        return BatchSafety(input_axes.no_batch_reason, input_axes.no_batch_reason)
     failure = ""
-    bold = _bold_batches(parts, layout) if check else []
-    for first, second in (*bold, _batches(parts, layout), _plain_batches(parts, layout)):
-        inputs = [first, second, cut(second, layout.batch, 0, 2), cut(second, layout.batch, 2, 3)]
+    out_of_range = _out_of_range_batches(parts, input_axes) if check else []
+    for first, second in (*out_of_range, _batches(parts, input_axes), _example_batches(parts, input_axes)):
+        inputs = [first, second, cut(second, input_axes.batch, 0, 2), cut(second, input_axes.batch, 2, 3)]
         try:
-            runs = [function.probe(batch) for batch in (*inputs, cut(second, layout.batch, 0, 1))]
+            runs = [flat.probe(batch) for batch in (*inputs, cut(second, input_axes.batch, 0, 1))]
         except Exception as error:
             failure = f"the module fails on a batch of 1, 2, 3 or 5 rows ({error})"
-            # BatchNorm in training rejects a single row, but the probe can still name its real trouble.
+            # BatchNorm in training rejects a single row, but the other runs still show the real cause.
             try:
-                runs = [function.probe(batch) for batch in inputs]
+                runs = [flat.probe(batch) for batch in inputs]
             except Exception:
                 continue
         if any(spec != runs[0][0] for spec, _ in runs):
             failure = "the structure of the result depends on the batch"
             break
-        return _judge([outputs for _, outputs in runs], names, check)
-    return Verdict(failure, failure)
+        return _compare_runs([outputs for _, outputs in runs], names, check)
+    return BatchSafety(failure, failure)
 
 
-def _judge(runs: list[list[torch.Tensor]], names: Sequence[str], check: bool) -> Verdict:
+def _compare_runs(runs: list[list[torch.Tensor]], names: Sequence[str], check: bool) -> BatchSafety:
+    """`runs` are the outputs for two batches, and for rows 0-1, rows 2-4 and perhaps row 0 of the second."""
     no_padding = no_splitting = ""
-    found: list[Rows | None] = []
+    found: list[OutputRows | None] = []
     for name, (first, second, head, tail, *single) in zip(names, zip(*runs, strict=True), strict=True):
         if any(run.dim() != head.dim() for run in (second, tail)) or any(
             map(int.__gt__, head.shape, second.shape)
         ):
             reason = f"the shape of {name!r} does not grow with the batch"
-            return Verdict(reason, reason)
-        fitting = [rows for rows in _layouts(head, second) if is_same(trim(second, head.shape, rows), head)]
-        rows = (fitting or _layouts(head, second))[0]
+            return BatchSafety(reason, reason)
+        fitting = [
+            rows for rows in _row_candidates(head, second) if is_same(trim(second, head.shape, rows), head)
+        ]
+        rows = (fitting or _row_candidates(head, second))[0]
         found.append(rows)
         pads = bool(fitting) and is_same(
             trim(first, head.shape, rows), trim(second, head.shape, rows), same_kernels=True
@@ -155,7 +169,7 @@ def _judge(runs: list[list[torch.Tensor]], names: Sequence[str], check: bool) ->
             no_splitting = no_splitting or f"{name!r} has the batch on several axes"
         elif check and not (pads and is_same(join([head, tail] if rows else [tail], rows), second)):
             no_splitting = no_splitting or f"{name!r} changes with the other rows: {_COUPLED}"
-    return Verdict(no_padding, no_splitting, found)
+    return BatchSafety(no_padding, no_splitting, found)
 
 
 def _fill_choices(part: torch.Tensor) -> list[float]:
@@ -166,31 +180,31 @@ def _fill_choices(part: torch.Tensor) -> list[float]:
 
 
 def probe_sequence(
-    function: Function, parts: Parts, layout: Layout, names: Sequence[str], *, check: bool
+    flat: FlatModule, parts: Parts, input_axes: InputAxes, names: Sequence[str], *, check: bool
 ) -> dict[int, float] | str:
     """The values with which to pad each input so that results stay the same, or why there are none."""
-    main = layout.seq[0][0]
-    others = sorted({index for index, _ in layout.seq} - {main})
+    main = input_axes.seq[0][0]
+    others = sorted({index for index, _ in input_axes.seq} - {main})
     if not check:
         return dict.fromkeys([main, *others], 0)
     generator = torch.Generator().manual_seed(0)
-    length = max(size_on(shapes_of(parts), layout.seq), 3)
-    short = resized(resized(parts, layout.batch, 2), layout.seq, length - length // 3)
+    length = max(size_on(shapes_of(parts), input_axes.seq), 3)
+    short = resized(resized(parts, input_axes.batch, 2), input_axes.seq, length - length // 3)
     short[main] = _varied(short[main], generator, 1.0)
     reason = ""
     choices = itertools.product(*(_fill_choices(parts[index]) for index in others))
     for chosen in itertools.islice(choices, _MAX_FILLS):
         fills = {main: 0.0, **dict(zip(others, chosen, strict=True))}
         # Zeros can pass by luck, as under a maximum of positive values, so floats are tried with others.
-        hostile = (
+        nonzero_fills = (
             {**fills, main: 3 * float(short[main].float().abs().max())}
             if short[main].is_floating_point()
             else fills
         )
         try:
-            expected = function.probe(short)[1]
-            for trial in (fills, hostile) if hostile != fills else (fills,):
-                padded = function.probe(pad(short, layout.seq, length, trial))[1]
+            expected = flat.probe(short)[1]
+            for trial in (fills, nonzero_fills) if nonzero_fills != fills else (fills,):
+                padded = flat.probe(pad(short, input_axes.seq, length, trial))[1]
                 trimmed = [trim(got, it.shape, None) for got, it in zip(padded, expected, strict=True)]
                 if (index := first_difference(trimmed, expected)) is not None:
                     reason = f"padded positions change {names[index]!r}, so no mask hides them"

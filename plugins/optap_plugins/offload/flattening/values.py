@@ -14,9 +14,8 @@ import attrs
 import numpy
 import torch
 
-from optap.runtime._convert import UnsupportedTypeError, find_value_type
-from optap.runtime._descriptor import QUANTIZATION_TENSORS, Descriptor, Quantization, ValueType, is_symbolic
-from optap.runtime._elements import ElementType
+from optap.provisional import QUANTIZATION_TENSORS, UnsupportedTypeError, find_value_type, is_symbolic
+from optap.runtime import Descriptor, ElementType, Quantization, ValueType
 
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, enum.Enum, type, numpy.generic),
@@ -27,7 +26,11 @@ _NUMBERS = {int: torch.int64, float: torch.float64, torch.SymInt: torch.int64, t
 
 @attrs.frozen(cache_hash=True)
 class Leaf:
-    """One value that has a descriptor, less its data."""
+    """The spec of a value that has a descriptor: all that is needed to rebuild it from its parts.
+
+    `Flattener` makes it. The parts are the stored elements and then the quantization tensors named in
+    `fields`. An `opaque` value has no parts. `TENSOR` is the leaf of every plain tensor.
+    """
 
     value_type: ValueType | None = attrs.field(default=None, eq=type)
     dtype: ElementType | None = None
@@ -67,6 +70,8 @@ _NUMBER = Leaf(is_number=True)
 
 @attrs.frozen(cache_hash=True)
 class Constant:
+    """The spec of a value without tensors, such as a flag or a string. It is compiled into the graph."""
+
     kind: type  # 1, 1.0 and True are equal, and yet are different arguments
     value: Any = attrs.field(eq=lambda value: repr(value) if isinstance(value, float) else value)
 
@@ -76,7 +81,10 @@ class Constant:
 
 @attrs.frozen(cache_hash=True)
 class Container:
-    """A sequence, a mapping or an object. `mirrors` are attributes that repeat an item, as in ModelOutput."""
+    """The spec of a sequence, a mapping or an object, with the specs of what it holds.
+
+    `mirrors` names the attributes that repeat an item, as those of a ModelOutput in transformers do.
+    """
 
     kind: type
     items: tuple[tuple[Hashable, "Spec"], ...]
@@ -88,7 +96,7 @@ class Container:
         values = [next(parts) if spec is TENSOR else spec.build(parts) for _, spec in self.items]
         if issubclass(kind, tuple | list):
             return kind(*values) if hasattr(kind, "_fields") else kind(values)
-        # No constructor runs: it has already had its say on these values.
+        # The constructor is skipped: it ran when the module made these values, and might convert them again.
         new = kind.__new__(kind)
         base: Any = OrderedDict if isinstance(new, OrderedDict) else dict
         for (key, _), value in zip(self.items, values, strict=True):
@@ -148,7 +156,11 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 class Flattener:
-    """Takes values apart. It remembers which dtype plugin, if any, is in charge of each type."""
+    """Takes a value apart: appends its tensors to a list of parts, and returns its spec.
+
+    `Signature` has one for arguments, and `FlatModule` one for results. It remembers which dtype plugin, if
+    any, describes each type.
+    """
 
     def __init__(self, *, results: bool) -> None:
         # A result may be any plain object, such as a key-value cache, and its numbers may vary.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from optap.runtime._descriptor import Descriptor
+from optap.runtime import Descriptor
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _DEPTH = 4
@@ -89,8 +89,8 @@ def settings(value: Any, depth: int = _DEPTH) -> object:
     return type(value).__qualname__, settings(getattr(value, "__dict__", None), depth - 1)
 
 
-class Recording(TorchFunctionMode):
-    """Lists the operators of one run with their arguments.
+class FingerprintMode(TorchFunctionMode):
+    """Lists the operators of one forward with their arguments, for the fingerprint of a `Compilation`.
 
     This sees what reading the code cannot: the effect of globals, closures and functions in other files.
     """
@@ -98,7 +98,7 @@ class Recording(TorchFunctionMode):
     def __init__(self, known: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.calls: list[object] = []
-        self.foreign: list[torch.Tensor] = []  # neither inputs, nor weights, nor computed from them
+        self.constants: list[torch.Tensor] = []  # neither inputs, nor weights, nor computed from them
         self._numbers: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}
         self._count = 0
         for tensor in known:
@@ -122,7 +122,7 @@ class Recording(TorchFunctionMode):
                 content = tensor_digest(value)
             except (RuntimeError, TypeError):  # a wrapper without memory, as vmap makes them
                 return tuple(value.shape)
-            self.foreign.append(value)
+            self.constants.append(value)
             return content
         if isinstance(value, list | tuple):
             return [self._argument(item) for item in value]

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import uuid
 from pathlib import Path
 
 import attrs
 
-from optap._log import get_logger, warn
-from optap.runtime._formulas import Formulas
+from optap.provisional import atomic_write, get_logger, warn
+from optap_plugins.offload.export.formulas import Formulas
 
 
 def _checksum(key: str, content: bytes) -> bytes:
@@ -16,6 +15,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def load(folder: Path, key: str) -> tuple[Formulas, bytes] | None:
+    """The formulas and the translation stored under `key`, or None if the entry is missing or damaged."""
     path = folder / f"{key}.graph"
     try:
         checksum, _, content = path.read_bytes().partition(b"\n")
@@ -30,14 +30,9 @@ def load(folder: Path, key: str) -> tuple[Formulas, bytes] | None:
 
 def store(folder: Path, key: str, formulas: Formulas, translation: bytes) -> None:
     content = json.dumps(attrs.asdict(formulas)).encode() + b"\n" + translation
-    # Renamed into place, so that another process never reads half an entry.
-    partial = folder / f"{key}.{uuid.uuid4().hex}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(_checksum(key, content) + b"\n" + content)
-            partial.replace(folder / f"{key}.graph")
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(folder / f"{key}.graph") as draft:
+            draft.write_bytes(_checksum(key, content) + b"\n" + content)
     except OSError as error:
         warn(f"The next start will export again: the cache in {folder} cannot be written ({error}).")

@@ -1,4 +1,4 @@
-"""All that is known of one structure of call: its axes, its results, its graphs and their shapes."""
+"""What is compiled for one structure of arguments: its axes, results, exported graphs and executables."""
 
 import functools
 import sys
@@ -7,42 +7,53 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from optap._errors import OptapError
-from optap._log import warn
-from optap._torch import fake_tensor_mode
-from optap.runtime import _sharing
-from optap.runtime._descriptor import Descriptor, dense_strides
-from optap.runtime._export import export
-from optap.runtime._fingerprint import (
+from optap import OptapError
+from optap.provisional import OffloadOptions, dense_strides, warn
+from optap.runtime import Computation, Descriptor
+from optap_plugins.offload._torch import fake_tensor_mode
+from optap_plugins.offload.batching.axes import (
+    Axis,
+    Shapes,
+    agree,
+    find_axes,
+    reshaped,
+    resized,
+    shapes_of,
+    with_size,
+)
+from optap_plugins.offload.batching.probes import BatchSafety, first_difference, probe_batch, probe_sequence
+from optap_plugins.offload.export import sharing
+from optap_plugins.offload.export.fingerprint import (
     PLAIN,
-    Recording,
+    FingerprintMode,
     class_digest,
     digest,
     settings,
     tensor_digest,
     weights_digest,
 )
-from optap.runtime._function import Function, Parts, plain_torch, result_leaves
-from optap.runtime._layout import Axis, Shapes, agree, find_layout, reshaped, resized, shapes_of, with_size
-from optap.runtime._options import Options
-from optap.runtime._probes import Verdict, first_difference, probe_batch, probe_sequence
-from optap.runtime._protocols import Computation
-from optap.runtime._sharing import Compiled, Translation
-from optap.runtime._values import descriptors, outline, part_names, tensors
-from optap.runtime._weights import attribute_names, describe_weights, named_weights
+from optap_plugins.offload.export.program import export
+from optap_plugins.offload.export.sharing import SharedExecutable, Translation
+from optap_plugins.offload.export.weights import attribute_names, describe_weights, named_weights
+from optap_plugins.offload.flattening.flat_module import FlatModule, Parts, plain_torch, result_leaves
+from optap_plugins.offload.flattening.values import descriptors, outline, part_names, tensors
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
-class Weights:
-    """The module's weights as they are now. Reading all of them takes a while, so compilations share it."""
+class WeightSnapshot:
+    """The descriptors and the digest of a module's weights at one time.
 
-    def __init__(self, module: torch.nn.Module, options: Options) -> None:
+    Hashing all weights takes a while, so `Planner` makes one snapshot for all of a module's compilations.
+    """
+
+    def __init__(self, module: torch.nn.Module, options: OffloadOptions) -> None:
         self.descriptors = describe_weights(module, options.offline, strict=options.translates)
         self.digest = weights_digest(self.descriptors)
 
 
 def _state(module: torch.nn.Module) -> dict[tuple[str, str], object]:
+    """The attributes and buffers of all submodules, in a form that shows whether a forward changed them."""
     state: dict[tuple[str, str], object] = {}
     for path, child in module.named_modules():
         for name in attribute_names(child):
@@ -54,73 +65,84 @@ def _state(module: torch.nn.Module) -> dict[tuple[str, str], object]:
 
 
 class Compilation:
-    def __init__(self, function: Function, parts: Parts, options: Options, weights: Weights) -> None:
-        self.function, self.options, self.weights = function, options, weights
-        self.name = type(function.module).__name__
-        self.inputs = function.leaves
+    """Exports and compiles a module for the calls that have one structure, dtypes, ranks and devices.
+
+    `Planner` makes one for each such kind of call. A `BatchPlan` asks it whether padding and splitting are
+    safe, and a `BoundExecutable` for the executable and the output shapes at given input shapes. `volatile`
+    are the attributes and buffers that the forward itself changes, and `constants` the tensors that it
+    reads beside its inputs and weights.
+    """
+
+    def __init__(
+        self, flat: FlatModule, parts: Parts, options: OffloadOptions, weights: WeightSnapshot
+    ) -> None:
+        self.flat, self.options, self.weights = flat, options, weights
+        self.name = type(flat.module).__name__
+        self.inputs = flat.leaves
         self.input_names = part_names(self.inputs)
         self.kinds = [(part.dtype, part.dim(), part.device) for part in parts]
         for name, leaf in self.inputs:
             if leaf.opaque and options.translates:
                 kind = type(leaf.opaque.owner).__name__
                 raise OptapError(f"{name!r} is opaque ({kind}), and {options.backend_name} cannot read it.")
-        self.layout = find_layout(function.isolated(), parts, options)
-        self.example = resized(parts, self.layout.batch, 2)
+        self.input_axes = find_axes(flat.isolated(), parts, options)
+        self.example = resized(parts, self.input_axes.batch, 2)
         self._observe()
         self._translations: list[Translation] = []
         self.reset(weights)
 
-    def reset(self, weights: Weights) -> None:
+    def reset(self, weights: WeightSnapshot) -> None:
         """Forget what depends on the values of the weights."""
         self.weights = weights
         self._translations = [it for it in self._translations if not it.formulas.copies_weights]
-        self._compiled: dict[tuple[str, Shapes], Compiled] = {}
+        self._compiled: dict[tuple[str, Shapes], SharedExecutable] = {}
         self._inferred: dict[Shapes, Shapes | None] = {}
-        for probe in ("verdict", "fills"):
+        for probe in ("batch_safety", "fills"):
             vars(self).pop(probe, None)
 
     def _observe(self) -> None:
         """Run the example, to learn the result's structure, what else the forward does, and a fingerprint."""
-        twin = self.function.isolated()
-        before = _state(twin.module)
-        modules = list(twin.module.named_modules())
+        scratch = self.flat.isolated()
+        before = _state(scratch.module)
+        modules = list(scratch.module.named_modules())
         found = [(path, name, it) for path, child in modules for name, it in vars(child).items()]
         plain = {(path, name): settings(it) for path, name, it in found if name not in _MODULE_INTERNALS}
         inputs = [part.clone() for part in self.example]
-        recording = Recording([*inputs, *(it for _, it in named_weights(twin.module))])
-        with plain_torch(inputs), recording:
-            self.result, outputs = twin(inputs)
+        mode = FingerprintMode([*inputs, *(it for _, it in named_weights(scratch.module))])
+        with plain_torch(inputs), mode:
+            self.result, outputs = scratch(inputs)
         self.outputs = result_leaves(self.result)
         self.output_names = part_names(self.outputs)
         self.output_kinds = [(output.dtype, output.device) for output in outputs]
-        self.constants = recording.foreign
-        after = _state(twin.module)
+        self.constants = mode.constants
+        after = _state(scratch.module)
         self.volatile = {key for key in before | after if repr(before.get(key)) != repr(after.get(key))}
         if self.options.translates:
-            self._refuse_effects(twin, inputs, outputs)
+            self._refuse_effects(scratch, inputs, outputs)
         attributes = [(key, value) for key, value in plain.items() if key not in self.volatile]
         kinds = [type(child) for _, child in modules]
         packages = sorted({kind.__module__.partition(".")[0] for kind in kinds})
         versions = [str(getattr(sys.modules.get(package), "__version__", "")) for package in packages]
-        call = [(name, outline(spec)) for name, spec in self.function.arguments], self.kinds
+        call = [(name, outline(spec)) for name, spec in self.flat.arguments], self.kinds
         self._fingerprint = digest(
-            class_digest(kinds), attributes, recording.calls, call, outline(self.result), versions
+            class_digest(kinds), attributes, mode.calls, call, outline(self.result), versions
         )
 
-    def _refuse_effects(self, twin: Function, inputs: Parts, outputs: Parts) -> None:
+    def _refuse_effects(self, scratch: FlatModule, inputs: Parts, outputs: Parts) -> None:
+        """Raise if the forward has a side effect or randomness that an exported graph would lose."""
         backend = self.options.backend_name
         buffers = [
-            name for name, _ in twin.module.named_buffers() if name.rpartition(".")[::2] in self.volatile
+            name for name, _ in scratch.module.named_buffers() if name.rpartition(".")[::2] in self.volatile
         ]
         if buffers:
             raise OptapError(
                 f"{self.name} changes its buffer {buffers[0]!r} as it runs, which {backend} would not do. "
                 "BatchNorm in training does so, and makes rows influence each other: call eval() first."
             )
-        is_training = any(child.training for child in twin.module.modules())
+        is_training = any(child.training for child in scratch.module.modules())
         if is_training or self.volatile:
             outputs = [output.clone() for output in outputs]
-            if first_difference(twin.probe(self.example)[1], outputs) is not None:
+            if first_difference(scratch.probe(self.example)[1], outputs) is not None:
                 raise OptapError(
                     f"{self.name} gives different results for the same input, which {backend} cannot repeat. "
                     "Dropout in training does so: call eval() first."
@@ -129,27 +151,32 @@ class Compilation:
             if tensor_digest(used) != tensor_digest(original):
                 warn(f"{self.name} writes to its input {name!r}. On {backend}, the input stays as it is.")
 
-    def fits(self, function: Function, parts: Parts) -> bool:
-        if function.arguments != self.function.arguments:
+    def fits(self, flat: FlatModule, parts: Parts) -> bool:
+        """Whether a call with these arguments can use this compilation."""
+        if flat.arguments != self.flat.arguments:
             return False
         if [(part.dtype, part.dim(), part.device) for part in parts] != self.kinds:
             return False
         shapes, pads = shapes_of(parts), self.options.max_seq and hasattr(self.options.strategy, "length")
-        return agree(shapes, self.layout.batch) and (not pads or agree(shapes, self.layout.seq))
+        return agree(shapes, self.input_axes.batch) and (not pads or agree(shapes, self.input_axes.seq))
 
     @functools.cached_property
-    def verdict(self) -> Verdict:
-        twin = self.function.isolated()
-        return probe_batch(twin, self.example, self.layout, self.output_names, check=self.options.probe)
+    def batch_safety(self) -> BatchSafety:
+        scratch = self.flat.isolated()
+        return probe_batch(
+            scratch, self.example, self.input_axes, self.output_names, check=self.options.probe
+        )
 
     @functools.cached_property
     def fills(self) -> dict[int, float] | str:
-        twin = self.function.isolated()
-        return probe_sequence(twin, self.example, self.layout, self.output_names, check=self.options.probe)
+        scratch = self.flat.isolated()
+        return probe_sequence(
+            scratch, self.example, self.input_axes, self.output_names, check=self.options.probe
+        )
 
     def _varying(self, shapes: Shapes) -> list[Axis]:
         """The batch, the sequence, and any axis that has been seen at a second size."""
-        found = {*self.layout.batch, *self.layout.seq}
+        found = {*self.input_axes.batch, *self.input_axes.seq}
         for index, (shape, example) in enumerate(zip(shapes, self.example, strict=True)):
             found |= {(index, axis) for axis, size in enumerate(shape) if size != example.shape[axis]}
         for translation in self._translations:
@@ -168,7 +195,7 @@ class Compilation:
         # Tracing at a size of 1 would fix it. The exact shapes are the last resort.
         attempts = [with_size(shapes, ones, 2), shapes]
         if not self._translations:
-            attempts.insert(0, with_size(attempts[0], self.layout.batch, 2))
+            attempts.insert(0, with_size(attempts[0], self.input_axes.batch, 2))
         for traced in dict.fromkeys(attempts):
             if traced != shapes and any(it.formulas.admits(traced) for it in self._translations):
                 continue
@@ -185,23 +212,24 @@ class Compilation:
 
     def _rejects(self, parts: Parts) -> bool:
         try:
-            return self.function.isolated().probe(parts)[0] != self.result
+            return self.flat.isolated().probe(parts)[0] != self.result
         except Exception:
             return True
 
     def _translate(self, parts: Parts, traced: Shapes, wanted: Shapes, varying: list[Axis]) -> Translation:
         varying = [(index, axis) for index, axis in varying if traced[index][axis] > 1]
-        batch = [axis for axis in varying if axis in self.layout.batch]
+        batch = [axis for axis in varying if axis in self.input_axes.batch]
         others = [axis for axis in varying if axis not in batch]
         trials = [*(with_size(traced, axes, 1) for axes in (batch, others, varying)), wanted]
         source = digest(self._fingerprint, self.weights.digest, traced, varying)
-        return _sharing.translation(
+        return sharing.translation(
             self.options,
             source,
-            lambda: export(self.function, reshaped(parts, traced), varying, self.result, trials),
+            lambda: export(self.flat, reshaped(parts, traced), varying, self.result, trials),
         )
 
-    def compiled(self, parts: Parts, shapes: Shapes, translation: Translation | None) -> Compiled:
+    def compiled(self, parts: Parts, shapes: Shapes, translation: Translation | None) -> SharedExecutable:
+        """The executable for `shapes`. With dynamic shapes, one serves all sizes of the varying axes."""
         if self.options.backend.dynamic_shapes:
             varying = translation.formulas.varying() if translation else self._varying(shapes)
             shapes = with_size(shapes, varying, -1)
@@ -212,10 +240,10 @@ class Compilation:
             if translation:
                 computation = Computation(inputs, translation.content)
             else:
-                computation = Computation(inputs, function=_InTorch(self.function, self.result))
-                source = id(self.function.module), self._fingerprint
+                computation = Computation(inputs, function=_TorchFunction(self.flat, self.result))
+                source = id(self.flat.module), self._fingerprint
             identity = digest(source, shapes, self.weights.digest)
-            self._compiled[key] = _sharing.compiled(
+            self._compiled[key] = sharing.compiled(
                 self.options, identity, computation, self.weights.descriptors
             )
         return self._compiled[key]
@@ -240,17 +268,17 @@ class Compilation:
         return self._inferred[shapes]
 
     def _infer(self, parts: Parts) -> Shapes | None:
-        twin = self.function.isolated()
-        # Without a copy of the module, stand-ins could end up in the caches of the user's own.
-        if twin.module is not self.function.module and not any(part.is_quantized for part in parts):
+        scratch = self.flat.isolated()
+        # Fake tensors are safe only on a copy: the user's module might keep them in a cache.
+        if scratch.module is not self.flat.module and not any(part.is_quantized for part in parts):
             try:
                 with plain_torch(parts), fake_tensor_mode() as mode:
-                    return shapes_of(twin([mode.from_tensor(part) for part in parts])[1])
+                    return shapes_of(scratch([mode.from_tensor(part) for part in parts])[1])
             except Exception as error:
                 if type(error).__name__ == "DynamicOutputShapeException":
                     return None
-        # The forward looks at values, so nothing short of running it tells.
-        return shapes_of(self.function.isolated().probe(parts)[1])
+        # Fake tensors did not work, as when the forward reads values, so it runs on real ones.
+        return shapes_of(self.flat.isolated().probe(parts)[1])
 
     def forget_shapes(self) -> None:
         self._inferred.clear()
@@ -261,18 +289,21 @@ class Compilation:
 
 
 @attrs.frozen(eq=False)
-class _InTorch:
-    """`Computation.function`. It holds no compilation, which holds the executable that holds it."""
+class _TorchFunction:
+    """The ``Computation.function`` of a backend that runs the module in PyTorch.
 
-    function: Function
+    It refers to no `Compilation`, because that would make a reference cycle through the executable.
+    """
+
+    flat: FlatModule
     result: object
 
     def __call__(self, inputs: Sequence[Descriptor]) -> list[Descriptor]:
         parts = tensors(inputs)
         with plain_torch(parts):
-            spec, outputs = self.function(parts)
+            spec, outputs = self.flat(parts)
         if spec != self.result:
-            name = type(self.function.module).__name__
+            name = type(self.flat.module).__name__
             raise OptapError(
                 f"The structure of {name}'s result changes with the sizes or values of its inputs."
             )

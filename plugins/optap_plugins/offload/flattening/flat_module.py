@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 import torch
 
-from optap._errors import OptapError
-from optap._torch import forward_hook_tables
-from optap.runtime._values import Constant, Flattener, Leaf, Spec, build, leaves, part_names
+from optap import OptapError
+from optap_plugins.offload._torch import forward_hook_tables
+from optap_plugins.offload.flattening.values import Constant, Flattener, Leaf, Spec, build, leaves, part_names
 
 Arguments = tuple[tuple[str, Spec], ...]
 Parts = Sequence[torch.Tensor]
@@ -25,7 +25,11 @@ def as_call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 class Signature:
-    """Names the arguments of a call, so that position, order and spelled-out defaults make no difference."""
+    """Names and flattens the arguments of a module's calls, for `Planner`.
+
+    Calls that differ only in positional or keyword passing, in order, or in spelled-out defaults get the
+    same canonical arguments, and so share a compilation.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         try:
@@ -65,8 +69,13 @@ class Signature:
 
 
 @attrs.frozen(eq=False)
-class Function:
-    """`arguments` are canonical, as the parts are. `written` and `positional` say how to pass them."""
+class FlatModule:
+    """A module as a function from a list of tensors to a result's spec and a list of tensors.
+
+    `Planner` makes one for each structure of arguments, and it is what gets probed and exported.
+    `arguments` are in the signature's order, as the parts are. `written` are the arguments as the caller
+    passed them, the first `positional` of them by position.
+    """
 
     module: torch.nn.Module
     arguments: Arguments
@@ -79,6 +88,7 @@ class Function:
         return [found for name, spec in self.arguments for found in leaves(spec, name)]
 
     def call_for(self, parts: Parts) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments that `parts` stand for."""
         rest = iter(parts)
         built = {name: build(spec, rest) for name, spec in self.arguments}
         pairs = [(name, built[name] if name in built else build(spec, rest)) for name, spec in self.written]
@@ -89,9 +99,9 @@ class Function:
         outputs: list[torch.Tensor] = []
         return self.flatten(self.module(*args, **kwargs), "output", outputs), outputs
 
-    def isolated(self) -> "Function":
-        """The same on a copy of the module, so that probes and exports leave no mark on the user's."""
-        return attrs.evolve(self, module=twin(self.module))
+    def isolated(self) -> "FlatModule":
+        """This function on a scratch copy of the module, which probes and exports are free to change."""
+        return attrs.evolve(self, module=scratch_copy(self.module))
 
     def probe(self, parts: Parts) -> tuple[Spec, list[torch.Tensor]]:
         """Run on copies of the inputs, without gradients."""
@@ -118,8 +128,11 @@ def plain_torch(parts: Parts) -> Iterator[None]:
         yield
 
 
-def twin(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy with its own modules, containers and buffers. Parameters and all else are shared."""
+def scratch_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy with its own submodules, containers and buffers, which shares parameters and all else.
+
+    A module that cannot be copied is returned itself.
+    """
     shared: list[Any] = list(module.parameters())
     for child in module.modules():
         for value in vars(child).values():

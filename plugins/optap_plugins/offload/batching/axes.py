@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import torch
 
-from optap._errors import ConfigError, suggest
-from optap.runtime._function import Function, Parts
-from optap.runtime._options import Options
-from optap.runtime._values import part_names
+from optap import ConfigError, suggest
+from optap.provisional import OffloadOptions
+from optap_plugins.offload.flattening.flat_module import FlatModule, Parts
+from optap_plugins.offload.flattening.values import part_names
 
 Axis = tuple[int, int]  # the index of a part, and one of its axes
 Shapes = tuple[tuple[int, ...], ...]
@@ -19,12 +19,16 @@ _MAX_GUESSES = 32
 
 
 @attrs.frozen
-class Layout:
-    """The first of `batch`, and the first of `seq`, give the size. `doubt` says why `batch` is empty."""
+class InputAxes:
+    """The axes of a call's inputs that are the batch, and those that are the sequence.
+
+    `find_axes` makes it for a `Compilation`. The first of `batch`, and the first of `seq`, give the size.
+    `no_batch_reason` says why `batch` is empty, for an error message.
+    """
 
     batch: tuple[Axis, ...] = ()
     seq: tuple[Axis, ...] = ()
-    doubt: str = ""
+    no_batch_reason: str = ""
 
 
 def shapes_of(parts: Parts) -> Shapes:
@@ -36,6 +40,7 @@ def size_on(shapes: Shapes, axes: Sequence[Axis]) -> int:
 
 
 def agree(shapes: Shapes, axes: Sequence[Axis]) -> bool:
+    """Whether all `axes` have the same size."""
     return len({shapes[index][axis] for index, axis in axes}) <= 1
 
 
@@ -69,7 +74,7 @@ def _covers(key: str, name: str) -> bool:
     return name == key or name.startswith(f"{key}.")
 
 
-def check_names(options: Options, names: Sequence[str], parameters: Sequence[str]) -> None:
+def check_names(options: OffloadOptions, names: Sequence[str], parameters: Sequence[str]) -> None:
     """An option may name an argument that the example leaves out, but not one that cannot exist."""
     for option in ("batch_axes", "seq_axes"):
         value = getattr(options, option)
@@ -81,32 +86,32 @@ def check_names(options: Options, names: Sequence[str], parameters: Sequence[str
                 raise ConfigError(f"{option} names {key!r}, which is no input.{suggest(str(key), names)}")
 
 
-class _Finder:
-    """Takes the axes that the options name, guesses the others by size, and tries the guess in PyTorch."""
+class _AxisFinder:
+    """For `find_axes`: takes the axes that options name, guesses the rest by size, and tries the guess."""
 
-    def __init__(self, function: Function, parts: Parts, options: Options) -> None:
-        self.function, self.parts, self.options = function, parts, options
-        self.names = part_names(function.leaves)
+    def __init__(self, flat: FlatModule, parts: Parts, options: OffloadOptions) -> None:
+        self.flat, self.parts, self.options = flat, parts, options
+        self.names = part_names(flat.leaves)
         self.values: list[int] = []  # the parts that hold a value's elements
-        self.followers: dict[Axis, list[Axis]] = {}  # the axes of scales that go with an axis of elements
-        self.doubt = ""
+        self.scale_axes: dict[Axis, list[Axis]] = {}  # the axes of scales that go with an axis of elements
+        self.no_batch_reason = ""
         start = 0
-        for name, leaf in function.leaves:
+        for name, leaf in flat.leaves:
             count = len(leaf.names(name))
             if count and leaf.packed_shape is None:
                 self.values.append(start)
                 for index in range(start + 1, start + count):
-                    self._follow(start, index, leaf.axis if leaf.block is None else None)
+                    self._pair_scale_axes(start, index, leaf.axis if leaf.block is None else None)
             start += count
 
-    def _follow(self, data: int, index: int, along: int | None) -> None:
+    def _pair_scale_axes(self, data: int, index: int, along: int | None) -> None:
         shape, other = self.parts[data].shape, self.parts[index].shape
         if along is not None and len(other) == 1:
-            self.followers.setdefault((data, along % len(shape)), []).append((index, 0))
+            self.scale_axes.setdefault((data, along % len(shape)), []).append((index, 0))
         elif len(other) == len(shape):
             for axis in range(len(shape)):
                 if other[axis] == shape[axis]:
-                    self.followers.setdefault((data, axis), []).append((index, axis))
+                    self.scale_axes.setdefault((data, axis), []).append((index, axis))
 
     def named(self, option: Any) -> dict[int, list[Axis]]:
         found: dict[int, list[Axis]] = {}
@@ -130,7 +135,7 @@ class _Finder:
     def batch(self) -> tuple[Axis, ...]:
         option, source = self.options.batch_axes, self.options.batch_from
         if option is None:
-            self.doubt = "batch_axes is None"
+            self.no_batch_reason = "batch_axes is None"
             return ()
         named, default = self.named(option), option if isinstance(option, int) else 0
         stated = [axis for axes in named.values() for axis in axes]
@@ -151,7 +156,7 @@ class _Finder:
             sizes = ", ".join(f"{self.names[axis[0]]} has {self.size(axis)}" for axis in stated)
             raise ConfigError(f"The inputs disagree on the batch size: {sizes}.")
         if not (stated or guessed):
-            self.doubt = "no input has a batch axis"
+            self.no_batch_reason = "no input has a batch axis"
             return ()
         stated = stated or guessed[:1]
         size = self.size(stated[0])
@@ -178,8 +183,8 @@ class _Finder:
             raise ConfigError(
                 f"An axis of {self.names[clash.pop()[0]]!r} is both the batch and the sequence."
             )
-        length, settled = self.size(stated[0]), {*named, stated[0][0]}
-        guessed = [(i, axis) for i in self.values if i not in settled for axis in range(self.parts[i].dim())]
+        length, decided = self.size(stated[0]), {*named, stated[0][0]}
+        guessed = [(i, axis) for i in self.values if i not in decided for axis in range(self.parts[i].dim())]
         guessed = [axis for axis in guessed if axis not in batch and self.size(axis) == length]
         small = resized(self.parts, batch, 2)
         return self._first_that_runs(small, stated, guessed, length - 1 if length > 2 else length + 1)
@@ -187,14 +192,17 @@ class _Finder:
     def _first_that_runs(
         self, parts: Parts, stated: list[Axis], guessed: list[Axis], size: int
     ) -> tuple[Axis, ...]:
+        """The `stated` axes, and the largest subset of `guessed`, that the module accepts at `size`."""
         for chosen in itertools.islice(_subsets(guessed), _MAX_GUESSES):
             axes = [*stated, *chosen]
-            axes += [follower for axis in axes for follower in self.followers.get(axis, ())]
+            axes += [scale_axis for axis in axes for scale_axis in self.scale_axes.get(axis, ())]
             try:
-                self.function.probe(resized(parts, axes, size))
+                self.flat.probe(resized(parts, axes, size))
             except Exception as error:
                 name, axis = self.names[stated[0][0]], stated[0][1]
-                self.doubt = f"the module fails when axis {axis} of {name!r} has the size {size} ({error})"
+                self.no_batch_reason = (
+                    f"the module fails when axis {axis} of {name!r} has the size {size} ({error})"
+                )
             else:
                 return tuple(axes)
         return ()
@@ -205,8 +213,8 @@ def _subsets(axes: list[Axis]) -> Iterator[tuple[Axis, ...]]:
         yield from itertools.combinations(axes, count)
 
 
-def find_layout(function: Function, parts: Parts, options: Options) -> Layout:
-    finder = _Finder(function, parts, options)
+def find_axes(flat: FlatModule, parts: Parts, options: OffloadOptions) -> InputAxes:
+    finder = _AxisFinder(flat, parts, options)
     batch = finder.batch()
-    doubt = "" if batch else finder.doubt
-    return Layout(batch, finder.seq(batch), doubt)
+    no_batch_reason = "" if batch else finder.no_batch_reason
+    return InputAxes(batch, finder.seq(batch), no_batch_reason)

@@ -1,4 +1,4 @@
-"""Runs in the background: behind an event, with a deadline, and open to cancellation."""
+"""Run calls in the background. A call can wait for an event, have a deadline, and be cancelled."""
 
 import contextlib
 import os
@@ -7,16 +7,20 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any
 
-from optap._errors import ConfigError
-from optap.runtime._protocols import Cancellation, OffloadTimeoutError
+from optap import ConfigError
+from optap.runtime import Cancellation, OffloadTimeoutError
 
 # Threads start on demand. Enough of them that runs which are slow to stop do not hold up the next.
 _WORKERS = 32
 _POLL_SECONDS = 0.2
 
 
-class Run(Future[Any]):
-    """A future that can be cancelled while it runs. The worker keeps the buffers until the backend ends."""
+class CancellableFuture(Future[Any]):
+    """The future that ``submit`` returns. Unlike a plain one, it can be cancelled while it runs.
+
+    `WorkerPool` makes it. After a cancellation, the worker thread keeps the buffers until the backend
+    returns.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,66 +51,69 @@ class Run(Future[Any]):
         timer.start()
 
 
-class Workers:
+class WorkerPool:
+    """The threads on which one `Runner` runs the calls that are submitted or have a timeout."""
+
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_WORKERS, "optap")
         self._process = os.getpid()
 
-    def start(self, work: Callable[[Cancellation], Any], after: Any = None) -> Run:
+    def start(self, work: Callable[[Cancellation], Any], after: Any = None) -> CancellableFuture:
+        """Run `work` in a thread, once the event or future `after` is set or done."""
         if self._process != os.getpid():  # a fork has none of the threads that the pool counts on
             self._pool, self._process = ThreadPoolExecutor(_WORKERS, "optap"), os.getpid()
-        run = Run()
+        future = CancellableFuture()
 
         def enqueue() -> None:
             try:
-                self._pool.submit(_work, run, work)
+                self._pool.submit(_work, future, work)
             except RuntimeError as error:  # the interpreter is shutting down
-                run.fail(error)
+                future.fail(error)
 
         if after is None:
             enqueue()
         elif isinstance(after, Future):
-            after.add_done_callback(lambda done: _follow(run, done, enqueue))
+            after.add_done_callback(lambda done: _enqueue_after_future(future, done, enqueue))
         elif hasattr(after, "synchronize") or hasattr(after, "wait"):
-            threading.Thread(target=_await, args=(run, after, enqueue), daemon=True).start()
+            threading.Thread(target=_enqueue_after_event, args=(future, after, enqueue), daemon=True).start()
         else:
             raise ConfigError(f"after takes an event or a future, not {after!r}.")
-        return run
+        return future
 
 
-def _work(run: Run, work: Callable[[Cancellation], Any]) -> None:
-    if run.done():
+def _work(future: CancellableFuture, work: Callable[[Cancellation], Any]) -> None:
+    if future.done():
         return
     try:
-        result = work(run.cancellation)
+        result = work(future.cancellation)
     except BaseException as error:
-        run.fail(error)
+        future.fail(error)
     else:
         with contextlib.suppress(InvalidStateError):
-            run.set_result(result)
+            future.set_result(result)
 
 
-def _follow(run: Run, done: Future[Any], enqueue: Callable[[], None]) -> None:
+def _enqueue_after_future(future: CancellableFuture, done: Future[Any], enqueue: Callable[[], None]) -> None:
     try:
         done.result()
     except CancelledError:
-        run.cancel()
+        future.cancel()
     except BaseException as error:
-        run.fail(error)
+        future.fail(error)
     else:
         enqueue()
 
 
-def _await(run: Run, event: Any, enqueue: Callable[[], None]) -> None:
+def _enqueue_after_event(future: CancellableFuture, event: Any, enqueue: Callable[[], None]) -> None:
     try:
         if hasattr(event, "synchronize"):
             event.synchronize()
         elif isinstance(event, threading.Event):
-            while not event.wait(_POLL_SECONDS) and not run.done():
+            while not event.wait(_POLL_SECONDS) and not future.done():
                 pass
         else:
             event.wait()
     except BaseException as error:
-        run.fail(error)
+        future.fail(error)
     else:
         enqueue()

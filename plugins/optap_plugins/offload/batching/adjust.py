@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 import attrs
 import torch
 
-from optap.runtime._function import Parts
-from optap.runtime._layout import Axis
+from optap_plugins.offload.batching.axes import Axis
+from optap_plugins.offload.flattening.flat_module import Parts
 
 
 @attrs.frozen
-class Rows:
-    """Where an output keeps the batch's rows: along `axis`, in `groups` runs (``cat([x, x])`` has 2)."""
+class OutputRows:
+    """Where an output has the batch's rows: along `axis`, repeated `groups` times (``cat([x, x])`` has 2).
+
+    `probe_batch` finds it, and `trim` and `join` follow it.
+    """
 
     axis: int
     groups: int = 1
@@ -46,7 +49,7 @@ def pad(parts: Parts, axes: Sequence[Axis], size: int, fills: Mapping[int, float
     return found
 
 
-def trim(output: torch.Tensor, shape: Sequence[int], rows: Rows | None) -> torch.Tensor:
+def trim(output: torch.Tensor, shape: Sequence[int], rows: OutputRows | None) -> torch.Tensor:
     """A view if only the leading axis shrinks; otherwise a contiguous copy of the slice."""
     for axis, size in enumerate(shape):
         if size == output.shape[axis]:
@@ -59,7 +62,7 @@ def trim(output: torch.Tensor, shape: Sequence[int], rows: Rows | None) -> torch
     return output.contiguous()
 
 
-def join(pieces: Parts, rows: Rows | None) -> torch.Tensor:
+def join(pieces: Parts, rows: OutputRows | None) -> torch.Tensor:
     if rows is None:
         return pieces[0]
     if rows.groups == 1:

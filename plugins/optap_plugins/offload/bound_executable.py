@@ -1,4 +1,4 @@
-"""One run of a backend at one set of shapes. This is the hot path: all that can be is worked out ahead."""
+"""One run of a backend at one set of shapes. This is the hot path, so most is worked out in advance."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from optap._errors import ConfigError, OptapError, suggest
-from optap.runtime._compilation import Compilation
-from optap.runtime._descriptor import Descriptor, dense_strides
-from optap.runtime._elements import ElementType
-from optap.runtime._function import Parts
-from optap.runtime._layout import Shapes, shapes_of
-from optap.runtime._protocols import BackendError, Cancellation
-from optap.runtime._sharing import backend_error
-from optap.runtime._values import TENSOR, descriptors, tensors
+from optap import ConfigError, OptapError, suggest
+from optap.provisional import dense_strides
+from optap.runtime import BackendError, Cancellation, Descriptor, ElementType
+from optap_plugins.offload.batching.axes import Shapes, shapes_of
+from optap_plugins.offload.export.compilation import Compilation
+from optap_plugins.offload.export.sharing import backend_error
+from optap_plugins.offload.flattening.flat_module import Parts
+from optap_plugins.offload.flattening.values import TENSOR, descriptors, tensors
 
-# Stands in for `Executable.run`, and is given the executable and the inputs as tensors too.
-Runner = Callable[
+# What `inspect` and `profile` call in place of `Executable.run`. Its arguments are the executable, the
+# descriptors of the inputs and of the outputs, and the inputs as tensors.
+RunOverride = Callable[
     [Any, Sequence[Descriptor], Sequence[Descriptor] | None, Parts], Sequence[Descriptor] | None
 ]
 
 
-def find_hints(compilation: Compilation, *, strict: bool) -> dict[int, tuple[int, ...]]:
-    """The user's bounds on output shapes, by part. Unless `strict`, this call may lack such an output."""
+def output_bounds(compilation: Compilation, *, strict: bool) -> dict[int, tuple[int, ...]]:
+    """The shapes in ``output_shapes``, by the output's index. With `strict`, an unknown name is an error."""
     names, found = compilation.output_names, {}
     values = [name for name, _ in compilation.outputs]
     for key, shape in compilation.options.output_shapes.items():
@@ -46,13 +46,19 @@ def _describe(fields: Sequence[tuple[Any, ...]], parts: Parts) -> list[Descripto
     ]
 
 
-class Step:
+class BoundExecutable:
+    """A backend's executable, with the descriptors and output buffers for one set of input shapes.
+
+    A `BatchPlan` has one for each size at which it runs. With `trimmed`, the plan will cut padding off the
+    outputs, so their shapes are inferred even for a backend that allocates them itself.
+    """
+
     def __init__(self, compilation: Compilation, parts: Parts, shapes: Shapes, *, trimmed: bool) -> None:
         self._compilation = compilation
         backend = compilation.options.backend
         translation = compilation.translation(parts, shapes)
         self.formulas = translation.formulas if translation else None
-        self._hints = find_hints(compilation, strict=False)
+        self._bounds = output_bounds(compilation, strict=False)
         self._takes_strides = getattr(backend, "takes_strides", False)
         allocates = getattr(backend, "allocates_outputs", False)
         self.shapes = compilation.output_shapes(parts, shapes) if trimmed or not allocates else None
@@ -73,7 +79,7 @@ class Step:
                 ]
 
     def _check_bounds(self, shapes: Shapes) -> None:
-        for index, bound in self._hints.items():
+        for index, bound in self._bounds.items():
             if len(bound) != len(shapes[index]) or any(map(int.__gt__, shapes[index], bound)):
                 raise OptapError(
                     f"The output {self._compilation.output_names[index]!r} has the shape {shapes[index]}, "
@@ -83,10 +89,10 @@ class Step:
     def _allocate(
         self, index: int, shape: tuple[int, ...], dtype: torch.dtype, at: torch.device
     ) -> torch.Tensor:
-        memory = torch.empty(math.prod(self._hints.get(index, shape)), dtype=dtype, device=at)
+        memory = torch.empty(math.prod(self._bounds.get(index, shape)), dtype=dtype, device=at)
         return memory[: math.prod(shape)].view(shape)
 
-    def run(self, parts: Parts, cancel: Cancellation | None, runner: Runner | None = None) -> Parts:
+    def run(self, parts: Parts, cancel: Cancellation | None, override: RunOverride | None = None) -> Parts:
         compilation = self._compilation
         for part in parts:
             if not (self._takes_strides or part.is_contiguous()) or part.is_conj() or part.is_neg():
@@ -96,11 +102,11 @@ class Step:
             inputs = descriptors(compilation.inputs, parts)
         else:
             inputs = _describe(self._input_fields, parts)
-        # New memory for every run: what a caller holds never changes, and a cancelled run keeps its own.
+        # Each run gets new buffers, so an earlier result never changes and a cancelled run can do no harm.
         buffers: list[torch.Tensor] = []
         outputs = None
         if self._buffers is not None:
-            if self._hints:
+            if self._bounds:
                 buffers = [self._allocate(index, *it) for index, it in enumerate(self._buffers)]
             else:
                 buffers = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in self._buffers]
@@ -109,10 +115,10 @@ class Step:
             else:
                 outputs = _describe(self._output_fields, buffers)
         try:
-            if runner is None:
+            if override is None:
                 returned = self.executable.run(inputs, outputs, cancel)
             else:
-                returned = runner(self.executable, inputs, outputs, parts)
+                returned = override(self.executable, inputs, outputs, parts)
         except OptapError:
             raise
         except Exception as error:
@@ -120,9 +126,10 @@ class Step:
         return buffers if returned is None and outputs is not None else self._accept(returned or ())
 
     def _accept(self, returned: Sequence[Descriptor]) -> Parts:
+        """Check the outputs that a backend allocated itself, and return them as tensors."""
         compilation = self._compilation
         found = tensors(returned)
-        # ONNX, for one, has complex numbers as pairs.
+        # Some backends, such as those that read ONNX, return complex numbers as pairs of reals.
         for index, (dtype, _) in enumerate(compilation.output_kinds[: len(found)]):
             if dtype.is_complex and not found[index].is_complex():
                 found[index] = torch.view_as_complex(found[index])
