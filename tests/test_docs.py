@@ -10,8 +10,12 @@ import pytest
 from optap.plugins import _catalog
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"(<!-- no-test -->\n+)?^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -21,7 +25,7 @@ def examples(page):
     return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if 'backend="onnxruntime"' in "".join(examples(page)):
         pytest.importorskip("onnxruntime")
@@ -38,7 +42,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
@@ -48,6 +52,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
+def test_the_readme_lists_every_guide():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    guides = [name(page) for page in PAGES if page.parent.name == "guides"]
+    assert [guide for guide in guides if f"({guide})" not in readme] == []

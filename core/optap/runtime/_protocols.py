@@ -60,7 +60,7 @@ class Computation:
 class Executable(Protocol):
     """A compiled graph. It may run in several threads at once.
 
-    Optional: ``precision``, and the methods ``intermediates`` and ``profile`` (see docs/runtime.md).
+    Optional: ``precision``, and the methods ``intermediates`` and ``profile``: docs/extending/runtime.md.
     """
 
     def run(
@@ -74,7 +74,7 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    """A runtime. It may also have ``translate(program) -> bytes`` and the flags in docs/runtime.md."""
+    """A runtime. It may also have ``translate(program) -> bytes`` and flags: docs/extending/runtime.md."""
 
     @property
     def dynamic_shapes(self) -> bool:

@@ -244,9 +244,10 @@ def test_a_model_without_values_is_refused():
 
 def test_every_field_of_a_record_is_in_the_manual(tmp_path):
     tune(Planted(), inputs(1), format="int8", out=tmp_path)
-    manual = (Path(__file__).parents[3] / "docs" / "tune.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/reference/stored-formats.md").read_text(encoding="utf-8")
+    section = manual.partition("## Records of `tune`")[2].partition("\n## ")[0]
     fields = {name for record in optap.read_records(tmp_path) for name in record["values"]} - {"kind"}
-    assert {name for name in fields if f"`{name}`" not in manual.partition("## Records")[2]} == set()
+    assert {name for name in fields if f"`{name}`" not in section} == set()
 
 
 @pytest.mark.cuda

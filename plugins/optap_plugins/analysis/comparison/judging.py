@@ -1,4 +1,4 @@
-"""Decide whether rounding explains the results of a trial. docs/compare.md gives the reasons."""
+"""Decide whether rounding explains the results of a trial. docs/internals/compare.md says why."""
 
 import math
 from collections.abc import Sequence

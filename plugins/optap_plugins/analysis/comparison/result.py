@@ -11,7 +11,7 @@ from optap_plugins.analysis.comparison.distance import Distance
 
 @attrs.frozen(kw_only=True)
 class Row:
-    """One operator call, forward or backward. docs/compare.md describes the fields."""
+    """One operator call, forward or backward. docs/reference/compare.md describes the fields."""
 
     address: str
     visit: int
