@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from optap import plugins
 from optap._errors import ConfigError, OptapError, OptapWarning, PluginError, suggest
+from optap._finding import Finding
 from optap._version import __version__
 from optap.features._attach import attach, detach, taps
 from optap.features._tap import Tap
@@ -30,6 +31,7 @@ else:
 
 __all__ = [
     "ConfigError",
+    "Finding",
     "OptapError",
     "OptapWarning",
     "PluginError",

@@ -7,6 +7,7 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 from optap._files import atomic_write
+from optap._finding import LEVELS, Level, mentions
 from optap._log import get_logger, warn
 from optap._torch import is_transformed
 from optap.features._ranks import has_process_group, launched_rank
@@ -43,6 +44,7 @@ else:
 
 
 __all__ = [
+    "LEVELS",
     "MAX_DEPTH",
     "MAX_VALUES",
     "QUANTIZATION_TENSORS",
@@ -52,6 +54,7 @@ __all__ = [
     "ConfigFormat",
     "Folder",
     "Keys",
+    "Level",
     "OffloadEngine",
     "OffloadOptions",
     "OffloadRunner",
@@ -71,5 +74,6 @@ __all__ = [
     "is_symbolic",
     "is_transformed",
     "launched_rank",
+    "mentions",
     "warn",
 ]

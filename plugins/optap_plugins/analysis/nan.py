@@ -12,9 +12,11 @@ import optap
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
 from optap_plugins.examples import Example, call_model
+from optap_plugins.features.nonfinite.findings import as_finding
 from optap_plugins.features.nonfinite.text import render
 
 Loss: TypeAlias = Callable[[Any], torch.Tensor]
+_ALL_CLEAR = "No NaN and no overflow."
 
 
 @attrs.frozen
@@ -29,8 +31,14 @@ class NanReport:
         """The address of the first finding."""
         return self.findings[0]["address"] if self.findings else None
 
+    @property
+    def conclusions(self) -> list[optap.Finding]:
+        """A finding for each of the records, or else one that says that there are none."""
+        all_clear = optap.Finding("no_nan", _ALL_CLEAR, level="fine", title="No NaN", feature="nonfinite")
+        return list(map(as_finding, self.findings)) or [all_clear]
+
     def __str__(self) -> str:
-        return "\n\n".join(map(render, self.findings)) or "No NaN and no overflow."
+        return "\n\n".join(map(render, self.findings)) or _ALL_CLEAR
 
 
 def find_nan(

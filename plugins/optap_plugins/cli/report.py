@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from optap_plugins.findings import print_findings
 from optap_plugins.report import report as make_report
 from optap_plugins.terminal import printable
 
@@ -43,6 +44,5 @@ def report(
     if as_json:
         click.echo(json.dumps({"path": str(path), "findings": made.findings}, indent=2))
         return
-    for finding in made.findings:
-        click.echo(f"- {printable(finding)}")
+    print_findings(made.conclusions)
     click.echo(f"The report is {printable(str(path))}")

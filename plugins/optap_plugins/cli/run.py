@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,9 @@ import click
 import optap
 from optap_plugins.cli.autotap import Follower, StepOn
 from optap_plugins.cli.script import Script
+from optap_plugins.findings import FindingLog, print_findings
 from optap_plugins.terminal import printable
+from optap_plugins.wording import count
 
 _UNITS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}
 
@@ -24,7 +27,7 @@ SCRIPT_SETTINGS = {"allow_interspersed_args": False}
 
 @attrs.define
 class Job:
-    """A script, and how to tap it.
+    """A script, and how to tap it. `script_options` makes one for each command that runs a script.
 
     ::
 
@@ -108,18 +111,30 @@ def _say(message: str) -> None:
         click.echo(f"optap: {message}", err=True)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _read_run(folder: Path) -> tuple[int, list[optap.Finding]]:
+    """The number of records, and their findings. Only a line with a level is parsed, which is far faster."""
+    total, log = 0, FindingLog()
+    try:
+        with (folder / "records.jsonl").open("rb") as file:
+            for line in file:
+                total += line.endswith(b"\n")
+                if b'"level"' in line and (finding := _finding_in(line)):
+                    log.add(finding)
+    except OSError as error:
+        _say(f"the records could not be read back for their findings: {error}")
+    return total, log.summary()
 
 
-def _count_records(folder: Path) -> int:
-    with contextlib.suppress(OSError), (folder / "records.jsonl").open("rb") as file:
-        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
-    return 0
+def _finding_in(line: bytes) -> optap.Finding | None:
+    try:
+        record = json.loads(line)
+    except ValueError:  # an earlier run was killed as it wrote this line
+        return None
+    return optap.Finding.from_record(record) if isinstance(record, dict) else None
 
 
 def summarize(job: Job, tap: optap.Tap) -> None:
-    """Tell on stderr what was tapped, since stdout is the script's."""
+    """Tell on stderr what was tapped and found, since stdout is the script's."""
     follower = job.follower
     if not (names := list(follower.roster.names)):
         _say(
@@ -129,16 +144,21 @@ def summarize(job: Job, tap: optap.Tap) -> None:
     elif not tap.rank:
         listed = ", ".join(map(printable, names[:6])) + f" and {len(names) - 6:,} more" * (len(names) > 6)
         unit = _UNITS[follower.clock.step_on]
-        _say(f"tapped {listed}. {_count(tap.current_step, 'step')} finished, one for each {unit}.")
+        _say(f"tapped {listed}. {count(tap.current_step, 'step')} finished, one for each {unit}.")
         if follower.clock.step_on == "optimizer" and not (
             follower.clock.any_optimizer_step or job.script.status
         ):
             _say("the optimizer never stepped. For a step on each call, use --step-on forward.")
         elif follower.eval_calls:
-            passes = _count(follower.eval_calls, "evaluation call")
+            passes = count(follower.eval_calls, "evaluation call")
             _say(f"{passes} counted toward the step in progress. --skip-eval leaves them out.")
         if tap.folder is not None:
-            _say(f"{_count(_count_records(tap.folder), 'record')} in {printable(str(tap.folder))}")
+            records, findings = _read_run(tap.folder)
+            _say(f"{count(records, 'record')} in {printable(str(tap.folder))}")
+            if findings:
+                _say(f"{count(len(findings), 'finding')}:")
+                with contextlib.suppress(OSError, ValueError):
+                    print_findings(findings, stderr=True)
 
 
 @click.command(context_settings=SCRIPT_SETTINGS, short_help="Run a script with its models tapped.")
@@ -148,7 +168,7 @@ def run(config: str, job: Job) -> None:
     """Run an unedited SCRIPT as python would, with every model that it calls tapped.
 
     All that follows SCRIPT is the script's own. Without -o, the records go to a new folder under
-    ./optap-runs. The exit status is the script's.
+    ./optap-runs. Findings are listed on stderr at the end. The exit status is the script's.
     """
     if job.out is None and not job.resume:
         job.choose_folder()

@@ -12,6 +12,8 @@ _EXPONENTS = range(-1074, 1024)
 
 
 class Snapshot(NamedTuple):
+    """One record's histogram, with all of the record's values. `RecordTables` makes these."""
+
     step: int
     variant: int
     counts: dict[str, Any]
@@ -19,7 +21,9 @@ class Snapshot(NamedTuple):
 
 
 @attrs.define
-class _Site:
+class _Kept:
+    """The snapshots that `Histograms` keeps of one tensor. `top` is the highest exponent among them."""
+
     top: int
     peak: Snapshot
     last: Snapshot
@@ -28,7 +32,7 @@ class _Site:
 
 
 def is_histogram(name: str, values: Sequence[dict[str, Any]]) -> bool:
-    """Whether they have the form that ``stats`` gives one: counts by binary exponent."""
+    """Whether the values of this name are histograms: counts by binary exponent."""
     if name != "histogram":
         return False
     return all(key.removeprefix("-").isdecimal() and len(key) < 6 for key in set[str]().union(*values))
@@ -36,11 +40,11 @@ def is_histogram(name: str, values: Sequence[dict[str, Any]]) -> bool:
 
 @attrs.define
 class Histograms:
-    """For each tensor: its last histogram, the one that reaches highest, and evenly spaced others."""
+    """The histograms that `RecordTables` keeps: of each tensor the last, the highest, and some between."""
 
     left_out: int = 0
     stride: int = 1
-    _sites: dict[tuple[int, int], _Site] = attrs.Factory(dict)
+    _sites: dict[tuple[int, int], _Kept] = attrs.Factory(dict)
     _between: int = 0
 
     def add(self, table: int, operator: int, snapshot: Snapshot) -> None:
@@ -49,7 +53,7 @@ class Histograms:
             if len(self._sites) >= _MOST_SITES:
                 self.left_out += 1
                 return
-            site = self._sites[table, operator] = _Site(top, snapshot, snapshot)
+            site = self._sites[table, operator] = _Kept(top, snapshot, snapshot)
         site.last = snapshot
         if top > site.top:
             site.top, site.peak = top, snapshot

@@ -15,18 +15,20 @@ from optap.provisional import atomic_write
 from optap.tracing import Selector
 from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
-from optap_plugins.report.reading import Reading, Window
+from optap_plugins.report.data import RecordFilter, ReportData
 from optap_plugins.report.runs import find_runs
 from optap_plugins.report.tables import MOST_POINTS
 
 
 @attrs.frozen(repr=False)
 class Report:
-    """One self-contained page. As the last value of a notebook's cell, it shows there."""
+    """One self-contained page, which `report` returns. A notebook shows it as the value of a cell."""
 
     findings: list[str]
     """The findings in words, as the page begins with them."""
     html: str
+    conclusions: list[optap.Finding] = attrs.Factory(list)
+    """The same findings, each with its kind, level, place and advice."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page, and return its absolute path. Only an earlier report is ever replaced."""
@@ -77,24 +79,27 @@ def report(
     for name, step in (("start", start), ("stop", stop)):
         if step is not None and not hasattr(step, "__index__"):
             raise optap.ConfigError(f"{name}= takes the number of a step, not {step!r}.")
-    window = Window(None if select is None else Selector(select), start, stop)
+    record_filter = RecordFilter(None if select is None else Selector(select), start, stop)
     paths = [Path(folder).expanduser().resolve() for folder in folders]
     runs = find_runs(paths)
     if out is not None:
         _checked(out)
 
-    reading = Reading(runs, window)
+    data = ReportData(runs, record_filter)
     with progress_bars(progress) as bars, _without_collector():
         for run in runs:
             bars.stage(f"Reading {run.name}", None)
-            reading.read(run, bars.advance)
+            data.read(run, bars.advance)
         bars.stage("Writing the page", None)
-        reading.tables.thin(MOST_POINTS)
-        findings = reading.findings()
-        _check_shown(reading, has_findings=bool(findings))
-        text = page.render(reading, findings, title or ", ".join(dict.fromkeys(path.name for path in paths)))
+        data.tables.thin(MOST_POINTS)
+        data.conclude()
+        for error in data.errors:
+            warnings.warn(error, optap.OptapWarning, stacklevel=2)
+        _check_shown(data)
+        text = page.render(data, title or ", ".join(dict.fromkeys(path.name for path in paths)))
     # A name with half a surrogate pair in it has no UTF-8.
-    result = Report([one.text for one in findings], text.encode(errors="backslashreplace").decode())
+    text = text.encode(errors="backslashreplace").decode()
+    result = Report([one.text for one in data.findings], text, [one.finding for one in data.findings])
     if out is not None:
         result.save(out)
     return result
@@ -112,18 +117,18 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _check_shown(reading: Reading, *, has_findings: bool) -> None:
-    window = reading.window
-    if reading.outside and not reading.tables.all:
-        example = reading.names.operators.all[0].label
+def _check_shown(data: ReportData) -> None:
+    """Raise or warn if the page would be empty, or the filter has had no effect."""
+    if data.filtered_out and not data.tables.all:
+        example = data.labels.operators.all[0].label
         raise optap.ConfigError(
-            f"select, start and stop leave none of the {reading.outside:,} records. The longest run has "
-            f"{max(run.folder.steps for run in reading.runs):,} steps, and one address is {example!r}."
+            f"select, start and stop leave none of the {data.filtered_out:,} records. The longest run has "
+            f"{max(run.folder.steps for run in data.runs):,} steps, and one address is {example!r}."
         )
     message = None
-    if not has_findings and not any(run.records for run in reading.runs):
-        message = f"{', '.join(str(run.folder.path) for run in reading.runs)}: there are no records to show."
-    elif window != Window() and not reading.tables.all:
+    if not data.findings and not any(run.records for run in data.runs):
+        message = f"{', '.join(str(run.folder.path) for run in data.runs)}: there are no records to show."
+    elif data.filter != RecordFilter() and not data.tables.all:
         message = "select, start and stop narrow the statistics, and these runs have none."
     if message:
         warnings.warn(message, optap.OptapWarning, stacklevel=3)

@@ -1,10 +1,10 @@
-"""From a `Reading` to one HTML page."""
+"""From a `ReportData` to one HTML page."""
 
 import base64
 import functools
 import hashlib
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,50 +16,43 @@ import yaml
 
 import optap
 from optap.features import to_json
-from optap_plugins.report.findings import Finding, Mention, count, figure
+from optap_plugins.report.data import ReportData
 from optap_plugins.report.formats import format_ranges
 from optap_plugins.report.packing import compressed, pack
-from optap_plugins.report.reading import Reading
-from optap_plugins.report.runs import Run
-from optap_plugins.report.tables import MOST_POINTS, Table, as_text
+from optap_plugins.report.runs import Link, Run
+from optap_plugins.report.tables import MOST_POINTS, RecordTable, as_text
 from optap_plugins.terminal import printable
+from optap_plugins.wording import count
 
 SIGNATURE = '<meta name="generator" content="optap report">'
 _MOST_BYTES = 9_500_000
 _FEWEST_POINTS = 50_000
-_SCRIPTS = ("data", "plots", "heatmap", "tree", "histogram", "operator", "analyses", "main")
+_SCRIPTS = ("data", "plots", "heatmap", "tree", "histogram", "operator", "sections", "main")
 
 
-def render(reading: Reading, findings: Sequence[Finding], title: str) -> str:
+def render(data: ReportData, title: str) -> str:
     """The page, thinned further until it fits its size."""
-    sections = [
-        {**section, "run": run}
-        for run, _, analysis in reading.analyses
-        if (section := analysis.section()) is not None
-    ]
-    facts = compressed(to_json(_facts(reading, findings, sections)).encode())
+    facts = compressed(to_json(_facts(data)).encode())
     plotly, plotly_hash = _plotly()
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     budget = MOST_POINTS
     while True:
         packed = bytearray()
-        tables = [_table(table, reading, packed) for table in reading.tables.all]
+        tables = [_table(table, data, packed) for table in data.tables.all]
         blobs = {"facts": facts, "tables": compressed(to_json(tables).encode()), "plotly": plotly}
         blobs["points"] = compressed(bytes(packed))
-        size, points = sum(map(len, blobs.values())), sum(c.size for _, _, c in reading.tables.columns())
+        size, points = sum(map(len, blobs.values())), sum(c.size for _, _, c in data.tables.columns())
         if size <= _MOST_BYTES or min(budget, points) <= _FEWEST_POINTS:
             break
         fraction = 1 - (size - _MOST_BYTES) / len(blobs["points"])
         budget = max(_FEWEST_POINTS, int(0.95 * fraction * min(budget, points)))
-        reading.tables.thin(budget)
+        data.tables.thin(budget)
     return _template().render(
         title=title,
         signature=markupsafe.Markup(SIGNATURE),
-        reading=reading,
-        runs=[_about(run) for run in reading.runs],
-        findings=findings,
-        sections=sections,
-        notes=list(_notes(reading)),
+        data=data,
+        runs=[_about(run) for run in data.runs],
+        notes=list(_notes(data)),
         style=markupsafe.Markup(_asset("page.css")),
         script=markupsafe.Markup(script),
         hashes=[_hash(script.encode()), plotly_hash],
@@ -67,37 +60,37 @@ def render(reading: Reading, findings: Sequence[Finding], title: str) -> str:
     )
 
 
-def _facts(reading: Reading, findings: Sequence[Finding], sections: list[dict[str, Any]]) -> dict[str, Any]:
+def _facts(data: ReportData) -> dict[str, Any]:
+    """All that the script needs beside the tables."""
     sources: dict[tuple[str, str], int] = {}
     operators = []
-    for operator in reading.names.operators.all:
+    for operator in data.labels.operators.all:
         source = sources.setdefault(operator.source_and_code(), len(sources))
         operators.append([printable(operator.model), printable(operator.address), source])
     # The page opens on a fault, or else on plain statistics, which have the most steps and the histograms.
     shown = min(
-        (finding for finding in findings if finding.view),
-        key=lambda finding: (finding.level != "fault", finding.view and finding.view[1] != "amax"),
+        (one for one in data.findings if one.view),
+        key=lambda one: (one.finding.level != "fault", one.finding.statistic != "amax"),
         default=None,
     )
-    named = next((finding for finding in findings if finding.mentions), None)
-    first = shown or named
+    link = shown.link if shown else next((one.link for one in data.findings if one.link), None)
     return {
         "operators": operators,
         "sources": list(sources),
-        "variants": list(map(str, reading.names.variants)),
-        "histograms": reading.tables.histograms.data(),
-        "formats": format_ranges(reading.runs),
-        "sections": [{"kind": one["kind"], "run": one["run"].name, **one["chart"]} for one in sections],
-        "start": {"view": shown and shown.view, "operator": first and first.mentions[0].operator},
+        "variants": list(map(str, data.labels.variants)),
+        "histograms": data.tables.histograms.data(),
+        "formats": format_ranges(data.runs),
+        "sections": [card.script_data for card in data.cards],
+        "start": {"view": shown and shown.view, "operator": link and link.operator},
     }
 
 
-def _table(table: Table, reading: Reading, packed: bytearray) -> dict[str, Any]:
-    twins = [
-        other for other in reading.tables.all if other.run is table.run and other.feature == table.feature
+def _table(table: RecordTable, data: ReportData, packed: bytearray) -> dict[str, Any]:
+    of_feature = [
+        other for other in data.tables.all if other.run is table.run and other.feature == table.feature
     ]
-    group = [table.run.name] * (len({other.run for other in reading.tables.all}) > 1) + [table.feature]
-    if len({other.entry for other in twins}) > 1:
+    group = [table.run.name] * (len({other.run for other in data.tables.all}) > 1) + [table.feature]
+    if len({other.entry for other in of_feature}) > 1:
         group[-1] += f" (entry {table.entry})"
     return {
         "run": table.run.name,
@@ -131,18 +124,18 @@ def _about(run: Run) -> dict[str, Any]:
     }
 
 
-def _notes(reading: Reading) -> Iterator[str]:
+def _notes(data: ReportData) -> Iterator[str]:
     """All that the page leaves out."""
-    tables, window = reading.tables, reading.window
-    if reading.outside:
-        limits = [f"for {', '.join(window.selector.select)}"] if window.selector else []
-        limits += [f"from step {window.start}"] * (window.start is not None)
-        limits += [f"up to step {window.stop}"] * (window.stop is not None)
-        left_out = count(reading.outside, "record")
+    tables, chosen = data.tables, data.filter
+    if data.filtered_out:
+        limits = [f"for {', '.join(chosen.selector.select)}"] if chosen.selector else []
+        limits += [f"from step {chosen.start}"] * (chosen.start is not None)
+        limits += [f"up to step {chosen.stop}"] * (chosen.stop is not None)
+        left_out = count(data.filtered_out, "record")
         yield f"Statistics are shown {' '.join(limits)} only, which leaves out {left_out}."
-    if reading.malformed:
-        yield f"Left out: {count(reading.malformed, 'line')} without the form of a record."
-    for feature, number in (+reading.unknown).items():
+    if data.malformed:
+        yield f"Left out: {count(data.malformed, 'line')} without the form of a record."
+    for feature, number in (+data.unknown).items():
         yield f"Not judged: {count(number, 'record')} of {feature} in an unknown form, shown as plain values."
     for feature in dict.fromkeys(table.feature for table in tables.all if table.too_many_names):
         yield f"{feature} has more names of values than a page can hold. The first are shown."
@@ -176,8 +169,8 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": figure, "counted": count, "printable": printable, "short": _short}
-    environment.tests["mention"] = lambda word: isinstance(word, Mention)
+    environment.filters |= {"counted": count, "printable": printable, "short": _short}
+    environment.tests["link"] = lambda word: isinstance(word, Link)
     return environment.from_string(_asset("page.html.jinja"))
 
 

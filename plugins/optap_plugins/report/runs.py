@@ -3,19 +3,22 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 import optap
 from optap.features import RunFolder
 from optap_plugins.report.sources import code_at
+from optap_plugins.wording import variant_words
 
 _MANIFEST = "manifest.json"
 
 
 @attrs.define(eq=False)
 class Run:
+    """A run folder in a report, with the name that the page gives it. `find_runs` makes these."""
+
     folder: RunFolder
     name: str
     records: int = 0
@@ -26,6 +29,10 @@ class Run:
         config = self.folder.manifest.get("config")
         features = config.get("features") if isinstance(config, dict) else None
         return [one for one in features if isinstance(one, dict)] if isinstance(features, list) else []
+
+    def code_at(self, source: str) -> str:
+        """The code at ``file:line``, if the file is as it was when this run began."""
+        return code_at(source, self.folder.manifest.get("started"))
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
@@ -47,7 +54,9 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 @attrs.define
-class Operator:
+class KnownOperator:
+    """An operator of the page, with its source line in each run. `OperatorIndex` makes these."""
+
     model: str
     """Empty unless its run has several."""
     address: str
@@ -59,19 +68,18 @@ class Operator:
         address = self.address or "(no operator)"
         return f"{self.model}: {address}" if self.model else address
 
-    def source_and_code(self, run: Run | None = None) -> tuple[str, str]:
-        """Runs of different code may share an address, so a finding asks for its own run's line."""
-        for candidate, source in self.sources.items():
-            if run in (None, candidate):
-                return source, code_at(source, candidate.folder.manifest.get("started"))
+    def source_and_code(self) -> tuple[str, str]:
+        """Its ``file:line`` in the first run that has one, and the code on that line."""
+        for run, source in self.sources.items():
+            return source, run.code_at(source)
         return "", ""
 
 
-class Operators:
-    """Numbers the operators in call order. Those of different runs are one where their addresses are."""
+class OperatorIndex:
+    """Numbers the operators of all runs in call order, for `ReportData`. Equal addresses share a number."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.all: list[Operator] = []
+        self.all: list[KnownOperator] = []
         self._numbers: dict[tuple[str, str], int] = {}
         self._only_model: dict[Run, object] = {}
         listed = {run: _listed(run) for run in runs}
@@ -79,8 +87,8 @@ class Operators:
             if len(models := {row.get("model") for row in rows}) == 1:
                 self._only_model[run] = models.pop()
         keys = {run: [self._key(run, r.get("model"), r["address"]) for r in listed[run]] for run in runs}
-        # tune lists its operators by rank, so any other run knows their order better.
-        leading = sorted(runs, key=lambda run: (_is_tune(run), -len(keys[run])))
+        # An analysis may list its operators in an order of its own, so other runs decide the order.
+        leading = sorted(runs, key=lambda run: (_is_from_analysis(run), -len(keys[run])))
         for key in _merged(keys[run] for run in leading):
             self._add(key)
         for run in runs:
@@ -95,14 +103,52 @@ class Operators:
         if source and isinstance(source, str):
             self.all[number].sources.setdefault(run, source)
 
+    def is_only_model(self, run: Run, model: object) -> bool:
+        """Whether `model` needs no mention, since `run` has no other."""
+        return model is None or model == self._only_model.get(run)
+
     def _key(self, run: Run, model: object, address: object) -> tuple[str, str]:
-        named = model is not None and model != self._only_model.get(run)
-        return str(model) if named else "", "" if address is None else str(address)
+        return "" if self.is_only_model(run, model) else str(model), "" if address is None else str(address)
 
     def _add(self, key: tuple[str, str]) -> int:
         self._numbers[key] = len(self.all)
-        self.all.append(Operator(*key))
+        self.all.append(KnownOperator(*key))
         return self._numbers[key]
+
+
+class Variant(NamedTuple):
+    """What tells apart the records of one operator in one step. `ReportData` numbers those that occur."""
+
+    visit: object = None
+    output: object = None
+    rank: object = None
+
+    def __str__(self) -> str:
+        return variant_words(self._asdict())
+
+
+class Link(NamedTuple):
+    """An operator's number and label, which the template writes as a link to its panel."""
+
+    operator: int
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@attrs.frozen
+class OperatorLabels:
+    """What the numbers of operators and variants in a report's rows stand for. `ReportData` has one."""
+
+    operators: OperatorIndex
+    variants: list[Variant]
+
+    def link(self, run: Run, model: object, address: object, source: object = None) -> Link:
+        """To an operator of `run`, which is added to the page if it is not there yet."""
+        number = self.operators.number(run, model, address)
+        self.operators.note_source(run, number, source)
+        return Link(number, self.operators.all[number].label)
 
 
 def _listed(run: Run) -> list[dict[str, Any]]:
@@ -112,9 +158,9 @@ def _listed(run: Run) -> list[dict[str, Any]]:
         raise optap.OptapError(f"The operators of {run.folder.path} cannot be read: {error}") from None
 
 
-def _is_tune(run: Run) -> bool:
+def _is_from_analysis(run: Run) -> bool:
     details = run.folder.manifest.get("details")
-    return isinstance(details, dict) and details.get("analysis") == "tune"
+    return isinstance(details, dict) and "analysis" in details
 
 
 def _merged(orders: Iterable[list[tuple[str, str]]]) -> list[tuple[str, str]]:

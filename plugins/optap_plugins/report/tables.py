@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -22,16 +22,13 @@ _DEEPEST = 4
 _NUMBERS = {float, int, bool}
 
 
-class Row(NamedTuple):
-    operator: int
-    variant: int
-    step: int
-    values: dict[str, Any]
+Row: TypeAlias = tuple[int, int, int, dict[str, Any]]
+"""A record's operator, variant, step and values. A named tuple would take several times as long to make."""
 
 
 @attrs.define(eq=False)
-class Column:
-    """One statistic, for every operator and step."""
+class PointColumn:
+    """One recorded number of a `RecordTable`, for every operator and step. The heat map draws one."""
 
     grid: Grid = attrs.Factory(Grid)
     size: int = 0
@@ -64,8 +61,8 @@ class Column:
 
 
 @attrs.define(eq=False)
-class Table:
-    """What one entry of one run recorded for one kind of tensor."""
+class RecordTable:
+    """What one entry of one run recorded for one kind of tensor. `RecordTables` makes and fills it."""
 
     number: int
     run: Run
@@ -73,7 +70,7 @@ class Table:
     entry: object
     tensor: str
     gemm: str
-    columns: dict[str, Column] = attrs.Factory(dict)
+    columns: dict[str, PointColumn] = attrs.Factory(dict)
     texts: dict[int, dict[str, tuple[int, int, object]]] = attrs.Factory(dict)
     """By operator and name: the step, variant and value of the latest that is no number."""
     names: set[str] = attrs.Factory(set)
@@ -81,22 +78,24 @@ class Table:
 
 
 @attrs.define
-class Tables:
-    all: list[Table] = attrs.Factory(list)
+class RecordTables:
+    """The tables of all runs, which share the page's room. `ReportData` adds the rows."""
+
+    all: list[RecordTable] = attrs.Factory(list)
     histograms: Histograms = attrs.Factory(Histograms)
     too_many_texts: bool = False
     _texts: int = 0
     _points: int = 0
 
-    def new(self, run: Run, feature: object, entry: object, tensor: object, gemm: object) -> Table:
+    def new(self, run: Run, feature: object, entry: object, tensor: object, gemm: object) -> RecordTable:
         labels = str(feature or "records"), entry, str(tensor or ""), str(gemm or "")
-        self.all.append(Table(len(self.all), run, *labels))
+        self.all.append(RecordTable(len(self.all), run, *labels))
         return self.all[-1]
 
-    def columns(self) -> Iterator[tuple[Table, str, Column]]:
+    def columns(self) -> Iterator[tuple[RecordTable, str, PointColumn]]:
         return ((table, name, column) for table in self.all for name, column in table.columns.items())
 
-    def add(self, table: Table, rows: Sequence[Row]) -> None:
+    def add(self, table: RecordTable, rows: Sequence[Row]) -> None:
         operators, variants, steps, values = zip(*rows, strict=True)
         places = np.zeros(len(rows), POINT)
         places["operator"], places["variant"], places["step"] = operators, variants, steps
@@ -112,9 +111,9 @@ class Tables:
         self._points = sum(column.size for column in columns)
 
     def _add_mappings(
-        self, table: Table, prefix: str, places: Points, mappings: Sequence[dict[str, Any]], depth: int
+        self, table: RecordTable, prefix: str, places: Points, mappings: Sequence[dict[str, Any]], depth: int
     ) -> None:
-        """Column by column, so that the usual case, all numbers, has no loop over values in Python."""
+        """PointColumn by column, so that the usual case, all numbers, has no loop over values in Python."""
         for key in dict.fromkeys(itertools.chain.from_iterable(mappings)):
             name = prefix + key
             if name not in table.names and len(table.names) >= _MOST_NAMES:
@@ -144,16 +143,16 @@ class Tables:
                 at = [i for i, value in enumerate(values) if type(value) in (str, list)]
                 self._add_texts(table, name, places[at], [values[i] for i in at])
 
-    def _add_numbers(self, table: Table, name: str, points: Points, values: Sequence[Any]) -> None:
+    def _add_numbers(self, table: RecordTable, name: str, points: Points, values: Sequence[Any]) -> None:
         try:
             points["value"] = values
         except OverflowError:  # an integer beyond any float
             self._add_texts(table, name, points, values)
             return
-        table.columns.setdefault(name, Column()).add(points)
+        table.columns.setdefault(name, PointColumn()).add(points)
         self._points += len(points)
 
-    def _add_texts(self, table: Table, name: str, places: Points, values: Sequence[Any]) -> None:
+    def _add_texts(self, table: RecordTable, name: str, places: Points, values: Sequence[Any]) -> None:
         for (operator, variant, step, _), value in zip(places.tolist(), values, strict=True):
             if name not in table.texts.get(operator, ()):
                 if self._texts >= _MOST_TEXTS:

@@ -1,4 +1,4 @@
-"""Fewer points, with the same spikes.
+"""Thin a column of points so that its spikes stay.
 
 Points fall into the cells of a grid, and each cell keeps its lowest, its highest, its first NaN and its
 first infinity. What is kept is a real record's value at its real step, never an average. Cells only ever
@@ -21,7 +21,7 @@ _FEWEST_POINTS = 16  # the coarsest grid can always reach this
 
 @attrs.frozen
 class Grid:
-    """The size of a cell."""
+    """The size of the cells by which `thin` has thinned a column. The page's captions tell it."""
 
     steps: int = 0
     """0 while every point is kept."""

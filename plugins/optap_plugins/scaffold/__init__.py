@@ -31,6 +31,10 @@ KINDS = {
     ),
     "sink": KindTemplate("optap.testing.SinkSuite", "`sinks: [%s]` in a config"),
     "operator_rules": KindTemplate("optap.testing.OperatorRulesSuite", "`rules: [%s]` in a config"),
+    "report_section": KindTemplate(
+        "optap_plugins.testing.ReportSectionSuite",
+        "it is: `optap report` shows `%s` for runs with its features",
+    ),
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import attrs
 
+from optap_plugins.findings import FindingLog, print_findings
 from optap_plugins.terminal import print_table, printable
 
 _LABELS = ("model", "address", "tensor", "gemm", "visit", "output", "rank", "ranks", "partial")
@@ -25,7 +26,7 @@ def _show(value: Any) -> str:
 
 @attrs.define(kw_only=True)
 class Console:
-    """Prints a table for each entry on each step that has records.
+    """Prints a table for each entry on each step that has records, and a finding when it is new.
 
     Options:
         max_rows: the most rows in a table; null for all.
@@ -34,14 +35,16 @@ class Console:
 
     max_rows: int | None = 40
     stream: Literal["stderr", "stdout"] = "stderr"
+    _findings: FindingLog = attrs.field(init=False, factory=FindingLog, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if self.max_rows is not None and self.max_rows < 1:
             raise ValueError(f"'max_rows' must be 1 or more, or null for all, not {self.max_rows}.")
 
     def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        findings, others = self._findings.news(records)
         groups: dict[tuple[Any, Any], list[Mapping[str, Any]]] = {}
-        for record in records:
+        for record in others:
             groups.setdefault((record.get("feature"), record.get("entry")), []).append(record)
         stream = getattr(sys, self.stream)
         for (feature, _), group in groups.items():
@@ -60,3 +63,4 @@ class Console:
             if len(group) > len(shown):
                 print(f"... and {len(group) - len(shown):,} more (max_rows: {self.max_rows})", file=stream)
             print(file=stream, flush=True)
+        print_findings(findings, stderr=self.stream == "stderr")

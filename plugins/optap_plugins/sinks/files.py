@@ -11,7 +11,7 @@ import optap
 
 @attrs.define(kw_only=True)
 class FileSink:
-    """A sink that appends lines to one file.
+    """The base of the ``jsonl`` and ``csv`` sinks, which append lines to one file.
 
     Options:
         path: the file; a relative path starts at the run folder, if there is one.
@@ -35,7 +35,7 @@ class FileSink:
             raise optap.ConfigError(f"{self.path} exists. Choose another path, or set 'overwrite: true'.")
 
     def append(self, text: str, *, header: str = "") -> None:
-        """Write all of `text` or none. The file is made now, so that a refused run leaves none."""
+        """Write all of `text` or none. The first call makes the file, so that a refused run leaves none."""
         if self._file is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = io.FileIO(self.path, "a+" if self._resume or not self.overwrite else "w+")

@@ -3,4 +3,8 @@
 They are used as those of `optap.testing` are: subclass one in a test file, and name the plugin.
 """
 
-__all__: list[str] = []
+from optap_plugins.testing.sections import ReportSectionSuite
+
+__all__ = [
+    "ReportSectionSuite",
+]

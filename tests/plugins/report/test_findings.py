@@ -74,7 +74,7 @@ def test_a_long_comparison_keeps_its_worst_rows(tmp_path):
         return {"feature": "compare", "address": A, "visit": n, "values": {**values, "status": status}}
 
     [section] = facts(report(write_run(tmp_path, map(row, range(7000)))).html)["sections"]
-    places = {call["place"] for call in section["calls"]}
+    places = set(section["charts"][0]["x"])
     assert {4321, 6001} <= places
     assert len(places) < 6000
 

@@ -209,7 +209,7 @@ class TestAnalysesOfAModelWithMarkupInItsNames:
         assert set(page.locator("#operator-facts dt").all_text_contents()) == {"compare", "nonfinite", "tune"}
         assert address in [row[0] for row in rows(page)]
         assert page.locator("#heatmap .ytick text").all_text_contents()[1].endswith(address[-47:])
-        assert page.text_content(".compare .annotation-text") == f"culprit: {address}"
+        assert page.text_content("[data-section=compare] .annotation-text") == f"culprit: {address}"
         page.page.mouse.move(*heat_map_at(page, 0.5, 0.5))
         assert page.wait_for_selector("#tooltip").inner_text().startswith(f"{address}\n")
         choose(page, "add/0")
@@ -218,7 +218,7 @@ class TestAnalysesOfAModelWithMarkupInItsNames:
 
     def test_compare_shows_own_and_accumulated_error_along_the_model(self, shown):
         page, compared, _ = shown
-        lines = {trace["name"]: trace for trace in traces(page, ".compare .chart")}
+        lines = {trace["name"]: trace for trace in traces(page, "[data-section=compare] .chart")}
         for name, field in (("own error", "own"), ("accumulated error", "error")):
             errors = {n: getattr(row, field).rel_l2 for n, row in enumerate(compared.rows)}
             drawn = dict(zip(lines[name]["x"], lines[name]["y"], strict=True))
@@ -227,9 +227,11 @@ class TestAnalysesOfAModelWithMarkupInItsNames:
 
     def test_tune_shows_its_ranking_and_quality_against_cost(self, shown):
         page, _, plan = shown
-        assert page.locator(".ranking a").all_text_contents() == [address for address, _ in plan.ranking]
-        assert page.locator(".ranking .kept a").all_text_contents() == [f"{MARKUP}/linear/0"]
-        lines = {trace["name"]: trace for trace in traces(page, ".tune .chart")}
+        assert page.locator("[data-section=tune] a").all_text_contents() == [
+            address for address, _ in plan.ranking
+        ]
+        assert page.locator("[data-section=tune] tr.fine a").all_text_contents() == [f"{MARKUP}/linear/0"]
+        lines = {trace["name"]: trace for trace in traces(page, "[data-section=tune] .chart")}
         assert lines["the plan"]["y"] == [pytest.approx(plan.value, rel=1e-5)]
         assert lines["measured"]["y"][0] == pytest.approx(plan.untuned, rel=1e-5)
         assert lines["budget"]["y"] == [0.05, 0.05]

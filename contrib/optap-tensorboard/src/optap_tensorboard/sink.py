@@ -13,6 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 import optap
 from optap.features import to_json
+from optap_plugins.findings import FindingLog, finding_lines
 
 Value = summary_pb2.Summary.Value
 
@@ -71,9 +72,19 @@ def _values(prefix: str, values: Mapping[str, Any]) -> Iterator[Any]:
             yield from _values(tag, value)
 
 
+def _finding_texts(findings: Sequence[optap.Finding]) -> list[Any]:
+    """One text for each level and kind, since TensorBoard keeps one value of a tag for a step."""
+    lines: dict[str, list[str]] = {}
+    for finding in findings:
+        lines.setdefault(f"findings/{finding.level}/{finding.kind}", []).extend(finding_lines(finding))
+    return [_text(tag, "\n".join(text)) for tag, text in lines.items()]
+
+
 @attrs.define(kw_only=True)
 class TensorBoard:
     """Writes event files: numbers as scalars, ``histogram`` as a histogram, and the rest as text.
+
+    A finding is a text under ``findings/`` when it is new.
 
     Options:
         path: the log folder; a relative path starts at the run folder, if there is one.
@@ -81,6 +92,7 @@ class TensorBoard:
 
     path: Path = Path("tensorboard")
     _writer: Any = attrs.field(init=False, default=None, repr=False)
+    _findings: FindingLog = attrs.field(init=False, factory=FindingLog, repr=False)
 
     def open(self, *, folder: Path | None, resume: bool) -> None:
         self.path = (folder or Path.cwd()) / self.path.expanduser()
@@ -90,7 +102,9 @@ class TensorBoard:
     def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         if self._writer is None:
             self._writer = EventFileWriter(str(self.path), filename_suffix=".optap")
-        values = [value for record in records for value in _values(_tag(record), record.get("values", {}))]
+        findings, others = self._findings.news(records)
+        values = [value for record in others for value in _values(_tag(record), record.get("values", {}))]
+        values += _finding_texts(findings)
         summary = summary_pb2.Summary(value=values)
         self._writer.add_event(event_pb2.Event(wall_time=time.time(), step=step, summary=summary))
         self._writer.flush()

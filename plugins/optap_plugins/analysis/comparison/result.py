@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 import attrs
 
+from optap import Finding
 from optap_plugins.analysis.comparison import display
 from optap_plugins.analysis.comparison.distance import Distance
+from optap_plugins.analysis.comparison.findings import conclusion
 
 
 @attrs.frozen(kw_only=True)
@@ -69,6 +71,11 @@ class Comparison:
     def ok(self) -> bool:
         """Whether nothing but rounding was found."""
         return self.culprit is None and not self.hidden
+
+    @property
+    def conclusions(self) -> list[Finding]:
+        """The verdict as findings, in the words with which a report begins."""
+        return [conclusion(self._verdict(), len(self.suspects))]
 
     def to_dict(self) -> dict[str, Any]:
         """What ``optap compare --json`` prints."""

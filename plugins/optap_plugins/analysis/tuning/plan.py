@@ -9,6 +9,7 @@ import yaml
 
 import optap
 from optap.features import RunFolder
+from optap_plugins.analysis.tuning.findings import conclusion
 
 CONFIG_FILE = "optap.yaml"
 _SUMMARY = (
@@ -115,6 +116,11 @@ class TunePlan:
         return (
             f"{start} With {self._mix()}, it is {self.value:.3g}: within the budget of {self.budget:g}.{held}"
         )
+
+    @property
+    def conclusions(self) -> list[optap.Finding]:
+        """The verdict as findings, in the words with which a report begins."""
+        return [conclusion(self._summary(), [attrs.asdict(operator) for operator in self.operators])]
 
     def _mix(self) -> str:
         kept = f"{len(self.keep)} kept in high precision"

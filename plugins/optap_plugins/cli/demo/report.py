@@ -6,6 +6,7 @@ import torch
 import optap
 from optap_plugins.cli.demo.stage import Demo
 from optap_plugins.cli.report import FILE
+from optap_plugins.findings import print_findings
 from optap_plugins.report import report
 
 
@@ -24,7 +25,6 @@ def run(demo: Demo) -> None:
     path = page.save(demo.folder / FILE)
     demo.say("A last run tries three number formats. One page then shows all the runs, and begins with this:")
     click.echo()
-    for finding in page.findings:
-        click.echo(click.wrap_text(finding, width=100, initial_indent="- ", subsequent_indent="  "))
+    print_findings(page.conclusions, width=100)
     click.echo(f"\nOpen {click.style(click.format_filename(path), bold=True)} in a browser.")
     demo.hint("optap report DIR")

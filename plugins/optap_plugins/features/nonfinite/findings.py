@@ -4,6 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -67,6 +68,14 @@ class Findings:
                 print(f"optap: {render(record).splitlines()[0]}", file=sys.stderr, flush=True)
 
 
+def as_finding(record: Mapping[str, Any]) -> optap.Finding:
+    """The finding of a record, also of one that an earlier release stored without a level."""
+    finding = optap.Finding.from_record({**record, "values": {**record["values"], "level": "fault"}})
+    if finding is None:
+        raise ValueError(f"This is no record of nonfinite: {record!r:.200}")
+    return finding
+
+
 def births_first(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Records come rank by rank, so one rank's echo of a NaN may stand before its birth on another."""
     if len({record.get("rank") for record in records}) < 2:
@@ -103,6 +112,7 @@ def _values(verdict: Verdict) -> dict[str, Any]:
     is_born_here = verdict.kind in ("nan", "overflow") and not (verdict.origin or verdict.gradient)
     values = {
         "kind": verdict.kind,
+        "level": "fault",
         "phase": "forward" if verdict.gradient is None else "backward",
         "op": call.op,
         "source": call.source,
@@ -115,6 +125,7 @@ def _values(verdict: Verdict) -> dict[str, Any]:
     } | _present(
         gradients=verdict.gradient and [held.describe() for held in call.gradients.values()],
         name=verdict.name,
+        parameter=verdict.name if verdict.kind in ("weight", "gradient") else None,
         origin=_origin(verdict.origin, call),
         reached=verdict.reached,
         wide_amax=replay.wide_amax(call) if is_born_here else None,

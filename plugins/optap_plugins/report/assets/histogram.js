@@ -112,6 +112,6 @@ function drawHistogram() {
   byId("histogram-caption").textContent = !format ? "" : [
     `In ${format.name} ${isScaled ? "with one scale for the tensor" : "without a scale"},`,
     `${lost} of the ${counted(total, "non-zero element")} round to zero${isScaled ? "." : `, and ${over} are too large.`}`,
-    isScaled && format.scaling === "block" ? "Its scales for each row or block usually lose far fewer: quant_stats measures that." : "",
+    isScaled && format.scaling === "block" ? "Its scales for each row or block usually lose far fewer." : "",
   ].join(" ");
 }

@@ -1,4 +1,4 @@
-// One operator: its source line, what the analyses say of it, and its curves.
+// One operator: its source line, what the sections say of it, and its curves.
 
 const MOST_CURVES = 12;
 const MOST_LINES = 16;
@@ -13,7 +13,7 @@ function drawOperator() {
     ...(code ? [element("br"), element("code", {}, code)] : []),
   );
   const facts = data.sections.flatMap((section) =>
-    (section.facts.get(state.operator) ?? []).map((text) => [section.label, text]),
+    (section.texts.get(state.operator) ?? []).map((text) => [section.label, text]),
   );
   listPairs(byId("operator-facts"), facts);
 

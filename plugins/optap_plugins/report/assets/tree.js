@@ -16,7 +16,7 @@ function buildTree() {
       parent = parent.modules.get(name);
     }
     const leaf = { name: call.length ? `/${call.join("/")}` : address || label, parent, operator };
-    // A verdict has no address either, and is no row of the tree.
+    // Records without an address get a row only if a table shows them.
     leaf.isListed = Boolean(address) || data.tables.some((_, table) => hasOperator(table, operator));
     if (leaf.isListed) parent.children.push(leaf);
     return leaf;

@@ -1,0 +1,34 @@
+"""A plan's verdict as a finding, for `TunePlan.conclusions` and for the report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optap import Finding
+from optap.provisional import Level
+from optap_plugins.wording import listed
+
+_MOST_NAMED = 8
+
+
+def conclusion(verdict: Mapping[str, Any], ranking: Sequence[Mapping[str, Any]]) -> Finding:
+    """`verdict` is the values of the verdict's record. `ranking` has each operator's, with its address."""
+    met = verdict["met"]
+    kept = [one["address"] for one in ranking if one["format"] is None]
+    named: list[str] = []
+    kind, start = "precision_plan", ""
+    if met and kept:
+        kind, named = "operators_to_keep", kept[:_MOST_NAMED]
+        start = f"Keep {listed(kept, _MOST_NAMED)} in high precision. "
+    elif ranking:
+        named = [ranking[0]["address"]]
+        start = f"{verdict['formats'][0]} does the most harm at {named[0]} ({ranking[0]['why']}). "
+    falls_short = met is False or verdict["holdout_met"] is False
+    level: Level = "warning" if falls_short else "note" if met is None else "fine"
+    return Finding(
+        kind if met else "most_harmed",
+        f"{start}{verdict['verdict']}",
+        level=level,
+        address=named[0] if named else None,
+        related=named[1:],
+        feature="tune",
+    )

@@ -1,0 +1,167 @@
+"""What all outputs do with findings: fold the repeated ones, order them, and print them."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+import click
+
+from optap import Finding
+from optap.provisional import LEVELS
+from optap_plugins.terminal import printable
+from optap_plugins.wording import count, listed
+
+_MOST_GROUPS = 30  # of each level, so that no number of notes can push out a fault
+_MOST_PLACES = 1000  # of each group
+_ANNOUNCED_PLACES = 3
+_NAMED_PLACES = 3
+_COLOURS = {"fault": "red", "warning": "yellow"}
+
+UNKNOWN_FORM = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+"""What reading a record raises if it has another form, as one of another plugin with the same name may."""
+
+_Place: TypeAlias = tuple[str | None, str | None, str | None]
+
+
+@attrs.define
+class Repeats:
+    """A finding as it first came, and the steps on which it came again. `FindingLog` makes these."""
+
+    first: Finding
+    steps: int = 1
+    last_step: int | None = attrs.Factory(lambda self: self.first.step, takes_self=True)
+
+    def add(self, step: int | None) -> bool:
+        """Count `step`, and return whether it is a further one."""
+        if step is None or (self.last_step is not None and step <= self.last_step):
+            return False
+        self.steps, self.last_step = self.steps + 1, step
+        return True
+
+
+@attrs.define
+class FindingGroup:
+    """The findings of one feature, kind and level, which outputs show as one. `FindingLog` makes these."""
+
+    overall: Repeats
+    places: dict[_Place, Repeats] = attrs.Factory(dict)
+    """By model, address and parameter."""
+    has_more_places: bool = False
+
+    def summary(self) -> Finding:
+        """The first finding, with a sentence each on the other steps and the other places."""
+        first, steps = self.overall.first, self.overall.steps
+        others = [one.first for one in self.places.values()][1:]
+        sentences = [first.message]
+        if steps > 1:
+            sentences.append(f"It was found on {steps:,} steps, the last being {self.overall.last_step}.")
+        if self.has_more_places:
+            sentences.append(f"It was also found in at least {len(others) + 1:,} other places.")
+        elif others:
+            names = [_place_words(other, first.model) for other in others]
+            sentences.append(f"It was also found at {listed(names, _NAMED_PLACES)}.")
+        named = [] if self.has_more_places else others[:_NAMED_PLACES]
+        linked = [
+            one.address for one in named if one.address and _place_words(one, first.model) == one.address
+        ]
+        return attrs.evolve(first, message=" ".join(sentences), related=(*first.related, *linked))
+
+
+@attrs.define
+class FindingLog:
+    """Folds the findings of a run, in bounded memory, so that one that repeats floods no output.
+
+    A sink shows what `add` returns. The report and ``optap run`` show the `summary` at the end.
+    """
+
+    groups: dict[tuple[str | None, str, str], FindingGroup] = attrs.Factory(dict)
+    """By feature, kind and level."""
+    _left_out: collections.Counter[str] = attrs.Factory(collections.Counter)
+    _groups_of_level: collections.Counter[str] = attrs.Factory(collections.Counter)
+
+    def add(self, finding: Finding) -> Finding | None:
+        """Take a finding, and return what a live output should say of it, if anything.
+
+        That is the finding itself at the first three places of its kind, and a reminder when the
+        kind has come on 10, 100, 1,000 and so on steps.
+        """
+        key = finding.feature, finding.kind, finding.level
+        if key not in self.groups:
+            if self._groups_of_level[finding.level] >= _MOST_GROUPS:
+                self._left_out[finding.level] += 1
+                return self._overflow(finding.level) if self._left_out[finding.level] == 1 else None
+            self._groups_of_level[finding.level] += 1
+            self.groups[key] = FindingGroup(Repeats(finding))
+        group, place = self.groups[key], (finding.model, finding.address, finding.parameter)
+        is_further_step = group.overall.add(finding.step)
+        if place in group.places:
+            group.places[place].add(finding.step)
+        elif len(group.places) >= _MOST_PLACES:
+            group.has_more_places = True
+        else:
+            group.places[place] = Repeats(finding)
+            if len(group.places) <= _ANNOUNCED_PLACES:
+                return finding
+        steps = group.overall.steps
+        is_power_of_ten = str(steps).rstrip("0") == "1"
+        return group.summary() if is_further_step and is_power_of_ten else None
+
+    def news(self, records: Iterable[Mapping[str, Any]]) -> tuple[list[Finding], list[Mapping[str, Any]]]:
+        """For a sink: the findings to show now, and the records that hold more than a finding."""
+        shown, others = [], []
+        for record in records:
+            finding = Finding.from_record(record)
+            if finding is not None and (new := self.add(finding)):
+                shown.append(new)
+            if finding is None or has_other_values(record):
+                others.append(record)
+        return in_order(shown), others
+
+    def summary(self) -> list[Finding]:
+        """One finding for each group, in order of level."""
+        summaries = [group.summary() for group in self.groups.values()]
+        return in_order([*summaries, *map(self._overflow, self._left_out)])
+
+    def _overflow(self, level: Any) -> Finding:
+        return Finding(
+            "too_many_kinds",
+            f"There are more than {count(_MOST_GROUPS, 'kind')} of finding at this level. "
+            "The further ones are in the records only.",
+            level=level,
+        )
+
+
+def has_other_values(record: Mapping[str, Any]) -> bool:
+    """Whether a finding's record has values beside the finding, which show as those of any record do."""
+    return not record["values"].keys() <= attrs.fields_dict(Finding).keys()
+
+
+def _place_words(finding: Finding, usual_model: str | None) -> str:
+    place = finding.parameter or finding.address or "no operator"
+    return place if finding.model in (None, usual_model) else f"{place} in {finding.model}"
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """Faults first. Those of one level keep their order."""
+    return sorted(findings, key=lambda finding: LEVELS.index(finding.level))
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    """Plain text: the place and the message, and then the source line and the advice where there are any."""
+    level = f"{finding.level}: " if finding.level in _COLOURS else ""
+    source = finding.source and f"at {finding.source}"
+    advice = finding.advice and f"Next: {finding.advice}"
+    return [printable(line) for line in (f"{level}{finding}", source, advice) if line]
+
+
+def print_findings(findings: Iterable[Finding], *, stderr: bool = False, width: int | None = None) -> None:
+    """Print findings as a list. Without a `width`, no line is wrapped, so that grep finds whole sentences."""
+    for finding in findings:
+        for number, line in enumerate(finding_lines(finding)):
+            indent = "  " if number else "- "
+            if width is None:
+                text = indent + line
+            else:
+                text = click.wrap_text(line, width, initial_indent=indent, subsequent_indent="  ")
+            click.secho(text, err=stderr, fg=None if number else _COLOURS.get(finding.level))

@@ -1,0 +1,118 @@
+// The sections of plugins, as cards.py describes them: their charts, and their notes on operators.
+
+/** Give each section a label, its texts by operator, and its column for the tree. */
+function prepareSections() {
+  for (const section of data.sections) {
+    const isInOtherRuns = data.sections.some((other) => other !== section && other.name === section.name);
+    const suffix = isInOtherRuns ? ` (${section.run})` : "";
+    const [texts, cells, flagged] = [new Map(), new Map(), new Set()];
+    for (const [operator, text, tagged, isFlagged] of section.notes) {
+      const value = untagged(tagged);
+      if (text) texts.get(operator)?.push(text) ?? texts.set(operator, [text]);
+      if (isFlagged) flagged.add(operator);
+      const isHighest = !cells.has(operator) || severity(value, "highest") > severity(cells.get(operator), "highest");
+      if (value !== null && isHighest) cells.set(operator, value);
+    }
+    const treeColumn = cells.size ? { name: section.column + suffix, cells, flagged, peak: "highest" } : undefined;
+    Object.assign(section, { label: section.name + suffix, texts, treeColumn });
+    for (const series of section.charts.flatMap((chart) => chart.series)) {
+      series.y = Array.isArray(series.y) ? series.y.map(untagged) : untagged(series.y);
+    }
+  }
+}
+
+function drawSections() {
+  data.sections.forEach((section, place) => {
+    const targets = byId(`section-${place}`).querySelectorAll(".chart");
+    section.charts.forEach((chart, i) => drawChart(targets[i], chart));
+  });
+}
+
+function seriesStyle(style, color, isCrowded) {
+  const markers = (marker) => ({ mode: "markers", marker: { color, ...marker } });
+  return {
+    line: { mode: "lines", line: { width: 1.5, color } },
+    points: markers({ size: isCrowded ? 4 : 6 }),
+    dashes: markers({ symbol: "line-ew", size: isCrowded ? 4 : 9, line: { width: 1, color } }),
+    rings: markers({ symbol: "circle-open", size: 13, line: { width: 2 } }),
+    stars: markers({ symbol: "star", size: 15 }),
+    diamonds: markers({ symbol: "diamond-open", size: 9 }),
+  }[style];
+}
+
+function drawChart(target, chart) {
+  const position = chart.x_scale === "counts" ? Math.log1p : Number;
+  const x = chart.x.map(position);
+  const [left, right] = extent(x);
+  const margin = chart.x_scale === "modules" ? 0.5 + (right - left) / 100 : (right - left) / 25 || 0.1;
+  const isDrawable = (value) => Number.isFinite(value) && (value > 0 || chart.y_scale !== "log");
+  const curves = chart.series.filter((series) => Array.isArray(series.y));
+
+  const traces = chart.series.map(({ name, y, style, colour }, place) => {
+    const color = typeof colour === "string" ? themed(colour) : SERIES[(colour ?? place) % SERIES.length];
+    if (!Array.isArray(y)) {
+      const ends = x.length && isDrawable(y) ? [left - margin, right + margin] : [];
+      const line = { width: 1.5, dash: "dash", color };
+      return { type: "scatter", mode: "lines", name: plain(name), x: ends, y: ends.map(() => y), line, hoverinfo: "skip" };
+    }
+    const drawn = [...x.keys()].filter((i) => isDrawable(y[i]));
+    if (style === "line") drawn.sort((a, b) => x[a] - x[b]);
+    const points = { x: drawn.map((i) => x[i]), y: drawn.map((i) => y[i]), customdata: drawn };
+    // A line through one point would not show.
+    const shape = style === "line" && drawn.length === 1 ? "points" : style;
+    return { type: "scatter", name: plain(name), ...points, ...seriesStyle(shape, color, x.length > 400) };
+  });
+  const yaxis = chartValueAxis(chart, extent(traces.flatMap((trace) => trace.y)));
+  const lost = [...x.keys()].filter((i) => curves.some(({ y }) => y[i] !== null && !Number.isFinite(y[i])));
+  if (lost.length) traces.push(offScale(lost.map((i) => x[i]), lost));
+
+  const marks = chart.marks.map(({ x, label, level }) => ({ x: position(x), label, level, color: themed(level ?? "muted") }));
+  const describe = ({ customdata: i }) => {
+    const values = curves.filter(({ y }) => y[i] !== null).map(({ name, y }) => `${name} ${figure(y[i])}`);
+    const heading = data.operators[chart.operators[i]]?.label ?? `${chart.x_title} ${figure(chart.x[i])}`.trim();
+    return [heading, chart.tooltips[i], values.join(", ")].filter(Boolean).join("\n");
+  };
+  draw(
+    target,
+    traces,
+    {
+      height: 360,
+      showlegend: true,
+      xaxis: axis({ ...titled(chart.x_title), ...chartTicks(chart, target.clientWidth, [left - margin, right + margin]) }),
+      yaxis,
+      yaxis2: offScaleAxis(),
+      shapes: marks.map(({ x, color }) => (
+        { type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", layer: "below", line: { width: 1, dash: "dot", color } }
+      )),
+      // A mark with a level is labelled at the top, on the side that has room, and any other at the bottom.
+      annotations: marks.map(({ x, label, level, color }) => {
+        const isLeft = x - left > (right - left) * (level ? 0.25 : 0.85);
+        const side = { xanchor: isLeft ? "right" : "left", xshift: isLeft ? -10 : 10 };
+        const height = { y: level ? 1 : 0.08, yref: "paper", yanchor: "top" };
+        return { text: plain(label), x, ...height, ...side, showarrow: false, bgcolor: themed("card"), font: { size: 12, color } };
+      }),
+    },
+    { describe, choose: ({ customdata: i }) => i in chart.operators && chooseOperator(chart.operators[i], { scroll: true }) },
+  );
+}
+
+function chartValueAxis({ y_title: title, y_scale: scale, y_min: least }, [low, high]) {
+  if (low > high) return axis({ ...titled(title), showticklabels: false });
+  const floor = least !== null && least < high ? Math.max(low, least) : low;
+  if (scale === "log") {
+    const range = [Math.log10(floor) - 0.2, Math.log10(high) + 0.5];
+    return axis({ ...titled(title), ...logAxis(floor, high), range });
+  }
+  return axis({ ...titled(title), ...(floor > low ? { range: [floor, high + (high - floor) / 10] } : {}) });
+}
+
+function chartTicks({ x, x_scale: scale, operators }, width, range) {
+  if (scale === "counts") {
+    const counts = [0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000, 20000, 100000, 1000000];
+    return { tickvals: counts.map(Math.log1p), ticktext: counts.map(String) };
+  }
+  if (scale !== "modules" || !x.length) return {};
+  const ticked = [...x.keys()].filter((i) => i % Math.ceil(x.length / Math.max(2, width / 190)) === 0);
+  const moduleOf = ({ address }) => (address.split("/")[0] || address).replace(/^(.{25})..+/, "$1…");
+  return { range, tickvals: ticked.map((i) => x[i]), ticktext: ticked.map((i) => plain(moduleOf(data.operators[operators[i]]))) };
+}
