@@ -48,11 +48,20 @@ def save_generator(generator: object) -> Callable[[], object]:
 
 def save_global_generators(devices: Iterable[torch.device]) -> Callable[[], None]:
     """A function that gives Python's, NumPy's and torch's generators the states that they have now."""
-    actions: list[Callable[[], object]] = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state(legacy=False)),
-        save_generator(torch.default_generator),
-    ]
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    restore_torch = save_torch_generators(devices)
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        restore_torch()
+
+    return restore
+
+
+def save_torch_generators(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """A function that gives torch's generators for the host and `devices` the states that they have now."""
+    actions = [save_generator(torch.default_generator)]
     for device in _accelerators(devices):
         backend = torch.get_device_module(device)
         actions.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))

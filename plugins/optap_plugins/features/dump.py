@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import threading
 import warnings
 import weakref
@@ -10,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
-import safetensors.torch
 import torch
 
 import optap
-from optap.provisional import atomic_write
+from optap_plugins.capture import save_tensors
+from optap_plugins.capture.tensor_store import file_label
+from optap_plugins.capture.tensors import dtype_name
 from optap_plugins.features.quantization.sharded_format import obstacle
 from optap_plugins.features.quantization.site_format import axis_order, encoded_tensors, format_in_use
 from optap_plugins.features.quantization.unrounded import Unrounded
@@ -96,7 +96,7 @@ class Dump:
                 facts |= {"whole_shape": list(shard.shape), "offset": shard.offset and list(shard.offset)}
             if tensors:
                 self._save(
-                    site, tensors, {"shape": list(tensor.shape), "dtype": _name(tensor.dtype), **facts}
+                    site, tensors, {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), **facts}
                 )
 
     def end_step(self, step: int) -> None:
@@ -141,33 +141,21 @@ class Dump:
         place = {"address": site.address, "tensor": site.tensor, "step": site.step, "visit": site.visit}
         metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in (place | facts).items()}
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Copies, since safetensors refuses views that share memory or have strides of their own.
-            dense = {
-                name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-                for name, tensor in tensors.items()
-            }
-            with atomic_write(path) as draft:
-                safetensors.torch.save_file(dense, draft, metadata)
+            save_tensors(path, tensors, metadata)
             spent.bytes += path.stat().st_size
-        except (OSError, safetensors.SafetensorError) as error:
+        except OSError as error:
             return self._stop(site, f"{path} cannot be written ({error}). The run goes on")
         site.record(file=path.relative_to(site.folder).as_posix(), **facts)
 
     def _free_path(self, folder: Path, prefix: str, site: "Site") -> Path:
         # The serial number tells files apart and keeps them in call order. The rest is for people.
-        words = "-".join(filter(None, (site.address, site.gemm, site.tensor)))
-        label = re.sub(r"[^A-Za-z0-9_.]+", "-", words)[-120:].strip("-.")
+        label = file_label("-".join(filter(None, (site.address, site.gemm, site.tensor))))
         paths = (folder / f"{prefix}{serial:05}-{label}.safetensors" for serial in self._serials)
         return next(path for path in paths if not path.exists())
 
     def _stop(self, site: "Site", reason: str) -> None:
         self._stopped = True
         _warn(f"dump saves nothing more from step {site.step}, {site.address} on: {reason}.")
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _warn(message: str) -> None:

@@ -6,16 +6,16 @@ from collections import defaultdict
 import attrs
 
 from optap_plugins.analysis.comparison.arguments import differing_options
-from optap_plugins.analysis.comparison.tape import Step, Tape
+from optap_plugins.analysis.comparison.tape import Tape, TapeCall
 
 _MOST_CELLS = 250_000
 
 
 @attrs.frozen
 class Pair:
-    reference: Step
-    candidate: Step
-    firm: bool
+    reference: TapeCall
+    candidate: TapeCall
+    exact_match: bool
     """Both modules ran the same operators, casts aside. Any other pair is a guess that must prove itself."""
 
 
@@ -28,39 +28,41 @@ def align(reference: Tape, candidate: Tape) -> list[Pair]:
     return sorted(pairs, key=lambda pair: pair.reference.number)
 
 
-def _by_module(tape: Tape) -> dict[tuple[str, int], list[Step]]:
+def _by_module(tape: Tape) -> dict[tuple[str, int], list[TapeCall]]:
     groups = defaultdict(list)
-    for step in tape.steps:
-        groups[step.module, step.visit].append(step)
+    for call in tape.calls:
+        groups[call.module, call.visit].append(call)
     return groups
 
 
-def _kind(tape: Tape, step: Step) -> tuple[str, bool]:
-    return step.op.removesuffix("_"), tape.values[step.outputs[0]].dtype.is_floating_point
+def _kind(tape: Tape, call: TapeCall) -> tuple[str, bool]:
+    return call.op.removesuffix("_"), tape.values[call.outputs[0]].dtype.is_floating_point
 
 
-def _align_module(reference: Tape, ours: list[Step], candidate: Tape, theirs: list[Step]) -> list[Pair]:
+def _align_module(
+    reference: Tape, ours: list[TapeCall], candidate: Tape, theirs: list[TapeCall]
+) -> list[Pair]:
     for skip_casts in (False, True):
-        left = [step for step in ours if not (skip_casts and step.is_cast)]
-        right = [step for step in theirs if not (skip_casts and step.is_cast)]
-        if [_kind(reference, step) for step in left] == [_kind(candidate, step) for step in right]:
+        left = [call for call in ours if not (skip_casts and call.is_cast)]
+        right = [call for call in theirs if not (skip_casts and call.is_cast)]
+        if [_kind(reference, call) for call in left] == [_kind(candidate, call) for call in right]:
             pairs = [Pair(a, b, True) for a, b in zip(left, right, strict=True)]
             if skip_casts:
-                casts = [[step for step in side if step.is_cast] for side in (ours, theirs)]
+                casts = [[call for call in side if call.is_cast] for side in (ours, theirs)]
                 pairs += _guess(reference, casts[0], candidate, casts[1])
             return pairs
     return _guess(reference, ours, candidate, theirs)
 
 
-def is_same_line(a: Step, b: Step) -> bool:
+def is_same_line(a: TapeCall, b: TapeCall) -> bool:
     """Only the file's name counts: a saved run may come from another machine."""
-    ends = [(step.source or "").replace("\\", "/").rpartition("/")[2] for step in (a, b)]
+    ends = [(call.source or "").replace("\\", "/").rpartition("/")[2] for call in (a, b)]
     return bool(ends[0]) and ends[0] == ends[1]
 
 
-def _guess(reference: Tape, ours: list[Step], candidate: Tape, theirs: list[Step]) -> list[Pair]:
+def _guess(reference: Tape, ours: list[TapeCall], candidate: Tape, theirs: list[TapeCall]) -> list[Pair]:
     """The pairing in order that agrees best in source lines, shapes and options."""
-    left, right = [_kind(reference, step) for step in ours], [_kind(candidate, step) for step in theirs]
+    left, right = [_kind(reference, call) for call in ours], [_kind(candidate, call) for call in theirs]
     if len(ours) * len(theirs) > _MOST_CELLS:  # a long loop in one module
         blocks = difflib.SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks()
         return [Pair(ours[i + k], theirs[j + k], False) for i, j, size in blocks for k in range(size)]

@@ -15,10 +15,10 @@ from optap.features import Config, RunFolder, load_config
 from optap.runtime import Offloaded
 from optap.tracing import Selector
 from optap_plugins.analysis.comparison import saved
-from optap_plugins.analysis.comparison.job import Job, label_of, run_twice
-from optap_plugins.analysis.comparison.recording import Setting
+from optap_plugins.analysis.comparison.driver import ComparisonDriver, label_of, run_twice
+from optap_plugins.analysis.comparison.recording import RunOptions
 from optap_plugins.analysis.comparison.result import Comparison
-from optap_plugins.analysis.comparison.store import Store
+from optap_plugins.capture import TensorStore
 from optap_plugins.examples import Example
 from optap_plugins.progress import progress_bars
 
@@ -64,15 +64,16 @@ def compare(
     _check_model(reference, "reference")
     if not tolerance >= 0:
         raise optap.ConfigError(f"tolerance is a relative error of 0 or more, not {tolerance!r}.")
-    selector, budget = Selector(select, exclude), _budget(memory_mb)
+    selector = Selector(select, exclude)
+    _check_memory(memory_mb)
     other, config = _resolve(reference, candidate, config)
-    theirs = _setting(config, autocast, gradients, loss)
+    theirs = _run_options(config, autocast, gradients, loss)
     if not isinstance(other, nn.Module) or isinstance(other, Offloaded):
         _check_options(other, theirs)
     if out is not None:
         RunFolder.check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
-        result = Job(theirs, selector, tolerance, budget, bars).run(reference, other, example)
+        result = ComparisonDriver(theirs, selector, tolerance, memory_mb, bars).run(reference, other, example)
     if out is not None:
         details = {"command": "compare", "reference": result.reference, "candidate": result.candidate}
         with RunFolder.create(out, config=theirs.config, details=details) as run:
@@ -98,27 +99,27 @@ def save_run(
     The options are those of `compare`. Returns the folder.
     """
     _check_model(model, "model to save")
-    setting, budget = _setting(config, autocast, gradients, loss), _budget(memory_mb)
+    options = _run_options(config, autocast, gradients, loss)
+    _check_memory(memory_mb)
     details = {
         "command": "save_run",
-        "model": label_of(model, setting),
-        "configured": bool(setting.config.entries),
+        "model": label_of(model, options),
+        "configured": bool(options.config.entries),
     }
     RunFolder.check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
         bars.stage("Saving the run", None)
         folder = Path(out).expanduser().absolute()
-        tape, untapped = run_twice(
-            model, example, None, setting, Store(folder / saved.TENSORS, budget), bars.advance
-        )
-        with RunFolder.create(folder, config=setting.config, details=details):
+        store = TensorStore(folder / saved.TENSORS, memory_mb=memory_mb)
+        tape, untapped = run_twice(model, example, None, options, store, bars.advance)
+        with RunFolder.create(folder, config=options.config, details=details):
             saved.save(tape, untapped, folder)
     return folder
 
 
 @contextlib.contextmanager
 def _plain_torch() -> Iterator[None]:
-    """The caller's autocast would lower the reference too, and every trial."""
+    """The caller's autocast would lower the reference too, and every replay."""
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))):
         raise optap.ConfigError(
             "Under torch.autocast, the reference would run in low precision too. "
@@ -128,16 +129,17 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
-def _setting(config: ConfigLike | None, autocast: Any, gradients: bool, loss: Loss | None) -> Setting:
+def _run_options(config: ConfigLike | None, autocast: Any, gradients: bool, loss: Loss | None) -> RunOptions:
     if autocast not in (None, torch.bfloat16, torch.float16):
         raise optap.ConfigError(f"autocast takes torch.bfloat16 or torch.float16, not {autocast!r}.")
-    return Setting(attrs.evolve(load_config(config), sinks=()), autocast, gradients or loss is not None, loss)
+    return RunOptions(
+        attrs.evolve(load_config(config), sinks=()), autocast, gradients or loss is not None, loss
+    )
 
 
-def _budget(memory_mb: float) -> float:
+def _check_memory(memory_mb: float) -> None:
     if not memory_mb >= 0:
         raise optap.ConfigError(f"memory_mb is 0 or more, not {memory_mb!r}.")
-    return memory_mb * 1e6
 
 
 def _check_model(model: object, role: str) -> None:
@@ -170,11 +172,11 @@ def _resolve(
     return reference, candidate
 
 
-def _check_options(candidate: RunFolder | Offloaded, setting: Setting) -> None:
+def _check_options(candidate: RunFolder | Offloaded, options: RunOptions) -> None:
     what = "A saved run" if isinstance(candidate, RunFolder) else "An offloaded module"
-    if setting.config.entries or setting.autocast:
+    if options.config.entries or options.autocast:
         raise optap.ConfigError(
             f"{what} does not run in this PyTorch, so it takes no config and no autocast."
         )
-    if setting.gradients and isinstance(candidate, Offloaded):
+    if options.gradients and isinstance(candidate, Offloaded):
         raise optap.ConfigError(f"{what} has no gradients to compare.")

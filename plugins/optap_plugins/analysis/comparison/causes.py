@@ -6,7 +6,8 @@ import torch
 from optap_plugins.analysis.comparison.arguments import differing_options
 from optap_plugins.analysis.comparison.distance import agreed, widened
 from optap_plugins.analysis.comparison.judging import Verdict
-from optap_plugins.analysis.comparison.tape import Step, Tape, dtype_name, unit
+from optap_plugins.analysis.comparison.tape import Tape, TapeCall, unit
+from optap_plugins.capture.tensors import dtype_name
 
 ADVICE = {
     "option": "Give the candidate the reference's value, in its config or at the source line.",
@@ -31,7 +32,9 @@ class Cause:
     detail: str
 
 
-def evidence(reference: Tape, ours: Step, candidate: Tape, theirs: Step, *, sure: bool) -> Cause | None:
+def evidence(
+    reference: Tape, ours: TapeCall, candidate: Tape, theirs: TapeCall, *, sure: bool
+) -> Cause | None:
     """A weight or an option that differs. With `sure`, only what neither rounding nor the data explains."""
     if not candidate.knows_inputs:
         return None
@@ -39,12 +42,12 @@ def evidence(reference: Tape, ours: Step, candidate: Tape, theirs: Step, *, sure
         root, other = reference.values[a].root, candidate.values[b].root
         if reference.values[root].is_state and candidate.values[other].is_state:
             name = candidate.values[other].name or "A weight"
-            if reference.store.is_comparable(root) and candidate.store.is_comparable(other):
+            if reference.store.has_plain(root) and candidate.store.has_plain(other):
                 if how := _difference(candidate.store.get(other), reference.store.get(root)):
                     return Cause("weight", f"{name} {how}.")
             elif reference.values[root].shape != candidate.values[other].shape:
                 return Cause("weight", f"{name} has another shape.")
-            elif not sure and reference.store.is_comparable(root) and other in candidate.store:
+            elif not sure and reference.store.has_plain(root) and other in candidate.store:
                 kind = type(candidate.store.get(other)).__name__
                 return Cause("weight", f"{name} is no plain tensor in the candidate: its type is {kind}.")
     for path in differing_options(ours.options, theirs.options):
@@ -52,7 +55,7 @@ def evidence(reference: Tape, ours: Step, candidate: Tape, theirs: Step, *, sure
         if not sure or _is_clear(right, got):
             name = f"Argument {path}" if path[0].isdigit() else path
             said = [
-                repr(step.options[path]) if path in step.options else "not given" for step in (theirs, ours)
+                repr(call.options[path]) if path in call.options else "not given" for call in (theirs, ours)
             ]
             return Cause("option", f"{name} is {said[0]} in the candidate and {said[1]} in the reference.")
     return None
@@ -93,9 +96,9 @@ def _difference(got: torch.Tensor, right: torch.Tensor) -> str | None:
 
 
 def cause_of(
-    verdict: Verdict, reference: Tape, ours: Step, candidate: Tape, theirs: Step, *, configured: bool
+    verdict: Verdict, reference: Tape, ours: TapeCall, candidate: Tape, theirs: TapeCall, *, configured: bool
 ) -> Cause:
-    """The likeliest cause of a failed trial of one call."""
+    """The likeliest cause of a failed replay of one call."""
     if found := evidence(reference, ours, candidate, theirs, sure=verdict.failure == "overflow"):
         return found
     value = candidate.values[theirs.outputs[0]]

@@ -1,4 +1,4 @@
-"""Decide whether rounding explains the results of a trial. docs/internals/compare.md says why."""
+"""Decide whether rounding explains the results of a replay. docs/internals/compare.md says why."""
 
 import math
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from optap_plugins.analysis.comparison.distance import (
     widened,
     worst,
 )
-from optap_plugins.analysis.comparison.replay import Mode, Trial
+from optap_plugins.analysis.comparison.replay import Mode, Replay
 from optap_plugins.analysis.comparison.tape import unit
 
-_SHAKES = (1, -1, 2, -2)
+_PERTURBATIONS = (1, -1, 2, -2)
 
 
 @attrs.frozen
@@ -41,30 +41,30 @@ class Verdict:
 def floor_of(dtype: torch.dtype) -> float:
     """The relative error that any good kernel may have.
 
-    Kernels for 16 bits compute in 32 and round once. Wider ones round at each step, and approximate.
+    Kernels for 16 bits compute in 32 and round once. Wider ones round at each operation, and approximate.
     """
     return unit(dtype) * (1.25 if unit(dtype) > unit(torch.float32) else 32)
 
 
-def _margin(dtype: torch.dtype, is_stretch: bool) -> float:
+def _margin(dtype: torch.dtype, is_segment: bool) -> float:
     if unit(dtype) > unit(torch.float32):
-        return 4 if is_stretch else 3
+        return 4 if is_segment else 3
     return 8
 
 
-def _attempt(trial: Trial, mode: Mode, shake: int = 0) -> list[torch.Tensor] | Exception:
+def _attempt(replay: Replay, mode: Mode, perturb: int = 0) -> list[torch.Tensor] | Exception:
     try:
-        return trial.run(mode, shake)
+        return replay.run(mode, perturb)
     except Exception as error:  # an operator may have no float64 kernel, or depend on its memory layout
         return error
 
 
-def judge(trial: Trial, got: list[torch.Tensor], recorded: Sequence[torch.Tensor] = ()) -> Verdict:
+def judge(replay: Replay, got: list[torch.Tensor], recorded: Sequence[torch.Tensor] = ()) -> Verdict:
     """`got` are the candidate's results, and `recorded` the reference's on its own inputs."""
-    control = _attempt(trial, "control")
+    control = _attempt(replay, "control")
     # In float64, the same seed draws other numbers.
-    exact = control if trial.is_random or trial.is_exact else _attempt(trial, "exact")
-    is_wide = not (trial.is_random or isinstance(exact, Exception))
+    exact = control if replay.is_random or replay.is_exact else _attempt(replay, "exact")
+    is_wide = not (replay.is_random or isinstance(exact, Exception))
     if isinstance(exact, Exception):
         exact = control
     if isinstance(exact, Exception):
@@ -77,18 +77,20 @@ def judge(trial: Trial, got: list[torch.Tensor], recorded: Sequence[torch.Tensor
         # The sum of two masks is minus infinity, and rightly so.
         exact = [_with_infinities(right, ours) for right, ours in zip(exact, got, strict=True)]
         own = worst(got, exact) or own
-    dtype = max([*trial.dtypes, *([trial.working] if trial.working else [])], key=unit)
+    dtype = max([*replay.dtypes, *([replay.working] if replay.working else [])], key=unit)
     if not isinstance(control, Exception) and all(map(is_same, got, control)):
         return Verdict(own, max(own.rel_l2, floor_of(dtype)), is_control=True)
 
-    centre = _attempt(trial, "rounded") if trial.narrows and is_wide else exact
+    centre = _attempt(replay, "rounded") if replay.narrows and is_wide else exact
     centre = exact if isinstance(centre, Exception) else centre
     samples = [] if isinstance(control, Exception) else [control]
-    margin = _margin(dtype, trial.working is not None)
+    margin = _margin(dtype, replay.working is not None)
     passed, limit = _within(got, centre, samples, dtype, margin)
     if not passed and is_wide:
-        # One control can be lucky. Shaking the inputs shows how much the operator amplifies rounding.
-        tries = (_attempt(trial, "rounded" if trial.narrows else "exact", shake) for shake in _SHAKES)
+        # One control can be lucky. Perturbing the inputs shows how much the operator amplifies rounding.
+        tries = (
+            _attempt(replay, "rounded" if replay.narrows else "exact", perturb) for perturb in _PERTURBATIONS
+        )
         samples += [it for it in tries if not isinstance(it, Exception)]
         passed, limit = _within(got, centre, samples, dtype, margin)
     if centre is not exact and (weights := worst(centre, exact)) is not None:

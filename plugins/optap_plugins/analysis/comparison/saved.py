@@ -7,14 +7,14 @@ from typing import Any
 
 import attrs
 import cattrs
-import safetensors
 import torch
 
 import optap
 from optap.features import RunFolder
 from optap.provisional import atomic_write
-from optap_plugins.analysis.comparison.store import Store
-from optap_plugins.analysis.comparison.tape import Scalar, Step, Tape, Value, dtype_name
+from optap_plugins.analysis.comparison.tape import Scalar, Tape, TapeCall, Value
+from optap_plugins.capture import TensorStore
+from optap_plugins.capture.tensors import dtype_name
 
 TAPE, TENSORS, VERSION = "tape.json", "tensors", 1
 _LARGEST_WEIGHT = 65_536
@@ -29,7 +29,7 @@ class _File:
     untapped: dict[str, int] | None
     has_gradients: bool
     values: list[Value]
-    steps: list[Step]
+    calls: list[TapeCall]
 
 
 def _dtype(name: str, _: Any) -> torch.dtype:
@@ -50,9 +50,17 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_func(
         lambda kind: kind == Scalar, lambda it, _: float(it["$float"]) if isinstance(it, dict) else it
     )
-    live: Any = dict.fromkeys(("func", "arguments"), cattrs.override(omit=True))
-    converter.register_unstructure_hook(Step, cattrs.gen.make_dict_unstructure_fn(Step, converter, **live))
-    converter.register_structure_hook(Step, cattrs.gen.make_dict_structure_fn(Step, converter, **live))
+    # In the file, an operator call is a "step".
+    overrides: dict[type, dict[str, Any]] = {
+        TapeCall: {"captured": cattrs.override(omit=True), "category": cattrs.override(omit_if_default=True)},
+        Value: {"made_by": cattrs.override(rename="step")},
+        _File: {"calls": cattrs.override(rename="steps")},
+    }
+    for cls, fields in overrides.items():
+        converter.register_unstructure_hook(
+            cls, cattrs.gen.make_dict_unstructure_fn(cls, converter, **fields)
+        )
+        converter.register_structure_hook(cls, cattrs.gen.make_dict_structure_fn(cls, converter, **fields))
     return converter
 
 
@@ -63,7 +71,7 @@ def save(tape: Tape, untapped: dict[str, torch.Tensor] | None, folder: Path) -> 
         # Small weights let a comparison say what differs. Large ones would be a second checkpoint.
         if value.is_state and math.prod(value.shape) <= _LARGEST_WEIGHT:
             tape.store.put(number, tape.store.get(number))
-    tape.store.spill()
+    tape.store.flush()
     content = _File(
         VERSION,
         tape.store.files,
@@ -72,7 +80,7 @@ def save(tape: Tape, untapped: dict[str, torch.Tensor] | None, folder: Path) -> 
         kept,
         tape.has_gradients,
         tape.values,
-        tape.steps,
+        tape.calls,
     )
     try:
         with atomic_write(folder / TAPE) as draft:
@@ -89,18 +97,17 @@ def load(run: RunFolder) -> tuple[Tape, dict[str, torch.Tensor] | None]:
             f"{run.path} holds no saved run to compare with: it has no {TAPE}. "
             "Make one with save_run, or with `optap compare MODEL --save DIR`."
         )
-    store = Store(run.path / TENSORS, math.inf)
     try:
         data = json.loads(path.read_bytes())
         if data["version"] > VERSION:
             raise optap.OptapError(f"{path} has version {data['version']}, which is too new. Upgrade optap.")
         file = _converter().structure(data, _File)
-        store.adopt(file.files)
+        store = TensorStore.open(run.path / TENSORS, file.files)
         untapped = (
             None
             if file.untapped is None
             else {k: store.get(n) for k, n in file.untapped.items() if n in store}
         )
-    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise optap.OptapError(f"The saved run in {run.path} is damaged or incomplete: {error!r}") from error
-    return Tape(store, file.values, file.steps, file.example, file.outputs, file.has_gradients), untapped
+    return Tape(store, file.values, file.calls, file.example, file.outputs, file.has_gradients), untapped

@@ -1,12 +1,13 @@
 """One recorded run: its operator calls, and the values that flow between them."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 import torch
 
-from optap_plugins.analysis.comparison.store import Store
+from optap.tracing import Call
+from optap_plugins.capture import CapturedCall, TensorStore
 
 Origin = Literal["op", "example", "parameter", "buffer", "unseen", "gradient"]
 Scalar = bool | int | float | str | None
@@ -36,7 +37,8 @@ class Value:
     narrowest: torch.dtype
     """The coarsest dtype on the way from the root."""
     name: str | None = None
-    step: int | None = None
+    made_by: int | None = None
+    """The number of the call whose result it is."""
 
     @property
     def is_state(self) -> bool:
@@ -44,8 +46,8 @@ class Value:
 
 
 @attrs.define(eq=False)
-class Step:
-    """One operator call. Its number is its place in `Tape.steps`."""
+class TapeCall:
+    """One operator call. Its number is its place in `Tape.calls`."""
 
     number: int
     address: str
@@ -62,9 +64,10 @@ class Step:
     autocast: torch.dtype | None = None
     output_gradients: dict[int, int] = attrs.Factory(dict)
     input_gradients: dict[int, int] = attrs.Factory(dict)
-    func: Callable[..., Any] | None = None
-    arguments: Any = None
-    """``(args, kwargs)`` with a hole for each tensor."""
+    category: str | None = None
+    """What an operator rule says that it is."""
+    captured: CapturedCall | None = None
+    """None in a tape from a file or from a runtime, whose calls are never replayed."""
 
     @property
     def module(self) -> str:
@@ -77,14 +80,14 @@ class Step:
     @property
     def computes(self) -> bool:
         """Whether it does more than cast, copy or pick elements."""
-        return not self.is_cast and self.op not in _MOVES
+        return not self.is_cast and self.op not in _MOVES and self.category not in ("view", "move")
 
 
 @attrs.define(eq=False)
 class Tape:
-    store: Store
+    store: TensorStore
     values: list[Value] = attrs.Factory(list)
-    steps: list[Step] = attrs.Factory(list)
+    calls: list[TapeCall] = attrs.Factory(list)
     example: list[int] = attrs.Factory(list)
     outputs: dict[str, int] = attrs.Factory(dict)
     has_gradients: bool = False
@@ -92,16 +95,16 @@ class Tape:
     """False for a runtime that shows results only."""
 
     def add(
-        self, tensor: torch.Tensor, origin: Origin, *, name: str | None = None, step: int | None = None
+        self, tensor: torch.Tensor, origin: Origin, *, name: str | None = None, made_by: int | None = None
     ) -> int:
         """Describe a tensor. Keeping its elements is up to the caller."""
         number, dtype = len(self.values), tensor.dtype
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        self.values.append(Value(origin, dtype, shape, str(tensor.device), number, dtype, name, step))
+        self.values.append(Value(origin, dtype, shape, str(tensor.device), number, dtype, name, made_by))
         return number
 
-    def keep(self, tensor: torch.Tensor, origin: Origin, *, step: int | None = None) -> int:
-        number = self.add(tensor, origin, step=step)
+    def keep(self, tensor: torch.Tensor, origin: Origin, *, made_by: int | None = None) -> int:
+        number = self.add(tensor, origin, made_by=made_by)
         self.store.put(number, tensor)
         return number
 
@@ -114,28 +117,25 @@ class Tape:
     def shapes(self, numbers: list[int]) -> list[tuple[int, ...]]:
         return [self.values[number].shape for number in numbers]
 
-    def ancestors(self, numbers: list[int], stop: Callable[[int], bool]) -> list[Step]:
+    def ancestors(self, numbers: list[int], stop: Callable[[int], bool]) -> list[TapeCall]:
         """The calls that led to these values, in order, as far back as values at which to `stop`."""
-        found: dict[int, Step] = {}
+        found: dict[int, TapeCall] = {}
         waiting = list(numbers)
         while waiting:
             number = waiting.pop()
-            made_by = self.values[number].step
+            made_by = self.values[number].made_by
             if made_by is not None and made_by not in found and not stop(number):
-                found[made_by] = self.steps[made_by]
-                waiting += self.steps[made_by].inputs
+                found[made_by] = self.calls[made_by]
+                waiting += self.calls[made_by].inputs
         return [found[number] for number in sorted(found)]
 
 
-def is_cast(op: str, before: torch.dtype, after: torch.dtype) -> bool:
+def is_cast(call: Call, before: torch.dtype, after: torch.dtype) -> bool:
     """Whether the operator gives the same numbers, but for rounding."""
-    return op in _CASTS and (before == after or (before.is_floating_point and after.is_floating_point))
+    converts = call.op in _CASTS or call.category == "cast"
+    return converts and (before == after or (before.is_floating_point and after.is_floating_point))
 
 
 def unit(dtype: torch.dtype) -> float:
     """The largest relative error of one rounding; 0 for integers."""
     return torch.finfo(dtype).eps / 2 if dtype.is_floating_point or dtype.is_complex else 0.0
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,37 +7,37 @@ from typing import Literal
 import torch
 
 from optap_plugins.analysis.comparison.alignment import Pair
-from optap_plugins.analysis.comparison.backward import walk_backward
+from optap_plugins.analysis.comparison.backward import check_backward
 from optap_plugins.analysis.comparison.causes import ADVICE
 from optap_plugins.analysis.comparison.distance import distance, largest_error
-from optap_plugins.analysis.comparison.forward import Finding, Walk
+from optap_plugins.analysis.comparison.forward import Finding, ForwardChecker
 from optap_plugins.analysis.comparison.judging import floor_of
 from optap_plugins.analysis.comparison.overflows import blame_nonfinite, excuse_harmless
 from optap_plugins.analysis.comparison.result import Comparison, Row, Unpaired
-from optap_plugins.analysis.comparison.store import is_plain
-from optap_plugins.analysis.comparison.tape import Tape, dtype_name
+from optap_plugins.analysis.comparison.tape import Tape
+from optap_plugins.capture.tensors import dtype_name, is_plain
 
 
 def conclude(
-    walk: Walk,
+    checker: ForwardChecker,
     pairs: list[Pair],
     untapped: dict[str, torch.Tensor] | None,
     names: tuple[str, str],
     tick: Callable[[], None],
 ) -> Comparison:
-    reference, candidate = walk.reference, walk.candidate
+    reference, candidate = checker.reference, checker.candidate
     notes: list[str] = []
     outputs = _paired_outputs(reference, candidate, notes)
-    walk.run(pairs, [(reference.outputs[a], candidate.outputs[b]) for a, b in outputs.items()], tick)
-    errors = {a: walk.error_of([candidate.outputs[b]], [reference.outputs[a]]) for a, b in outputs.items()}
-    forward = _in_order(walk)
-    if harmless := excuse_harmless(walk, forward):
+    checker.run(pairs, [(reference.outputs[a], candidate.outputs[b]) for a, b in outputs.items()], tick)
+    errors = {a: checker.error_of([candidate.outputs[b]], [reference.outputs[a]]) for a, b in outputs.items()}
+    forward = _in_order(checker)
+    if harmless := excuse_harmless(checker, forward):
         more = f" and {len(harmless) - 1:,} more overflow" if len(harmless) > 1 else " overflows"
         notes.append(f"{harmless[0].address}{more}, without harm to the results of this example.")
     blame_nonfinite(forward, errors.values())
-    rows = [_row(walk, finding, "forward") for finding in forward]
+    rows = [_row(checker, finding, "forward") for finding in forward]
     if reference.has_gradients:
-        rows += [_row(walk, finding, "backward") for finding in walk_backward(walk, tick)]
+        rows += [_row(checker, finding, "backward") for finding in check_backward(checker, tick)]
 
     hidden = False
     if untapped is not None and all(b in untapped and is_plain(untapped[b]) for b in outputs.values()):
@@ -49,7 +49,7 @@ def conclude(
         dtypes = [it.dtype for it in untapped.values()] + [
             reference.values[n].dtype for n in reference.outputs.values()
         ]
-        floor = max([walk.tolerance, *(4 * floor_of(dtype) for dtype in dtypes)])
+        floor = max([checker.tolerance, *(4 * floor_of(dtype) for dtype in dtypes)])
         hidden = real > 10 * max(seen, floor)
         if hidden or seen > 10 * max(real, floor):
             notes.append(
@@ -57,13 +57,13 @@ def conclude(
                 "operators are exposed. That turns off fusion, compilation and fast paths, so the rows "
                 f"describe another computation{': look for the fault in those' if hidden else ''}."
             )
-    notes += _notes(walk, rows)
-    ours, theirs = {pair.reference for pair in walk.matched}, {pair.candidate for pair in walk.matched}
+    notes += _notes(checker, rows)
+    ours, theirs = {pair.reference for pair in checker.matched}, {pair.candidate for pair in checker.matched}
     only = [
         [
-            Unpaired(step.address, step.visit, step.source)
-            for step in tape.steps
-            if step not in paired and walk.selector.matches(step.address, step.visit)
+            Unpaired(call.address, call.visit, call.source)
+            for call in tape.calls
+            if call not in paired and checker.selector.matches(call.address, call.visit)
         ]
         for tape, paired in ((reference, ours), (candidate, theirs))
     ]
@@ -75,7 +75,7 @@ def conclude(
         only_reference=only[0],
         only_candidate=only[1],
         notes=notes,
-        hidden=hidden or (walk.unexplained is not None and not any(row.reason for row in rows)),
+        hidden=hidden or (checker.unexplained is not None and not any(row.reason for row in rows)),
     )
 
 
@@ -88,10 +88,10 @@ def _paired_outputs(reference: Tape, candidate: Tape, notes: list[str]) -> dict[
         notes.append(f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}")
     if not reference.outputs:
         notes.append("The model returns no tensor, nor a tuple, mapping or dataclass of them.")
-    return {a: b for a, b in shared.items() if reference.store.is_comparable(reference.outputs[a])}
+    return {a: b for a, b in shared.items() if reference.store.has_plain(reference.outputs[a])}
 
 
-def _in_order(walk: Walk) -> list[Finding]:
+def _in_order(checker: ForwardChecker) -> list[Finding]:
     """In the candidate's order. A call that it lacks comes after the last pair before that."""
 
     def place(finding: Finding) -> float:
@@ -99,24 +99,24 @@ def _in_order(walk: Walk) -> list[Finding]:
             return finding.candidate.number
         number = finding.reference.number if finding.reference else 0
         return (
-            max((it.candidate.number for it in walk.matched if it.reference.number < number), default=-1)
+            max((it.candidate.number for it in checker.matched if it.reference.number < number), default=-1)
             + 0.5
         )
 
-    return sorted(walk.findings, key=place)
+    return sorted(checker.findings, key=place)
 
 
-def _row(walk: Walk, finding: Finding, phase: Literal["forward", "backward"]) -> Row:
-    step = finding.candidate or finding.reference
-    assert step is not None
-    value = (walk.candidate if finding.candidate else walk.reference).values[step.outputs[0]]
+def _row(checker: ForwardChecker, finding: Finding, phase: Literal["forward", "backward"]) -> Row:
+    call = finding.candidate or finding.reference
+    assert call is not None
+    value = (checker.candidate if finding.candidate else checker.reference).values[call.outputs[0]]
     verdict, cause = finding.verdict, finding.cause
     return Row(
-        address=step.address,
-        visit=step.visit,
+        address=call.address,
+        visit=call.visit,
         phase=phase,
         reference_address=None if finding.reference is None else finding.reference.address,
-        source=step.source,
+        source=call.source,
         dtype=dtype_name(value.dtype),
         shape=value.shape,
         error=finding.error,
@@ -129,18 +129,18 @@ def _row(walk: Walk, finding: Finding, phase: Literal["forward", "backward"]) ->
     )
 
 
-def _notes(walk: Walk, rows: list[Row]) -> list[str]:
+def _notes(checker: ForwardChecker, rows: list[Row]) -> list[str]:
     notes = []
-    if walk.precision is not None:
+    if checker.precision is not None:
         notes.append(
-            f"The runtime computes in {dtype_name(walk.precision)}, a lower precision than the module's."
+            f"The runtime computes in {dtype_name(checker.precision)}, a lower precision than the module's."
         )
-    if not walk.matched:
+    if not checker.matched:
         notes.append(
             "No operator has a counterpart, so only the results were checked. Do the module names agree?"
         )
-    if walk.unexplained is not None:
-        notes.append(walk.unexplained)
+    if checker.unexplained is not None:
+        notes.append(checker.unexplained)
     if unchecked := [row for row in rows if row.status == "unchecked"]:
         notes.append(
             f"Not checked: {len(unchecked):,} of {len(rows):,} rows. The first is {unchecked[0].address}: "
@@ -148,22 +148,22 @@ def _notes(walk: Walk, rows: list[Row]) -> list[str]:
         )
     costly = [row for row in rows if row.status == "ok" and row.phase == "forward" and "float" in row.dtype]
     for row in costly:
-        if row.own is not None and max(0.1, walk.tolerance) < row.own.rel_l2 < math.inf:
+        if row.own is not None and max(0.1, checker.tolerance) < row.own.rel_l2 < math.inf:
             notes.append(
                 f"Rounding to {row.dtype} alone changes the result of {row.address} by {row.own.rel_l2:.0%}. "
                 "If the error of the results matters, keep that operator in a wider dtype."
             )
             break
-    if walk.first_flip is not None:
+    if checker.first_flip is not None:
         notes.append(
-            f"{walk.first_flip.address} is the first whose indices or booleans flip with its inputs. "
+            f"{checker.first_flip.address} is the first whose indices or booleans flip with its inputs. "
             "Accumulated errors after it can be large."
         )
-    for finding in walk.findings:
-        step, error = finding.candidate, finding.error
-        if step and step.seed is not None and error and error.rel_l2 > 0.2 and not finding.cause:
+    for finding in checker.findings:
+        call, error = finding.candidate, finding.error
+        if call and call.seed is not None and error and error.rel_l2 > 0.2 and not finding.cause:
             notes.append(
-                f"{step.address} seems to draw other numbers from the same seed, as for another device, "
+                f"{call.address} seems to draw other numbers from the same seed, as for another device, "
                 "dtype or layout. Accumulated errors after it mean little; own errors still hold."
             )
             break

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import attrs
 import torch
 
 from optap.features import FeatureTap
+from optap_plugins.capture import CapturedCall
 from optap_plugins.features.nonfinite.values import Held, read_ranges
 
 _WINDOW_CALLS = 4096
@@ -40,14 +41,13 @@ class Operation:
     op: str
     visit: int
     source: str | None
-    func: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a `Held` for each tensor
+    captured: CapturedCall
     inputs: list[Held]  # in the order of `call.tensors`
+    arguments: list[Held]  # those that a replay takes: all but ``out``
     operands: list[Held]  # those whose values the operator reads
     outputs: list[Held]
     in_place: bool
     recomputing: bool
-    autocast: torch.dtype | None
     needs_grad: tuple[int, ...] = ()
     is_watched: bool = False  # its backward may come
     cause: Cause | None = None  # of what is not finite among its tensors
@@ -57,8 +57,13 @@ class Operation:
     @property
     def scalars(self) -> list[float]:
         """The Python numbers among the arguments."""
-        values = (*self.arguments[0], *self.arguments[1].values())
+        values = (*self.captured.args, *self.captured.kwargs.values())
         return [value for value in values if type(value) in (int, float)]
+
+    def intact_arguments(self) -> list[torch.Tensor] | None:
+        """The tensors for a replay; None if one is not dense, or has been overwritten since."""
+        tensors = [held.tensor for held in self.arguments if held.tensor is not None and held.is_intact]
+        return tensors if len(tensors) == len(self.arguments) else None
 
     def release(self, *, keep: bool = False) -> None:
         for held in self.inputs:

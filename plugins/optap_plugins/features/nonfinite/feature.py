@@ -15,6 +15,7 @@ from torch import nn
 import optap
 from optap.features import FeatureTap
 from optap.tracing import Call, GradientWatch, Run, Selector, after_backward, map_tensors, tensors_in
+from optap_plugins.capture import CapturedCall
 from optap_plugins.features.nonfinite import calls
 from optap_plugins.features.nonfinite.calls import Operation, Window
 from optap_plugins.features.nonfinite.findings import Findings
@@ -171,10 +172,13 @@ class NonFinite:
     def _describe(
         self, call: Call, inputs: list[Held], outputs: list[torch.Tensor], targets: list[Held]
     ) -> Operation:
-        remaining = iter(inputs)
-        arguments = map_tensors((call.args, call.kwargs), lambda _: next(remaining))
-        unread = arguments[1].get("out")
-        unread = unread if isinstance(unread, list | tuple) else [unread]
+        captured, _ = CapturedCall.capture(call)
+        arguments, unread = inputs, []
+        if "out" in call.kwargs:
+            remaining = iter(inputs)
+            _, keywords = map_tensors((call.args, call.kwargs), lambda _: next(remaining))
+            unread = keywords["out"] if isinstance(keywords["out"], list | tuple) else [keywords["out"]]
+            arguments = [held for held in inputs if held not in unread]
         statistics, updates = running_statistics(call) if call.op in NORMS else ([], False)
         if updates:
             unread = [h for h, t in zip(inputs, call.tensors, strict=True) if any(t is s for s in statistics)]
@@ -188,22 +192,19 @@ class NonFinite:
             and torch.distributed.is_initialized()
         ):
             _note_weights(call, inputs)
-        device = outputs[0].device.type
-        is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         return Operation(
             self._tap,
             call.address,
             call.op,
             call.visit,
             call.source,
-            call.func,
-            arguments,
+            captured,
             inputs,
+            arguments,
             reads(call.op, [held for held in inputs if held not in unread], call.kwargs),
             results,
             bool(targets),
             call.recomputing,
-            torch.get_autocast_dtype(device) if is_autocast else None,
         )
 
     def _submit(self, operation: Operation) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import safetensors
 
 import optap
 from optap_plugins.features.nonfinite import replay
@@ -51,7 +50,7 @@ class Findings:
         if is_first and self.save and tap.folder is not None and call.inputs:
             try:
                 values["file"] = replay.save(call, tap.folder, backward=verdict.gradient is not None)
-            except (OSError, ValueError, safetensors.SafetensorError) as error:
+            except (OSError, ValueError) as error:
                 _warn(f"nonfinite could not save the inputs of {call.address}: {error}.")
         if is_recorded:
             self._last[key] = tap.current_step

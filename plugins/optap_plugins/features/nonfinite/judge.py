@@ -16,6 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from optap.features import FeatureTap
 from optap.tracing import Selector
+from optap_plugins.capture import CapturedCall
 from optap_plugins.features.nonfinite import operators
 from optap_plugins.features.nonfinite.calls import SETTLED, Cause, Operation
 from optap_plugins.features.nonfinite.values import Held, readable
@@ -288,9 +289,9 @@ class Judge:
 
 def _stand_in(tap: FeatureTap, module: str, op: str, outputs: list[Held]) -> Operation:
     """The place of a finding at which no operator runs."""
-    return Operation(
-        tap, f"{module}/{op}/0", op, 0, None, torch.add, ((), {}), [], [], outputs, False, False, None
-    )
+    address = f"{module}/{op}/0"
+    nothing = CapturedCall(lambda: None, (), {}, address)
+    return Operation(tap, address, op, 0, None, nothing, [], [], [], outputs, False, False)
 
 
 def _has_half(call: Operation) -> bool:

@@ -89,7 +89,9 @@ def is_loss(call: Operation, output: Held) -> bool:
 def is_literal(call: Operation, output: Held) -> bool:
     """Whether the code itself spells out the non-finite value, as in ``masked_fill(mask, -inf)``."""
     if call.op in CASTS:
-        return not call.operands and (output.has_nan or _lists_infinity(call.arguments))
+        return not call.operands and (
+            output.has_nan or _lists_infinity((call.captured.args, call.captured.kwargs))
+        )
     written = [value for value in call.scalars if not math.isfinite(value)]
     if output.has_nan:
         return call.op in FILLS and any(map(math.isnan, written))
@@ -98,16 +100,9 @@ def is_literal(call: Operation, output: Held) -> bool:
 
 def discards_the_rest(call: Operation) -> bool:
     """Whether only the literal is left, as in ``where(x > 0, x.log(), -inf)``."""
-    if call.op not in _names("where masked_fill") or not all(held.is_intact for held in call.inputs):
+    if call.op not in _names("where masked_fill") or (tensors := call.intact_arguments()) is None:
         return False
-
-    def tame(value: object) -> object:
-        if isinstance(value, Held) and value.tensor is not None:
-            return value.tensor.clone()
-        return 0.0 if isinstance(value, float) else value
-
-    args, kwargs = call.arguments
-    result = call.func(*map(tame, args), **{key: tame(value) for key, value in kwargs.items()})
+    result = call.captured.map_options(lambda _, it: 0.0 if isinstance(it, float) else it).replay(tensors)
     return bool(result.isfinite().all())
 
 
