@@ -3,20 +3,17 @@
 import html
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from optap_plugins.analysis.comparison.distance import Distance
+from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
 from optap_plugins.terminal import printable
-
-if TYPE_CHECKING:
-    from optap_plugins.analysis.comparison.result import Comparison, Row, Unpaired
 
 COLUMNS = ("operator", "dtype", "status", "own", "explained", "rel L2", "max abs", "cosine")
 _LEFT = 3
 _SHOWN = 8
 
 
-def _label(call: "Row | Unpaired") -> str:
+def _label(call: Row | Unpaired) -> str:
     visit = f"@{call.visit}" if call.visit else ""
     return f"{call.address}{visit}{' (backward)' if getattr(call, 'phase', '') == 'backward' else ''}"
 
@@ -25,17 +22,17 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}" if value else "0"
 
 
-def _is_float(row: "Row") -> bool:
+def _is_float(row: Row) -> bool:
     return "float" in row.dtype or "complex" in row.dtype
 
 
-def _size(row: "Row", error: Distance | None) -> str:
+def _size(row: Row, error: Distance | None) -> str:
     if error is not None and error.mismatches and not _is_float(row):
         return f"{error.mismatches:,} differ"
     return _number(error.rel_l2 if error else None)
 
 
-def cells(row: "Row") -> list[str]:
+def cells(row: Row) -> list[str]:
     error = row.error
     return [
         _label(row),
@@ -49,7 +46,7 @@ def cells(row: "Row") -> list[str]:
     ]
 
 
-def headline(result: "Comparison") -> str:
+def headline(result: ComparisonData) -> str:
     if suspects := result.suspects:
         return f"Culprit: {_label(suspects[0])}"
     if result.hidden:
@@ -62,7 +59,7 @@ def headline(result: "Comparison") -> str:
     return f"No culprit: rounding explains the own error in all {checked:,} rows that were checked."
 
 
-def _finding(result: "Comparison") -> list[str]:
+def _finding(result: ComparisonData) -> list[str]:
     if not (suspects := result.suspects):
         return []
     row = suspects[0]
@@ -77,7 +74,7 @@ def _finding(result: "Comparison") -> list[str]:
     return [*lines, f"Next: {row.advice}"]
 
 
-def _facts(result: "Comparison") -> list[str]:
+def _facts(result: ComparisonData) -> list[str]:
     lines = [f"Reference: {result.reference}. Candidate: {result.candidate}."]
     ranked = sorted(result.outputs.items(), key=lambda item: -item[1].rel_l2 if item[1] else -float("inf"))
     for name, error in ranked[:3]:
@@ -94,7 +91,7 @@ def _facts(result: "Comparison") -> list[str]:
     return lines + [f"Note: {note}" for note in result.notes]
 
 
-def highlights(result: "Comparison") -> tuple[str, list["Row"]]:
+def highlights(result: ComparisonData) -> tuple[str, list[Row]]:
     """The suspects, or else the rows in which rounding costs most."""
     if suspects := result.suspects:
         more = f", the first {_SHOWN} of {len(suspects):,}" if len(suspects) > _SHOWN else ""
@@ -105,7 +102,7 @@ def highlights(result: "Comparison") -> tuple[str, list["Row"]]:
     return "Largest own errors", sorted(rounded, key=lambda row: -row.own.rel_l2 if row.own else 0)[:5]
 
 
-def as_text(result: "Comparison", *, every_row: bool = False) -> str:
+def as_text(result: ComparisonData, *, every_row: bool = False) -> str:
     title, rows = ("All rows", result.rows) if every_row else highlights(result)
     lines = [headline(result), *(f"  {line}" for line in _finding(result)), ""]
     for fact in _facts(result):
@@ -124,8 +121,8 @@ def as_text(result: "Comparison", *, every_row: bool = False) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _html_table(rows: Sequence["Row"]) -> str:
-    def line(tag: str, texts: Sequence[str], row: "Row | None" = None) -> str:
+def _html_table(rows: Sequence[Row]) -> str:
+    def line(tag: str, texts: Sequence[str], row: Row | None = None) -> str:
         mark = ' style="background:rgba(220,50,47,.18)"' if row and row.status == "suspect" else ""
         hint = html.escape(" ".join(filter(None, (row.source, row.detail)))) if row else ""
         inner = "".join(
@@ -138,7 +135,7 @@ def _html_table(rows: Sequence["Row"]) -> str:
     return f"<table><thead>{line('th', COLUMNS)}</thead><tbody>{body}</tbody></table>"
 
 
-def as_html(result: "Comparison") -> str:
+def as_html(result: ComparisonData) -> str:
     title, rows = highlights(result)
     parts = [f"<p><strong>{html.escape(headline(result))}</strong></p>"]
     parts += [

@@ -4,10 +4,10 @@ import html
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from optap_plugins.analysis.tuning.plan import TunePlan, metric_words
+from optap_plugins.analysis.tuning.plan_data import PlanData, metric_words
 
 
-def table(plan: TunePlan, top: int) -> tuple[list[str], list[list[str]]]:
+def table(plan: PlanData, top: int) -> tuple[list[str], list[list[str]]]:
     """The columns and rows for the `top` operators, and for as many of those kept further down."""
     ranked = list(enumerate(plan.operators, start=1))
     shown = ranked[:top] + [pair for pair in ranked[top:] if pair[1].format is None][:top]
@@ -26,7 +26,7 @@ def table(plan: TunePlan, top: int) -> tuple[list[str], list[list[str]]]:
     return ["#", "operator", "plan", harm, "why", "source"], rows
 
 
-def footnote(plan: TunePlan, shown: int) -> str:
+def footnote(plan: PlanData, shown: int) -> str:
     return f"{shown} of {len(plan.operators)} operators. A score is for one alone; ~ marks an estimate."
 
 
@@ -36,7 +36,7 @@ def _row(cells: Iterable[str], tag: str) -> str:
     )
 
 
-def to_html(plan: TunePlan) -> str:
+def to_html(plan: PlanData) -> str:
     columns, rows = table(plan, 15)
     body = "".join(_row(row, "td") for row in rows)
     # The classes keep a notebook from reading dollar signs in a module's name as mathematics.

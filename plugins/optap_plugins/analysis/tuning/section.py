@@ -8,7 +8,8 @@ import attrs
 
 from optap import Finding
 from optap_plugins.analysis.tuning.findings import conclusion
-from optap_plugins.analysis.tuning.plan import CONFIG_FILE, CurvePoint, metric_words
+from optap_plugins.analysis.tuning.plan import CONFIG_FILE
+from optap_plugins.analysis.tuning.plan_data import CurvePoint, metric_words
 from optap_plugins.findings import UNKNOWN_FORM
 from optap_plugins.report import Bar, Chart, Operator, OperatorNote, RunData, Section, Series, Table, Text
 from optap_plugins.wording import count, figure, optional_number
