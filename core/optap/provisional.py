@@ -43,6 +43,9 @@ else:
         return pkgutil.resolve_name(f"optap.runtime.{_IN_RUNTIME[name]}")
 
 
+from optap._gc import gc_paused
+from optap.plugins._loading import import_file
+
 __all__ = [
     "LEVELS",
     "MAX_DEPTH",
@@ -69,8 +72,10 @@ __all__ = [
     "atomic_write",
     "dense_strides",
     "find_value_type",
+    "gc_paused",
     "get_logger",
     "has_process_group",
+    "import_file",
     "is_symbolic",
     "is_transformed",
     "launched_rank",

@@ -5,7 +5,7 @@ from timing import best_times, show
 from torch import nn
 
 import optap
-from optap_plugins.cli.autotap import Follower
+from optap_plugins.autotap import ScriptObserver
 
 MODULES = 1000
 
@@ -23,7 +23,7 @@ def main():
         plain.append(timed())
         with nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):
             empty.append(timed())
-        with optap.Tap() as tap, Follower(tap):
+        with optap.Tap() as tap, ScriptObserver(tap):
             followed.append(timed())
     for label, times in (("an empty global pre-hook", empty), ("optap run", followed)):
         show(f"added to a module's call by {label}", (min(times) - min(plain)) / MODULES * 1e6, unit="us")

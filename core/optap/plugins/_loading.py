@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.machinery
 import importlib.util
 import inspect
 import pkgutil
@@ -210,6 +211,8 @@ def import_file(path: Path) -> ModuleType:
     """Import a .py file once, as the module that a plain ``import`` also gives, if its name is free."""
     if not path.is_file():
         raise PluginError(f"there is no file {path}.")
+    is_source = path.suffix == ".py"  # a link may lead to a file without the suffix, as in a download cache
+    path = path.resolve()
     for module in list(sys.modules.values()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:
@@ -217,7 +220,8 @@ def import_file(path: Path) -> ModuleType:
     name = path.stem
     if not _is_free(name, path):
         name = f"optap_local_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    loader = importlib.machinery.SourceFileLoader(name, str(path)) if is_source else None
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     if spec is None or spec.loader is None:
         raise PluginError(f"{path} is not a .py file.")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

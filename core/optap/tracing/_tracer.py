@@ -1,17 +1,16 @@
 """The hooks on one model."""
 
-import contextlib
-import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import nn
 
 from optap import _torch
 from optap._errors import OptapError
+from optap._gc import gc_paused
 from optap._log import warn
 from optap.tracing import _wrappers
 from optap.tracing._hook_table import Hook, HookPlan
@@ -22,18 +21,6 @@ from optap.tracing._state import ForwardPass, UnaddressedCallback, state
 
 _serials = itertools.count()
 _MODULES_PER_TAPPED = 8  # checked for changes, on average, for each one that is tapped
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Many small objects that all stay would set off full collections, which cost more than making them."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Handle:
@@ -75,7 +62,7 @@ class Tracer:
         self.step = 0
         self.forwards = 0  # in this step
         self.has_run = False
-        with _collector_paused():
+        with gc_paused():
             self._index = ModuleIndex(model, rules)
         self._stale = False
         self._scan_budget = 0
@@ -129,7 +116,7 @@ class Tracer:
     def _current_plan(self) -> HookPlan:
         index = self.index
         if self._plan is None:
-            with _collector_paused():
+            with gc_paused():
                 self._plan = HookPlan(index, self._hooks)
                 self._complete = self._plan.complete
                 self._rewrap()

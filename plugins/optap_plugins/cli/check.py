@@ -1,4 +1,4 @@
-"""``optap check``."""
+"""``optap check``: validate a config, and show where each of its entries acts on a model."""
 
 import contextlib
 import sys
@@ -11,8 +11,8 @@ import yaml
 
 import optap
 from optap.features import Config, load_config, to_json
+from optap_plugins.cli.dry_run import dry_run
 from optap_plugins.cli.models import ModelSource, model_options
-from optap_plugins.cli.rehearsal import rehearse
 from optap_plugins.terminal import printable
 
 _SHOWN = 12
@@ -25,10 +25,10 @@ def _count(number: int, noun: str, plural: str | None = None) -> str:
 def _selections(config: Config, source: ModelSource) -> list[dict[str, list[str]]]:
     loaded = source.load()
     try:
-        return rehearse(config, loaded.model, loaded.example)
+        return dry_run(config, loaded.model, loaded.example)
     except optap.OptapError:
         raise
-    except Exception as error:  # the status 1 of a crash would claim a finding
+    except Exception as error:  # a crash would exit with 1, which means a finding
         raise optap.ConfigError(f"{source.spec} failed on its example: {error!r}") from error
 
 
@@ -95,7 +95,7 @@ def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -
 
 
 class _Dumper(yaml.SafeDumper):
-    """Entries as blocks, and their lists on one line, as people write them."""
+    """Writes the config that ``optap check`` prints: entries as blocks, and other lists on one line."""
 
     def represent_list(self, data: Any) -> Any:
         is_short = not any(isinstance(item, dict) and "use" in item for item in data)

@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import importlib.machinery
-import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import optap
+from optap.provisional import import_file
 
 
 def find_factory(where: str, name: str) -> Callable[..., Any]:
@@ -29,7 +28,7 @@ def find_factory(where: str, name: str) -> Callable[..., Any]:
 
 
 def _add_to_path(folder: Path) -> None:
-    # For good, since a model may import its neighbours as late as in its forward.
+    # It is never taken off again, since a model may import the files beside it as late as in its forward.
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
@@ -38,21 +37,8 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         neighbours = [file.name for file in path.parent.glob("*.py")]
         raise optap.ConfigError(f"There is no file {path}.{optap.suggest(path.name, neighbours)}")
-    return _import_once(path.resolve())
-
-
-@functools.cache
-def _import_once(path: Path) -> ModuleType:
-    _add_to_path(path.parent)
-    # Two files of one name, as in `compare old/net.py:f new/net.py:f`, are two modules.
-    name = path.stem.replace(".", "_")
-    while name in sys.modules or name in sys.stdlib_module_names:
-        name += "_"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    sys.modules[name] = module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
-    module.__file__ = str(path)
-    loader.exec_module(module)
-    return module
+    _add_to_path(path.resolve().parent)
+    return import_file(path)
 
 
 def _import_module(name: str) -> ModuleType:

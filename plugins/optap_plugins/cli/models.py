@@ -19,6 +19,7 @@ import click
 import torch
 
 import optap
+from optap.provisional import import_file
 from optap_plugins.cli.factories import find_factory
 from optap_plugins.examples import Example, call_model, move_example
 
@@ -39,18 +40,21 @@ class ModelLoader(Protocol):
 
 @attrs.frozen
 class Loaded:
-    """A model and its inputs."""
+    """A model and its inputs, as `ModelSource.load` gives them to a command."""
 
     model: torch.nn.Module
     example: Example
     """With ``--text``, the first batch."""
     batches: list[Example]
-    """Those of ``--text``, else the factory's, else the example alone."""
+    """The batches made from ``--text``, else those of the factory, else the example alone."""
 
 
 @attrs.frozen
 class ModelSource:
-    """A MODEL argument with its options. `attrs.evolve` gives the same options to another MODEL."""
+    """A MODEL argument with its options, not yet loaded. `model_options` makes it for a command.
+
+    `attrs.evolve` gives the same options to another MODEL.
+    """
 
     spec: str
     dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)
@@ -133,13 +137,21 @@ def load_model(
 
 @contextlib.contextmanager
 def blamed(spec: str, outcome: str = "did not load") -> Iterator[None]:
-    """A model that fails is a usage error: the exit status 1 of a crash would claim a finding."""
+    """Turn an exception in the user's model code into a `ConfigError` that shows the user's frames.
+
+    The command then exits with status 2. A crash would exit with 1, which means that it found something.
+    """
     try:
         yield
     except (optap.OptapError, click.ClickException):
         raise
     except (Exception, SystemExit) as error:
-        ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen importlib")
+        ours = (
+            str(Path(__file__).parent),
+            inspect.getfile(import_file),
+            contextlib.__file__,
+            "<frozen importlib",
+        )
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
         lines = traceback.format_list(frames) + traceback.format_exception_only(error)
         raise optap.ConfigError(f"{spec} {outcome}:\n{''.join(lines).rstrip()}") from error
@@ -158,6 +170,8 @@ def _read_lines(path: Path) -> list[str]:
 
 
 class _Dtype(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer clicks
+    """Converts the text of a command's option to a floating-point dtype. `DTYPE` is its one instance."""
+
     name = "dtype"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> torch.dtype:
@@ -175,6 +189,7 @@ DTYPE = _Dtype()
 
 
 def check_device(ctx: click.Context, param: click.Parameter, value: str | None) -> torch.device | None:
+    """The click callback of ``--device``: the device, if a tensor can be made on it."""
     try:
         return None if value is None else torch.empty(0, device=value).device
     except Exception as error:  # torch raises a different type for each kind of missing device

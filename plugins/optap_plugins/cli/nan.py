@@ -62,7 +62,7 @@ def nan(
     if not tap.rank:
         if as_json:
             folder = tap.folder and str(tap.folder)
-            facts = {"models": list(job.follower.roster.names), "script_status": status, "folder": folder}
+            facts = {"models": list(job.observer.registry.names), "script_status": status, "folder": folder}
             click.echo(to_json({"findings": findings, **facts}, indent=2))
         else:
             _show(findings, job, tap)
@@ -89,7 +89,7 @@ def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
     if len(findings) > _SHOWN:
         click.echo(f"\n{len(findings) - _SHOWN:,} more: --json lists all. Mend the first one first.")
     if not findings:
-        models = list(map(printable, job.follower.roster.names))
+        models = list(map(printable, job.observer.registry.names))
         listed = ", ".join(models[:6]) + f" and {len(models) - 6:,} more" * (len(models) > 6)
         click.echo(
             f"No NaN and no overflow in {f'{listed} or in the code around' if models else 'the script'}."

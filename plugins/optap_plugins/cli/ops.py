@@ -58,7 +58,7 @@ def ops(
 
 
 def _tree(graph: Graph, classes: dict[str, str]) -> Iterator[str]:
-    """In call order, so a module comes again when it goes on after a child."""
+    """The lines of the tree, in call order. A module is named again if it is entered again."""
     yield click.style(printable(graph.name), bold=True)
     width = max((len(printable(node.id)) + 2 * len(_parts(node)) for node in graph), default=0)
     opened: list[str] = []

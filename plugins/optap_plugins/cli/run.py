@@ -13,7 +13,7 @@ import attrs
 import click
 
 import optap
-from optap_plugins.cli.autotap import Follower, StepOn
+from optap_plugins.autotap import ScriptObserver, StepOn
 from optap_plugins.cli.script import Script
 from optap_plugins.findings import FindingLog, print_findings
 from optap_plugins.terminal import printable
@@ -40,7 +40,7 @@ class Job:
     resume: bool = False
     step_on: StepOn = "auto"
     skip_eval: bool = False
-    follower: Follower = attrs.field(init=False)
+    observer: ScriptObserver = attrs.field(init=False)
 
     def choose_folder(self) -> None:
         """Take a default folder. Under torchrun, the other ranks learn of it from rank 0."""
@@ -56,16 +56,16 @@ class Job:
         """
         tap = optap.Tap(config, out=self.out, resume=self.resume)
         process, succeeded = os.getpid(), False
-        self.follower = Follower(tap, step_on=self.step_on, skip_eval=self.skip_eval)
+        self.observer = ScriptObserver(tap, step_on=self.step_on, skip_eval=self.skip_eval)
         try:
-            with self.follower:
+            with self.observer:
                 yield tap
             succeeded = not self.script.status
         finally:
             if os.getpid() == process:  # else this is a child that the script forked
                 if succeeded:
                     with tap:
-                        self.follower.clock.finish()
+                        self.observer.steps.finish()
                 else:
                     tap.__exit__(type(self.script.error or SystemExit()))
 
@@ -135,22 +135,22 @@ def _finding_in(line: bytes) -> optap.Finding | None:
 
 def summarize(job: Job, tap: optap.Tap) -> None:
     """Tell on stderr what was tapped and found, since stdout is the script's."""
-    follower = job.follower
-    if not (names := list(follower.roster.names)):
+    observer = job.observer
+    if not (names := list(observer.registry.names)):
         _say(
             "the script called no torch.nn.Module that optap could see. It does not see into other "
             "processes or into a function under torch.compile: there, use optap.attach."
         )
     elif not tap.rank:
         listed = ", ".join(map(printable, names[:6])) + f" and {len(names) - 6:,} more" * (len(names) > 6)
-        unit = _UNITS[follower.clock.step_on]
+        unit = _UNITS[observer.steps.step_on]
         _say(f"tapped {listed}. {count(tap.current_step, 'step')} finished, one for each {unit}.")
-        if follower.clock.step_on == "optimizer" and not (
-            follower.clock.any_optimizer_step or job.script.status
+        if observer.steps.step_on == "optimizer" and not (
+            observer.steps.any_optimizer_step or job.script.status
         ):
             _say("the optimizer never stepped. For a step on each call, use --step-on forward.")
-        elif follower.eval_calls:
-            passes = count(follower.eval_calls, "evaluation call")
+        elif observer.eval_calls:
+            passes = count(observer.eval_calls, "evaluation call")
             _say(f"{passes} counted toward the step in progress. --skip-eval leaves them out.")
         if tap.folder is not None:
             records, findings = _read_run(tap.folder)

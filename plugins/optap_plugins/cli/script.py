@@ -18,7 +18,10 @@ import optap
 
 @attrs.define
 class Script:
-    """A file, a folder or zip file with a ``__main__.py``, or a module's name; and its arguments."""
+    """The user's program and its arguments. ``optap run`` and ``optap nan`` make one, and run it tapped.
+
+    `target` is a file, a folder or zip file with a ``__main__.py``, or, with `is_module`, a module's name.
+    """
 
     target: str
     arguments: tuple[str, ...] = ()
@@ -29,7 +32,7 @@ class Script:
     """What ended the script, unless it finished or called ``sys.exit``. It has been printed."""
 
     def __attrs_post_init__(self) -> None:
-        # Refused now, so that a typo leaves no run folder behind.
+        # A missing script is refused before a run folder is made, so that a typo leaves none behind.
         path = Path(self.target)
         if self.is_module:
             top = self.target.partition(".")[0]
@@ -47,7 +50,10 @@ class Script:
         return self.target.rpartition(".")[2] if self.is_module else Path(self.target).resolve().stem
 
     def run(self) -> int:
-        """Run it as ``__main__``, for good, and return the exit status that Python would give."""
+        """Run it as ``__main__``, and return the exit status that Python would give.
+
+        ``sys.argv``, ``sys.path`` and ``__main__`` are not put back, since its exit handlers may need them.
+        """
         others = set(threading.enumerate())
         status = 0
         try:
@@ -71,12 +77,13 @@ class Script:
         return status
 
     def _prepare(self) -> tuple[types.CodeType, types.ModuleType]:
+        """Set ``sys.argv`` and ``sys.path`` as Python would. Returns the code, and a module to run it in."""
         main = types.ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
         path = str(Path.cwd() / self.target)
         if not sys.flags.safe_path:
-            del sys.path[0]  # that of the optap command
+            del sys.path[0]  # the folder of the optap command
         if self.is_module:
             _first_on_path(Path.cwd())
             spec = importlib.util.find_spec(self.target)

@@ -1,17 +1,15 @@
 """`report`, and what it returns."""
 
-import contextlib
-import gc
 import html
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import attrs
 
 import optap
-from optap.provisional import atomic_write
+from optap.provisional import atomic_write, gc_paused
 from optap.tracing import Selector
 from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
@@ -86,7 +84,7 @@ def report(
         _checked(out)
 
     data = ReportData(runs, record_filter)
-    with progress_bars(progress) as bars, _without_collector():
+    with progress_bars(progress) as bars, gc_paused():
         for run in runs:
             bars.stage(f"Reading {run.name}", None)
             data.read(run, bars.advance)
@@ -103,18 +101,6 @@ def report(
     if out is not None:
         result.save(out)
     return result
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Records hold no cycles, and looking for some among all of torch's objects would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check_shown(data: ReportData) -> None:

@@ -117,3 +117,27 @@ def test_an_example_is_a_tensor_arguments_or_keywords():
     assert call_model(model, (1, 2)) == ((1, 2), {})
     assert call_model(model, {"a": 1}) == ((), {"a": 1})
     assert call_model(model, packed)[0][0] is packed
+
+
+def test_a_file_that_is_imported_already_is_not_run_again(tmp_path, monkeypatch):
+    (tmp_path / "factory_once.py").write_text(
+        FACTORIES + "class Net(torch.nn.Tanh): ...\nmake = lambda: (Net(), ())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = __import__("factory_once")
+    assert type(load_model("factory_once.py:make")[0]) is module.Net
+
+
+def test_a_factory_file_may_be_a_link_to_a_file_without_a_suffix(tmp_path):
+    (tmp_path / "factory_blob").write_text(FACTORIES)
+    (tmp_path / "old" / "factory_link.py").symlink_to(tmp_path / "factory_blob")
+    assert load_model("old/factory_link.py:make")[0].in_features == 3
+
+
+def test_a_file_that_fails_shows_only_its_own_frames_and_loads_once_mended(tmp_path):
+    (tmp_path / "factory_bad.py").write_text("1 / 0")
+    with pytest.raises(optap.ConfigError, match="ZeroDivisionError") as caught:
+        load_model("factory_bad.py:make")
+    assert str(caught.value).count('File "') == 1
+    (tmp_path / "factory_bad.py").write_text(FACTORIES)
+    assert load_model("factory_bad.py:make")[0].in_features == 3

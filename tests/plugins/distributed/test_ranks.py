@@ -14,7 +14,7 @@ from torch import nn
 import optap
 from optap.features import RunFolder, load_config
 from optap_plugins.analysis import find_nan, tune
-from optap_plugins.cli.rehearsal import rehearse
+from optap_plugins.cli.dry_run import dry_run
 from optap_plugins.distributed import channel, reducer
 from optap_plugins.distributed import tree as _tree
 from optap_plugins.distributed.rank_group import RankGroup
@@ -235,7 +235,7 @@ def asked_on_one_rank(me):
     if me.rank == 1:
         os.environ["OPTAP_RANK_TIMEOUT"] = "1"
         example = torch.full((4,), torch.nan)
-        return find_nan(layer(), example).culprit, rehearse(load_config(stats()), layer(), example)
+        return find_nan(layer(), example).culprit, dry_run(load_config(stats()), layer(), example)
 
 
 def test_find_nan_and_a_rehearsal_need_no_other_rank(asked_on_one_rank):

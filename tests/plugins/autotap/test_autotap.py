@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import optap
-from optap_plugins.cli.autotap import Follower
+from optap_plugins.autotap import ScriptObserver
 from stats_oracle import assert_stats
 
 
@@ -45,9 +45,9 @@ def _alone():
 @contextlib.contextmanager
 def following(entry=(), *, more=(), **options):
     entry = {"use": "stats", "tensors": ["activation", "gradient"], "stats": ["l1_norm"], **dict(entry)}
-    with optap.Tap({"features": [entry, *more]}) as tap, Follower(tap, **options) as follower:
+    with optap.Tap({"features": [entry, *more]}) as tap, ScriptObserver(tap, **options) as observer:
         yield tap
-        follower.clock.finish()
+        observer.steps.finish()
 
 
 def where(tap, address="head/linear/0", tensor="activation"):

@@ -1,4 +1,4 @@
-"""When a step of the script ends."""
+"""Decide when a step of the script ends, from its module calls, backward passes and optimizer steps."""
 
 import weakref
 from collections.abc import Callable
@@ -10,49 +10,53 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from optap_plugins.cli.autotap import heap
-from optap_plugins.cli.autotap.roster import Model
+from optap_plugins.autotap import heap
+from optap_plugins.autotap.registry import Model
 
 StepOn: TypeAlias = Literal["auto", "optimizer", "backward", "forward"]
 
-_LOOKS = 6  # a script may make a new optimizer on every step
+_MAX_SCANS = 6  # of the heap; a limit is needed, since a script may make a new optimizer on every step
 
 
 def _weights(optimizer: Optimizer) -> set[int]:
-    # A wrapper's groups are a property, which may fail before it is set up.
+    """The ids of the tensors that `optimizer` updates."""
+    # In an optimizer that wraps another, param_groups is a property, which may fail during __init__.
     return {id(weight) for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]}
 
 
-class Clock:
-    """Calls `end_step` at the right moments, given the outermost calls, backwards and optimizer steps.
+class StepDetector:
+    """Calls `end_step` when a step of the script ends. `ScriptObserver` makes it, and calls its ``on_*``.
 
-    Only an optimizer's step ends a step at once. The other ends are known when the next call begins,
-    which also keeps a forward and its backward together.
+    Only an optimizer's step ends a step at once. Any other end is noticed when the next module call begins,
+    which keeps a forward and its backward in one step.
     """
 
     def __init__(self, end_step: Callable[[], None], step_on: StepOn) -> None:
         self._end_step = end_step
         self._step_on = step_on
-        self._looks = 0
+        self._scans = 0
+        # Each optimizer, with the ids of its weights.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
-        self._stragglers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # The optimizers that have once not stepped while another stepped twice.
+        self._irregular: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
-        self._any_weights = False
+        self._any_weights = False  # the script has made a parameter
         self._any_backward = False
         self.any_optimizer_step = False
         self._begin()
 
     def _begin(self) -> None:
-        self._due = False
-        self._called: set[int] = set()
+        """Reset what is known of the current step."""
+        self._end_pending = False  # an optimizer stepped inside backward, so the next call ends the step
+        self._called: set[int] = set()  # the ids of the modules that the script has called
         self._models: set[Model] = set()
         self._whole: set[Model] = set()  # the models that were called as a whole
-        self._method: FrameType | None = None
-        self._differentiable = False
+        self._method: FrameType | None = None  # the `method` of the last call
+        self._differentiable = False  # a call has run with gradients on
         self._backward = False
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._busy = False  # a call or a backward has run since an optimizer last stepped
-        self._scale = 0.0
+        self._has_new_work = False  # a call or a backward has run since an optimizer last stepped
+        self._scale = 0.0  # the sum of the loss scales when the step began
 
     def _end(self) -> None:
         self._begin()
@@ -65,6 +69,7 @@ class Clock:
 
     @property
     def step_on(self) -> StepOn:
+        """What ends a step. For ``"auto"``, it follows from what the script has been seen to do."""
         if self._step_on != "auto":
             return self._step_on
         if self.any_optimizer_step or self._optimizers:
@@ -75,9 +80,10 @@ class Clock:
         """Whether an optimizer holds any of the model's weights."""
         return any(not held.isdisjoint(map(id, model.parameters())) for held in self._optimizers.values())
 
-    def look_around(self) -> None:
-        if self._looks < _LOOKS:
-            self._looks += 1
+    def scan_heap(self) -> None:
+        """Find the script's optimizers and loss scalers, also those that have not been used yet."""
+        if self._scans < _MAX_SCANS:
+            self._scans += 1
             for found in heap.instances(Optimizer, GradScaler, nn.Parameter):
                 if isinstance(found, Optimizer):
                     self._optimizers[found] = _weights(found)
@@ -87,10 +93,13 @@ class Clock:
                     self._any_weights = True
 
     def on_call(self, module: nn.Module, model: Model, is_whole: bool, method: FrameType | None) -> None:
-        """An outermost call of `module` begins. For a submodule, `method` is its owner's that calls it."""
-        # Beside a real model, a loss or a data transform says nothing about steps.
+        """The script is about to call `module`, which is part of `model`, or all of it if `is_whole`.
+
+        For a part, `method` is the frame of the model's own method that makes the call, if there is one.
+        """
+        # If the script has weights, a module without any (a loss, a data transform) ends no step.
         if model.has_weights or not self._any_weights:
-            if self._due or self._is_over(module, model, method):
+            if self._end_pending or self._starts_new_step(module, model, method):
                 self._end()
             if is_whole:
                 self._whole.add(model)
@@ -99,11 +108,12 @@ class Clock:
             self._called.add(id(module))
             self._models.add(model)
             self._differentiable |= torch.is_grad_enabled()
-            # Holding the frame keeps its tensors, so only where it is needed.
+            # A frame keeps its tensors alive, so it is kept only if steps depend on it.
             self._method = method if self.step_on == "forward" else None
-        self._busy = True
+        self._has_new_work = True
 
-    def _is_over(self, module: nn.Module, model: Model, method: FrameType | None) -> bool:
+    def _starts_new_step(self, module: nn.Module, model: Model, method: FrameType | None) -> bool:
+        """Whether this call belongs to the next step."""
         is_again = id(module) in self._called
         if self.step_on == "optimizer":
             # A GradScaler that skips a step lowers its scale, and calls no optimizer.
@@ -121,32 +131,34 @@ class Clock:
         return sum(scaler.get_scale() for scaler in self._scalers if scaler.is_enabled())
 
     def on_backward(self) -> None:
+        """A weight has received its gradient."""
         if not self._any_backward and not self._optimizers:
-            self.look_around()  # the optimizer may be younger than the first forward
-        self._backward = self._any_backward = self._busy = True
+            self.scan_heap()  # the optimizer may have been made after the first forward
+        self._backward = self._any_backward = self._has_new_work = True
 
     def on_optimizer_step(self, optimizer: Optimizer, *, can_end: bool) -> None:
+        """`optimizer` has stepped. Unless `can_end`, the step that it completes ends at the next call."""
         if self._step_on not in ("auto", "optimizer"):
             return
         self.any_optimizer_step = True
         if optimizer not in self._optimizers:
-            self.look_around()
+            self.scan_heap()
             self._optimizers[optimizer] = _weights(optimizer)
-        was_busy, self._busy = self._busy or not self._any_backward, False
-        if not (was_busy or self._stepped):
+        had_work, self._has_new_work = self._has_new_work or not self._any_backward, False
+        if not (had_work or self._stepped):
             return  # it belongs to the step that has just ended
-        is_again = was_busy and optimizer in self._stepped
+        is_again = had_work and optimizer in self._stepped
         self._stepped.add(optimizer)
         if is_again:
-            self._stragglers.update(self._awaited())
+            self._irregular.update(self._awaited())
         if not self._awaited():
             if can_end:
                 self._end()
             else:
-                self._due = True
+                self._end_pending = True
 
     def _awaited(self) -> list[Optimizer]:
-        """Those with other weights to update, as in a GAN. One that has missed a turn is not waited for."""
-        others = [o for o in self._optimizers if o not in self._stepped and o not in self._stragglers]
+        """The optimizers that must still step in this step: those of other weights, as in a GAN."""
+        others = [o for o in self._optimizers if o not in self._stepped and o not in self._irregular]
         updated = set().union(*(self._optimizers[o] for o in self._stepped)) if others else set()
         return [o for o in others if self._optimizers[o] and updated.isdisjoint(self._optimizers[o])]

@@ -1,4 +1,4 @@
-"""Watch a script through torch's global hooks. Nothing is patched."""
+"""See a script's module calls, backward passes and optimizer steps through torch's global hooks."""
 
 import contextlib
 import functools
@@ -21,13 +21,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 import optap
 from optap.tracing import eager_unless_inlined
-from optap_plugins.cli.autotap import heap
-from optap_plugins.cli.autotap.clock import Clock, StepOn
-from optap_plugins.cli.autotap.roster import Model, Roster, unwrapped
+from optap_plugins import _torch
+from optap_plugins.autotap import heap
+from optap_plugins.autotap.registry import Model, ModelRegistry, unwrapped
+from optap_plugins.autotap.steps import StepDetector, StepOn
 
 _LIBRARIES = ("torch.", "optap.")
-_COMPILER = ("torch._dynamo.", "torch._functorch.", "torch._inductor.")
-_WATCHED = 8  # weights of a model, whose gradients show that a backward has run
+_WATCHED_WEIGHTS = 8  # about this many weights of a model get a hook, to show that a backward has run
 
 
 def _silence_compile_warning() -> None:
@@ -36,43 +36,51 @@ def _silence_compile_warning() -> None:
 
 def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
     """Whether this is a copy in one of DataParallel's threads, or a graph that the compiler made."""
-    callers = (
-        _COMPILER if isinstance(module, torch.fx.GraphModule) else (nn.parallel.parallel_apply.__module__,)
-    )
+    is_graph = isinstance(module, torch.fx.GraphModule)
+    callers = _torch.COMPILER_PACKAGES if is_graph else (nn.parallel.parallel_apply.__module__,)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(callers):
         frame = frame.f_back
     return frame is not None
 
 
 def _call_site(frame: FrameType | None) -> object:
+    """The file and line of the innermost frame outside torch and optap."""
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
-def _leave(reference: "weakref.ref[Follower]") -> None:
-    if (follower := reference()) is not None:
-        follower.__exit__()
+def _stop_observing(reference: "weakref.ref[ScriptObserver]") -> None:
+    if (observer := reference()) is not None:
+        observer.__exit__()
 
 
-class Follower:
-    """Inside a ``with`` block, adds each model that is called to `tap`, and steps it."""
+class ScriptObserver:
+    """Inside a ``with`` block, adds each model that is called to `tap`, and ends the tap's steps.
+
+    ``optap run`` and ``optap nan`` make one around the user's script. It patches nothing.
+
+    Args:
+        tap: The tap that the models are added to.
+        step_on: What ends a step.
+        skip_eval: Leave the evaluation passes of a model in training untapped.
+    """
 
     def __init__(self, tap: optap.Tap, *, step_on: StepOn = "auto", skip_eval: bool = False) -> None:
-        self.roster = Roster(tap)
-        self.clock = Clock(self._end_step, step_on)
+        self.registry = ModelRegistry(tap)
+        self.steps = StepDetector(self._end_step, step_on)
         self.eval_calls = 0
         """The evaluation passes of trained models that were counted toward a training step."""
         self._tap = tap
         self._skip_eval = skip_eval
         self._evaluating = False
-        self._may_release = False
-        self._call_code: CodeType | None = None
+        self._may_release = False  # a module has been called since idle models were last released
+        self._call_code: CodeType | None = None  # of the torch function that runs a module's hooks
         self._tracker = ModuleTracker()  # never entered: only for torch's public `is_bw`
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._hooks = contextlib.ExitStack()
-        self._watches: weakref.WeakKeyDictionary[Model | Optimizer, list[Any]] = weakref.WeakKeyDictionary()
+        self._handles: weakref.WeakKeyDictionary[Model | Optimizer, list[Any]] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         _silence_compile_warning()
@@ -85,15 +93,15 @@ class Follower:
             self._hooks.enter_context(handle)
         if hasattr(os, "register_at_fork"):
             # A data loader's workers call transforms, and must not write to the parent's run.
-            os.register_at_fork(after_in_child=functools.partial(_leave, weakref.ref(self)))
+            os.register_at_fork(after_in_child=functools.partial(_stop_observing, weakref.ref(self)))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
-        for handles in self._watches.values():
+        for handles in self._handles.values():
             for handle in handles:
                 handle.remove()
-        self._watches.clear()
+        self._handles.clear()
 
     def _make_call_hook(self) -> Callable[[nn.Module, Any], None]:
         @eager_unless_inlined
@@ -115,7 +123,7 @@ class Follower:
 
     @eager_unless_inlined
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
-        """One thread at a time, and deaf to the modules that a feature or a sink calls meanwhile."""
+        """Run `handler` under the lock. Modules that a feature or a sink calls meanwhile are ignored."""
         if getattr(self._thread, "is_busy", False):
             return
         with self._lock:
@@ -126,35 +134,37 @@ class Follower:
                 self._thread.is_busy = False
 
     def _on_outermost(self, module: nn.Module, caller: FrameType) -> None:
+        """The script calls `module` from outside any other module: end the step if due, and tap it."""
         # Checkpointing runs modules again during backward.
         if self._tracker.is_bw or _is_torchs_own(module, caller):
             return
-        module = self.roster.stand_in(module)
-        if (model := self.roster.known(module)) is None:
-            model = self.roster.enrol(module, _call_site(caller))
-            if model.has_weights or not self.roster.names:
-                self.clock.look_around()
-            module = self.roster.stand_in(module)
+        module = self.registry.resolve_slice(module)
+        if (model := self.registry.model_of(module)) is None:
+            model = self.registry.register(module, _call_site(caller))
+            if model.has_weights or not self.registry.names:
+                self.steps.scan_heap()
+            module = self.registry.resolve_slice(module)
         root = model.reference()
         assert root is not None
         is_whole = module is root or module is unwrapped(root)
-        self.clock.on_call(module, model, is_whole, None if is_whole else self._method_of(model, caller))
+        self.steps.on_call(module, model, is_whole, None if is_whole else self._method_of(model, caller))
         self._may_release = True
         if model.has_weights:
             self._evaluating = self._is_evaluation(module, root)
         if self._evaluating and not torch.is_grad_enabled():
             if self._skip_eval:
-                return self.roster.release(model)
+                return self.registry.release(model)
             self.eval_calls += model.has_weights
-        self.roster.tap(model)
+        self.registry.tap(model)
         if torch.is_grad_enabled():
             model.awaits_backward = True
-            if model not in self._watches:
+            if model not in self._handles:
                 self._watch_for_backward(model, root)
 
     def _is_evaluation(self, module: nn.Module, root: nn.Module) -> bool:
+        """Whether a model that an optimizer trains is being called in eval mode and without gradients."""
         is_idle = not (module.training or torch.is_grad_enabled())
-        return is_idle and self.clock.step_on == "optimizer" and self.clock.trains(root)
+        return is_idle and self.steps.step_on == "optimizer" and self.steps.trains(root)
 
     def _method_of(self, model: Model, frame: FrameType | None) -> FrameType | None:
         """The innermost running method of the model, such as ``encode`` or a direct ``forward``."""
@@ -163,23 +173,26 @@ class Follower:
             is_method = code.co_argcount and code.co_varnames[0] == "self"
             if is_method and not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
                 owner = frame.f_locals.get("self")
-                if isinstance(owner, nn.Module) and self.roster.known(owner) is model:
+                if isinstance(owner, nn.Module) and self.registry.model_of(owner) is model:
                     return frame
             frame = frame.f_back
         return None
 
     def _watch_for_backward(self, model: Model, root: nn.Module) -> None:
+        """torch has no global hook for backward, so put hooks on a sample of the model's weights."""
         weights = [w for w in root.parameters() if not nn.parameter.is_lazy(w) and w.requires_grad]
         chosen = [
-            weight for weight in weights[:: len(weights) // _WATCHED + 1] + weights[-1:] if weight.is_leaf
+            weight
+            for weight in weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:]
+            if weight.is_leaf
         ]
         if chosen:
             hook = functools.partial(self._guarded, self._on_gradient)
-            self._watches[model] = [weight.register_post_accumulate_grad_hook(hook) for weight in chosen]
+            self._handles[model] = [weight.register_post_accumulate_grad_hook(hook) for weight in chosen]
 
     def _on_gradient(self, weight: torch.Tensor) -> None:
-        self.clock.on_backward()
-        self.roster.settle()
+        self.steps.on_backward()
+        self.registry.clear_pending_backwards()
 
     @eager_unless_inlined
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -188,24 +201,24 @@ class Follower:
         if is_compiling():
             # A compiled step would leave the hooks out. torch's optimizers break the graph anyway.
             torch.compiler.disable(self._before_optimizer)(optimizer, args, kwargs)
-        elif optimizer not in self._watches:
+        elif optimizer not in self._handles:
             after = torch.compiler.disable(lambda stepped, *_: self._guarded(self._after_optimizer, stepped))
-            self._watches[optimizer] = [optimizer.register_step_post_hook(after)]
+            self._handles[optimizer] = [optimizer.register_step_post_hook(after)]
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
-        is_first = not self.clock.any_optimizer_step
+        is_first = not self.steps.any_optimizer_step
         # An optimizer that runs inside backward is followed by more gradients.
-        self.clock.on_optimizer_step(optimizer, can_end=not self._tracker.is_bw)
-        if is_first and self.clock.any_optimizer_step and not self.roster.has_weights:
-            self._adopt_model_of(optimizer)
+        self.steps.on_optimizer_step(optimizer, can_end=not self._tracker.is_bw)
+        if is_first and self.steps.any_optimizer_step and not self.registry.has_weights:
+            self._tap_model_of(optimizer)
 
-    def _adopt_model_of(self, optimizer: Optimizer) -> None:
+    def _tap_model_of(self, optimizer: Optimizer) -> None:
         """Inside a compiled function no hook runs, so a model there shows only through its optimizer."""
         weight = next(w for group in optimizer.param_groups for w in group["params"])
         for module in heap.instances(nn.Module):
             if heap.holds(module, weight):
-                model = self.roster.enrol(module)
-                self.roster.tap(model)
+                model = self.registry.register(module)
+                self.registry.tap(model)
                 self._watch_for_backward(model, model.reference() or module)
                 message = (
                     f"{model.name} is tapped from step {self._tap.current_step} on: optap saw no call of it "
@@ -216,19 +229,19 @@ class Follower:
 
     def _end_step(self) -> None:
         self._tap.step()
-        self.roster.settle()
+        self.registry.clear_pending_backwards()
 
     def _on_new_parameter(self, module: nn.Module, name: str, parameter: Any) -> None:
         # The script is building a model, and may need the memory of one that it has dropped.
-        if is_compiling() or not self._may_release or self.roster.known(module) is not None:
+        if is_compiling() or not self._may_release or self.registry.model_of(module) is not None:
             return
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not self._call_code:
             frame = frame.f_back
         if frame is None and not self._tracker.is_bw:
             self._may_release = False
-            self._guarded(self.roster.release_idle)
+            self._guarded(self.registry.release_idle)
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not is_compiling() and type(parent).__name__ == "OptimizedModule":
+        if not is_compiling() and _torch.is_compile_wrapper(parent):
             _silence_compile_warning()  # again, in case the script has set filters of its own since

@@ -1,6 +1,6 @@
-"""Look through the process's objects for what torch has no hook for: owners, optimizers, loss scalers.
+"""Scan all live objects for what torch has no hook for: a module's parents, optimizers and loss scalers.
 
-A look takes tens of milliseconds, so callers take few.
+A scan takes tens of milliseconds, so callers limit how many they make.
 """
 
 import gc
@@ -25,6 +25,7 @@ def instances(*kinds: type[T]) -> list[T]:
 
 
 def children(module: nn.Module) -> Iterator[nn.Module]:
+    """The module's children. A module that a scan finds may be only half built."""
     try:
         yield from nn.Module.children(module)
     except AttributeError:  # its __init__ has not begun
@@ -32,14 +33,15 @@ def children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def holds(module: nn.Module, weight: nn.Parameter) -> bool:
+    """Whether `weight` is a parameter of `module` itself, and not of a child."""
     try:
         return any(own is weight for own in nn.Module.parameters(module, recurse=False))
     except AttributeError:
         return False
 
 
-def tops_above(module: nn.Module) -> list[nn.Module]:
-    """The modules that hold `module`, at any depth, and that nothing holds. It may be its own."""
+def roots_above(module: nn.Module) -> list[nn.Module]:
+    """The ancestors of `module` that have no parent; `module` itself if it has none."""
     parents: dict[int, list[nn.Module]] = defaultdict(list)
     for parent in instances(nn.Module):
         for child in children(parent):

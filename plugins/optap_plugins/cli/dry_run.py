@@ -1,7 +1,6 @@
-"""A dry run of a config: where each entry would act on a model."""
+"""A dry run of a config, for ``optap check``: find where each entry would act, and let none of them act."""
 
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,18 +8,22 @@ import torch
 
 import optap
 from optap.features import Config, Site
+from optap.tracing import named_tensors
 from optap_plugins.examples import Example, call_model
 
 
 @attrs.define
-class _Watcher:
-    """Stands in for a feature. It passes on the questions, and notes the calls without making them."""
+class _FeatureProxy:
+    """Takes a feature's place in the tap of `dry_run`, and notes in `found` where the feature would act.
 
-    always_due: bool
+    The feature still says which tensors it wants. Its methods that inspect or modify them are not called.
+    """
+
+    always_due: bool  # the entry has no schedule, so it acts on every step
     feature: Any = None
-    found: dict[str, dict[str, None]] = attrs.Factory(dict)
+    found: dict[str, dict[str, None]] = attrs.Factory(dict)  # the names of the tensors, by address
 
-    def watch(self, feature: Any) -> "_Watcher":
+    def wrap(self, feature: Any) -> "_FeatureProxy":
         self.feature = feature
         return self
 
@@ -43,7 +46,8 @@ class _Watcher:
 
     def _annotate(self, site: Site) -> None:
         self._note(site)
-        # An exemption for some steps must not hide what other entries do on the rest.
+        # A note such as keep_precision stops other entries. One that holds on some steps only is left
+        # out, so that the result shows what those entries do on the other steps.
         if self.always_due:
             self.feature.annotate(site)
 
@@ -56,39 +60,32 @@ class _Watcher:
         self.found.setdefault(call.address, {})
 
 
-def _differentiable(output: Any) -> Iterator[torch.Tensor]:
-    if isinstance(output, torch.Tensor):
-        if output.requires_grad and output.is_floating_point():
-            yield output
-    elif isinstance(output, Mapping | list | tuple):
-        for item in output.values() if isinstance(output, Mapping) else output:
-            yield from _differentiable(item)
-    elif hasattr(output, "__dataclass_fields__"):
-        yield from _differentiable([getattr(output, name) for name in output.__dataclass_fields__])
+def _differentiable(output: Any) -> list[torch.Tensor]:
+    return [t for _, t in named_tensors(output) if t.requires_grad and t.is_floating_point()]
 
 
-def _needs_backward(config: Config, watchers: list[_Watcher]) -> bool:
+def _needs_backward(config: Config, proxies: list[_FeatureProxy]) -> bool:
     forward = {"activation", "weight", "other", "output", "fprop"}
-    for entry, watcher in zip(config.entries, watchers, strict=True):
-        tensors = entry.tensors or getattr(watcher.feature, "default_tensors", ())
+    for entry, proxy in zip(config.entries, proxies, strict=True):
+        tensors = entry.tensors or getattr(proxy.feature, "default_tensors", ())
         if not forward.issuperset([*tensors, *(entry.gemms or ())]):
             return True
     return False
 
 
-def rehearse(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
+def dry_run(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
     """For each entry, the addresses at which it acts on `example`, with the tensors there."""
-    watchers = [_Watcher(entry.schedule == type(entry.schedule)()) for entry in config.entries]
-    entries = tuple(entry.for_dry_run(w.watch) for entry, w in zip(config.entries, watchers, strict=True))
+    proxies = [_FeatureProxy(entry.schedule == type(entry.schedule)()) for entry in config.entries]
+    entries = tuple(entry.for_dry_run(p.wrap) for entry, p in zip(config.entries, proxies, strict=True))
     tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()), group=False)
     try:
-        for entry, watcher in zip(config.entries, watchers, strict=True):
-            if hasattr(watcher.feature, "attach") and not watcher.takes_tensors:
-                tap.before(entry.selector, watcher.note_call)
-        with torch.set_grad_enabled(_needs_backward(config, watchers)):
-            if outputs := list(_differentiable(call_model(model, example))):
+        for entry, proxy in zip(config.entries, proxies, strict=True):
+            if hasattr(proxy.feature, "attach") and not proxy.takes_tensors:
+                tap.before(entry.selector, proxy.note_call)
+        with torch.set_grad_enabled(_needs_backward(config, proxies)):
+            if outputs := _differentiable(call_model(model, example)):
                 torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
     finally:
         with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
             tap.detach()  # it warns of entries that never fired, which the result shows
-    return [{address: list(names) for address, names in watcher.found.items()} for watcher in watchers]
+    return [{address: list(names) for address, names in proxy.found.items()} for proxy in proxies]
