@@ -1,7 +1,7 @@
-"""Every private torch name that optap uses, and what it assumes of torch's internals.
+"""Every private torch name that the core uses, and what it assumes of torch's internals.
 
-Attribute look-ups here happen on import, so a torch that lacks one fails at once and not in the
-middle of a run.
+Attribute look-ups here happen on import, so a torch that lacks one fails at once and not in the middle of a
+run.
 """
 
 import contextlib
@@ -90,6 +90,7 @@ def has_hooks(attributes: dict[str, Any]) -> Any:
 
 
 def has_plain_call(module: nn.Module) -> bool:
+    """Whether the module's class keeps torch's own call method."""
     return getattr(getattr(type(module), CALL), "__code__", None) is _CALL_CODE
 
 
@@ -245,6 +246,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `tensor` is a view of, if it is one."""
     return tensor._base
 
 
@@ -283,7 +285,10 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_batch_of_gradients(tensor: torch.Tensor) -> bool:
-    """As ``is_grads_batched`` and a vectorized ``jacobian`` make. Such a tensor cannot even be detached."""
+    """Whether this is a gradient of ``is_grads_batched`` or of a vectorized ``jacobian``.
+
+    Such a tensor cannot even be detached.
+    """
     return bool(_C._functorch.is_legacy_batchedtensor(tensor))
 
 
@@ -388,11 +393,12 @@ def in_known_recomputation() -> bool:
 
 
 def saving_is_hooked() -> bool:
+    """Whether ``saved_tensors_hooks`` are in force, as they are inside a non-reentrant checkpoint."""
     return _saved_tensor_hooks(True) is not None
 
 
 def lift_selective_checkpoints() -> list[object]:
-    """Pop and return the modes of selective checkpointing, which expect the same operators both times."""
+    """Pop and return the modes of selective checkpointing, which expect the same operators in both runs."""
     modes = []
     while isinstance(_dispatch._get_current_dispatch_mode(), _SELECTIVE_MODES):
         modes.append(_dispatch._pop_mode())

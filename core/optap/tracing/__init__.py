@@ -1,4 +1,14 @@
-"""Operator calls: their addresses, the hooks around them, and their graph."""
+"""Operator calls: their addresses, the hooks around them, and their graph.
+
+How a hook comes to run:
+
+1. A `Tracer` (`_tracer`) holds the hooks on one model. It matches their selectors (`_selectors`) against
+   the model's modules (`_index`), and keeps the outcome as a table for each module (`_hook_table`).
+2. It wraps the calls of the model's modules (`_wrappers`). Entering a module opens a scope (`_scopes`),
+   which is kept in a thread-local (`_state`), and turns a TorchFunctionMode on if the module has hooks.
+3. The mode (`_mode`) sees each operator. It counts the operator in the scope, which gives its address,
+   looks that up in the module's table, and calls the hooks (`_hooks`) with a `Call` (`_call`).
+"""
 
 from optap._torch import after_backward, eager_unless_inlined
 from optap.tracing._call import Call

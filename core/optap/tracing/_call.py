@@ -1,4 +1,4 @@
-"""What a hook is given."""
+"""`Call`, which describes one operator call to a hook, and helpers that read or replace its inputs."""
 
 import functools
 import hashlib
@@ -17,6 +17,7 @@ from optap.tracing._rules import Category, OpInfo
 from optap.tracing._state import Scope
 from optap.tracing._tensor_tree import PLAIN_TENSORS, replace_at, tensors_in
 
+# `Call.source` finds the functions that call hooks by these names, in this package.
 _HOOK_RUNNERS = ("run_hooks", "__torch_function__")
 _NOT_THE_MODEL = {"torch", "optap", "optap_plugins", "contextlib", "functools"}
 
@@ -32,7 +33,13 @@ def seed_of(*parts: object) -> int:
 
 
 class Call:
-    """One call of an operator. A ``before`` hook may assign `args` and `kwargs`."""
+    """One call of an operator. optap makes one for each call that has hooks, and passes it to them.
+
+    Attributes:
+        func: The torch function that is called.
+        args: Its positional arguments. A ``before`` or ``around`` hook may assign them.
+        kwargs: Its keyword arguments, likewise.
+    """
 
     __slots__ = ("_hooks", "_memory", "_op", "_scope", "args", "func", "kwargs")
 
@@ -55,6 +62,7 @@ class Call:
 
     @property
     def address(self) -> str:
+        """``module/op/n``: the call is the n-th of this operator, from 0, in this call of the module."""
         return self._hooks.address
 
     @property
@@ -69,6 +77,7 @@ class Call:
 
     @property
     def op(self) -> str:
+        """The operator's name, as in the address. ``a + b`` and ``torch.add(a, b)`` are both ``add``."""
         return self._hooks.op
 
     @property
@@ -78,11 +87,12 @@ class Call:
 
     @property
     def visit(self) -> int:
-        """How often the module ran before, within this outermost call."""
+        """How often the module has been called before, within this outermost call of the model."""
         return self._scope.visit
 
     @property
     def step(self) -> int:
+        """The number of the tap's current step."""
         return self._scope.forward.step
 
     @property
@@ -92,7 +102,7 @@ class Call:
 
     @property
     def seed(self) -> int:
-        """A seed that differs by step, forward, address and visit, and survives recomputation."""
+        """A seed that differs by step, forward, address and visit, and is the same in a recomputation."""
         return seed_of(self.step, self.forward, self.address, self.visit)
 
     @property
@@ -102,7 +112,7 @@ class Call:
 
     @property
     def memory(self) -> dict[Any, Any]:
-        """A dict for hooks to write to. When the call is recomputed, it has the same dict."""
+        """A dict in which hooks can keep things for this call. Its recomputation gets the same dict."""
         if self._memory is None:
             self._memory = {}
         return self._memory
@@ -119,18 +129,19 @@ class Call:
 
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
-        """Those of ``activation``, ``weight`` and ``other`` that this call has."""
+        """The tensor arguments that have a role, under the keys ``activation``, ``weight`` and ``other``."""
         tensors = self.tensors
         return {role: tensors[place] for role, place in roles_of(self, tensors)[0].items()}
 
     def parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The parameter that `tensor` is, or is a cast or a view of."""
+        """The parameter that `tensor` is, or is a cast or a view of; None if there is none."""
         return _roles.parameter_of(tensor, self._scope.forward, self._hooks.owner)
 
     @property
     def source(self) -> str | None:
         """``file:line`` in the model's own code. It comes from the stack, so read it inside the hook."""
         frame: FrameType | None = sys._getframe(1)
+        # Skip the frames of the hook, and then those of libraries.
         while frame is not None and not (
             frame.f_code.co_name in _HOOK_RUNNERS and frame.f_globals.get("__package__") == __package__
         ):
@@ -150,7 +161,7 @@ class Call:
 
 
 def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], torch.Tensor | None]:
-    """The place among `tensors` of each input that has a role, and the weight's parameter."""
+    """The position in `tensors` (``call.tensors``) of the input in each role, and the weight's parameter."""
     found = _roles.candidates(call._op, call.args, call.kwargs)
     parameters = {place: call.parameter_of(tensors[place]) for _, place in found}
     for keyword, place in found:
@@ -161,7 +172,7 @@ def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], t
 
 
 def replace_inputs(call: Call, replacements: dict[int, torch.Tensor]) -> None:
-    """Replace tensors by their places in ``call.tensors``."""
+    """Replace tensors among the call's arguments. The keys are positions in ``call.tensors``."""
     args, count = list(call.args), max(replacements, default=-1) + 1
     if count <= len(args) and PLAIN_TENSORS.issuperset(map(type, args[:count])):  # the usual case
         for place, tensor in replacements.items():

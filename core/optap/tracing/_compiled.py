@@ -1,7 +1,8 @@
-"""What torch.compile traces in the mode's place, in a function that a tapped module calls.
+"""What happens when a module with hooks calls a function that is under torch.compile.
 
-A graph break at each operator runs the function eagerly, with its hooks. But ``fullgraph=True`` allows
-no break, and torch itself compiles ``flex_attention`` and ``cond`` that way.
+The compiler would trace into the mode. It is given `stand_in` to trace instead, which breaks the graph at
+each operator, so that the operator runs eagerly with its hooks. But ``fullgraph=True`` allows no break, and
+torch itself compiles ``flex_attention`` and ``cond`` that way: those stay compiled.
 """
 
 import os
@@ -16,6 +17,7 @@ _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
 
 
 def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """What torch.compile traces in place of the mode's ``__torch_function__``."""
     if not _must_stay_whole():
         _break_graph()
     return func(*args, **(kwargs or {}))
@@ -28,6 +30,7 @@ def _break_graph() -> None:
 
 @_torch.constant_when_compiled
 def _must_stay_whole() -> bool:
+    """Whether the function being compiled allows no graph break. If it is the user's, warn of that."""
     if (code := _torch.unbreakable_code()) is None:
         return False
     if not code.co_filename.startswith(_TORCH):

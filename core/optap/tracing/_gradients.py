@@ -20,7 +20,7 @@ Receiver: TypeAlias = Callable[[int, torch.Tensor], None]
 
 @attrs.frozen
 class _ViewGeometry:
-    """Where a view lies in its base."""
+    """Where a view lies in its base. `GradientWatch` uses it to cut a view's gradient from its base's."""
 
     base_strides: tuple[int, ...]
     shape: torch.Size
@@ -35,6 +35,7 @@ class _ViewGeometry:
 
 
 def _through_base(tensor: torch.Tensor) -> tuple[torch.Tensor, _ViewGeometry] | None:
+    """The base of a view and where the view lies in it, if its gradient can be read from the base's."""
     base = _torch.base_of(tensor)
     if base is None or type(tensor) is not torch.Tensor or not is_plain_view_of(tensor, base):
         return None
@@ -45,6 +46,7 @@ def _through_base(tensor: torch.Tensor) -> tuple[torch.Tensor, _ViewGeometry] | 
 
 
 def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    """A key for where the tensor's gradient goes: an autograd node and its output, or a leaf's id."""
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn is not None else (id(tensor), 0)
 
 
@@ -69,11 +71,13 @@ class GradientWatch:
         self._first = _torch.sequence_number()
 
     def _made_here(self, node: Any) -> bool:
+        """Whether this autograd node was made since the watch was, and so by the call."""
         return node is not None and self._first <= _torch.node_number(node) < _torch.sequence_number()
 
     def _sources(
         self, outputs: Sequence[torch.Tensor]
     ) -> Iterator[tuple[int, Any, int, _ViewGeometry | None]]:
+        """For each output: its place, the autograd node and output that get its gradient, and its view."""
         for place, tensor in enumerate(outputs):
             # A later in-place operator would cut a view's own node out of the graph, but not its base's.
             based = _through_base(tensor) if tensor.requires_grad and len(outputs) == 1 else None
@@ -106,6 +110,7 @@ class GradientWatch:
                         node.register_hook(partial(total.add, number))
 
     def _search(self, node: Any, seen: set[Any], found: dict[tuple[Any, int], list[tuple[Any, int]]]) -> None:
+        """Walk back through the call's own nodes, and collect in `found` the edges to its inputs."""
         if node in seen:
             return
         seen.add(node)
@@ -135,7 +140,7 @@ def _pass_on(
 
 @attrs.define
 class _Sum:
-    """Adds up the gradients on the edges from one call to one input."""
+    """Adds up the gradients on the edges from one call to one input, for `GradientWatch.on_inputs`."""
 
     receive: Callable[[torch.Tensor], None]
     edges: int

@@ -1,4 +1,12 @@
-"""Hooks, and the tables that tell each operator call its hooks without any globbing."""
+"""Hooks, and the tables in which an operator call finds its hooks with one dict look-up.
+
+  HookPlan          all hooks of a tracer
+    ModuleHooks     those of one module
+      AddressHooks  those of one address, such as ``fc1/linear/0``
+
+A model's operators are not known before it runs, so the last level is filled in as each address is first
+seen. From then on no pattern is evaluated for it.
+"""
 
 import functools
 import inspect
@@ -21,17 +29,19 @@ _THREAD_WORDS = frozenset(
 
 @attrs.define(eq=False)
 class Hook:
+    """A function to call on some operators. A tap or a feature makes it, and adds it to a `Tracer`."""
+
     kind: Literal["before", "after", "around"]
     function: Callable[..., Any]
-    select: Callable[[ModuleIndex], Mapping[int, Matcher]]
+    select: Callable[[ModuleIndex], Mapping[int, Matcher]]  # gives the modules that it applies to, by id
     innermost: bool = False  # an around hook that all others go around
-    active: bool = True
-    fired: bool = False
+    active: bool = True  # False once it is removed, for the plans that still list it
+    fired: bool = False  # it has matched an operator that ran
 
 
 @attrs.define(eq=False)
 class AddressHooks:
-    """One address that has hooks."""
+    """One address, and its hooks in the order in which they run. `ModuleHooks` makes it for `Call`."""
 
     address: str
     module: str
@@ -44,21 +54,26 @@ class AddressHooks:
 
 
 class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
-    """The slots of one module by (op, n, visit), filled in as operators first run."""
+    """The hook table of one module: from (op, n, visit) to the hooks there, or to None if there are none.
+
+    `HookPlan` makes it, a `Scope` holds it as its `table`, and the mode indexes it for each operator. Unless
+    a hook depends on the visit (`by_visit`), the mode passes 0 for that.
+    """
 
     __slots__ = ("_hooks", "_shared", "by_visit", "node", "opaque", "opens", "parameters", "warning")
 
     def __init__(self, node: ModuleNode, hooks: list[tuple[Hook, Matcher]], shared: dict[Any, Any]) -> None:
         self.node = node
-        self._shared = shared
+        self._shared = shared  # one dict for all tables of a plan; see `__missing__`
         self._hooks = hooks
         self.parameters = _torch.own_parameters(node.module)
         self.by_visit = False
         for _, matcher in hooks:
             self.by_visit |= matcher.by_visit
+        # Gives the text of a warning for the user, if one is due when the module is entered.
         self.warning: Callable[[ModuleNode], str | None] | None = None
-        self.opaque: OpInfo | None = None
-        self.opens: dict[str, bool] = {}
+        self.opaque: OpInfo | None = None  # set if a call of the module counts as one operator
+        self.opens: dict[str, bool] = {}  # the answers of `wants_open`
         if name := node.rule.opaque:
             self.opaque = OpInfo("forward" if name is True else escape(name), is_module=True)
         elif node.rule.fused:
@@ -68,20 +83,21 @@ class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
 
     def __missing__(self, key: tuple[str, int, int]) -> AddressHooks | None:
         op, index, _ = key
-        slot = None
+        found = None
         for hook, matcher in self._hooks:
             if matcher.takes(*key):
                 hook.fired = True
-                if slot is None:
+                if found is None:
                     path = self.node.paths[0]
-                    slot = AddressHooks(f"{path}/{op}/{index}", path, self.node.module, op, index)
-                # Slots share equal tuples and keys, since a large model leaves little of them in the cache.
-                hooks = (*getattr(slot, hook.kind), hook)
-                setattr(slot, hook.kind, self._shared.setdefault(hooks, hooks))
-        self[self._shared.setdefault(key, key)] = slot
-        return slot
+                    found = AddressHooks(f"{path}/{op}/{index}", path, self.node.module, op, index)
+                # Equal tuples and keys are shared, so that they stay in the CPU's cache in a large model.
+                hooks = (*getattr(found, hook.kind), hook)
+                setattr(found, hook.kind, self._shared.setdefault(hooks, hooks))
+        self[self._shared.setdefault(key, key)] = found
+        return found
 
     def wants_open(self, composite: str) -> bool:
+        """Whether a hook asks for the operators inside the composite operator of this name."""
         if composite not in self.opens:
             self.opens[composite] = any(matcher.opens(composite) for _, matcher in self._hooks)
         return self.opens[composite]
@@ -89,6 +105,7 @@ class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
 
 @functools.lru_cache(maxsize=1024)
 def _mentions_threads(cls: Any) -> bool:
+    """Whether the code of the class's ``forward`` uses a name that suggests that it starts threads."""
     code = getattr(inspect.unwrap(_torch.class_forward(cls)), "__code__", None)
     return code is not None and not _THREAD_WORDS.isdisjoint(code.co_names)
 
@@ -115,7 +132,17 @@ def _fused_warning(node: ModuleNode) -> str | None:
 
 
 class HookPlan:
-    """The hooks of one tracer at one moment. A forward keeps its plan, also for recomputation."""
+    """The hooks of one tracer at one moment, sorted by module. The `Tracer` makes a new one on a change.
+
+    A forward pass keeps the plan with which it began, and so does its recomputation in a checkpoint.
+
+    Attributes:
+        tables: The hook table of each module in which the mode must be on, by id.
+        needed: The ids of the modules with hooks, and of their ancestors. These cannot run compiled.
+        entered: The ids of the modules that always open a scope.
+        modules: The modules to wrap, by id.
+        complete: Whether those are all the modules that have a forward.
+    """
 
     def __init__(self, index: ModuleIndex, hooks: Iterable[Hook]) -> None:
         chosen: dict[ModuleNode, list[tuple[Hook, Matcher]]] = {}
@@ -124,18 +151,20 @@ class HookPlan:
                 chosen.setdefault(index.nodes[key], []).append((hook, matcher))
         needed = _with_ancestors(chosen)
         for node in needed:
-            if node.rule.fused:  # only a running mode keeps it, and all below it, off the fused path
+            # Such a module skips its children for one fused kernel unless a mode is on. An empty table
+            # turns the mode on, in it and in all modules below it.
+            if node.rule.fused:
                 for watched in (node, *index.descendants(node)):
                     if watched.has_operators:
                         chosen.setdefault(watched, [])
         shared: dict[Any, Any] = {}
         self.tables = {id(node.module): ModuleHooks(node, pairs, shared) for node, pairs in chosen.items()}
         self.needed = frozenset(id(node.module) for node in needed)
-        # The others need a scope only to keep their operators out of a parent's.
+        # Any other module opens one only under a caller with hooks, to keep out of that caller's counts.
         self.entered = self.needed.union(self.tables)
 
-        # A tapped module can call any other, whose operators are then not its own. So all get a
-        # scope, except those inside a compiled part without hooks, which stays compiled.
+        # A module with hooks may call any other module, and must not count that one's operators as its
+        # own. So all are wrapped, except inside a compiled part without hooks, which stays compiled.
         nodes = index.nodes if chosen else {}
         left_compiled = {
             inner

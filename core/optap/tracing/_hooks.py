@@ -1,4 +1,8 @@
-"""Run one operator call with its hooks."""
+"""Run one operator call with its hooks: the ``before`` hooks, the ``around`` hooks, the ``after`` hooks.
+
+The mode has its own inlined copy for the usual call. It comes here for ``around`` hooks, in-place operators,
+activation checkpoints and models with several tracers.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -21,9 +25,16 @@ class Run(Protocol):
 
 
 def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], effects: CallEffects | None) -> Any:
-    """Hooks run paused, so their own operators are never traced; `proceed` runs in `head`."""
+    """Run the call and its hooks, and return the result that the model gets.
+
+    Args:
+        call: The call.
+        head: The scope in which the operator runs. Hooks run paused, so their operators are not traced.
+        proceed: Runs the operator, through any further tracers.
+        effects: Inside a checkpoint, records what each hook does, or repeats that in the recomputation.
+    """
     hooks = call._hooks
-    selective: list[object] = []
+    selective: list[object] = []  # the modes of selective checkpointing, which must not see hooks' operators
     try:
         state.scope = PAUSED
         if effects is not None:
@@ -49,7 +60,7 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], effects: Cal
         return result if target is None else _in_place.write_back(call, target, result, type(original))
     except TypeError as error:
         if any(frame.f_code is _run.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise  # the operator's own
+            raise  # the operator raised it, and not a hook
         raise hook_failure(call, error) from error
     finally:
         state.scope = head
@@ -58,17 +69,23 @@ def run_hooks(call: Call, head: Scope, proceed: Callable[..., Any], effects: Cal
 
 
 def hook_failure(call: Call, error: TypeError) -> OptapError:
-    """torch turns a TypeError under ``a == b`` or ``a += b`` into NotImplemented, and Python goes on."""
+    """The error to raise in place of a hook's TypeError.
+
+    Under ``a == b`` or ``a += b``, torch turns a TypeError into NotImplemented and Python tries another
+    method, so the hook's failure would pass in silence.
+    """
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
     return OptapError(f"A hook on {call.address} raised TypeError: {error}{notes}")
 
 
 def _run_around(function: Callable[..., Any], call: Call, inner: Run, *, in_place: bool = False) -> Any:
+    """Call one ``around`` hook. The operator runs in place only if all such hooks ask for that."""
     # It runs in place only if every hook around it agrees.
     return function(call, inner if in_place else partial(_run_on_copy, inner))
 
 
 def _run_on_copy(inner: Run, *, in_place: bool = False) -> Any:
+    """`inner` for a hook that may not ask to run in place, because a hook around it has not."""
     return inner()
 
 
@@ -81,10 +98,11 @@ def _run(
     *,
     in_place: bool = False,
 ) -> Any:
+    """The innermost `Run`: call the operator, on a copy of the tensor that it writes to if necessary."""
     args, kwargs, written = call.args, call.kwargs, None
     if target is not None and call.in_place:
         written = _in_place.first_argument(call)
-        # A tensor that a hook put in the target's place is the hook's, and stays as it is.
+        # If a hook has replaced the first argument, that tensor is the hook's and must not be overwritten.
         if written is not target or not in_place:
             args, kwargs, written = _in_place.on_copy(call)
     try:

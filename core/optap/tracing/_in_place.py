@@ -41,7 +41,7 @@ def on_copy(call: Call) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
 
 
 def _writes_nothing(call: Call) -> bool:
-    """Dropout in evaluation writes nothing, and autograd may have saved its input."""
+    """Whether this is dropout that is off. Copying back would spoil an input that autograd has saved."""
     if "dropout" not in call._op.name:
         return False
     given = dict(zip(("input", "p", "train"), call.args, strict=False)) | call.kwargs
@@ -49,6 +49,7 @@ def _writes_nothing(call: Call) -> bool:
 
 
 def _can_run_on_copy(name: str, target: torch.Tensor) -> bool:
+    """Whether copying the result back into `target` would equal running the operator on it."""
     if reshapes_in_place(name):
         return False
     if target.layout is not torch.strided or target.is_nested:
@@ -60,11 +61,12 @@ def _can_run_on_copy(name: str, target: torch.Tensor) -> bool:
 
 
 def is_plain_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """Whether shape, strides and offset are all that tell `view` from its base."""
+    """Whether `view` differs from its base only in shape, strides and offset."""
     return (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of `tensor` with the same strides, on which the operator gives the same bits."""
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
     if not plain or _torch.is_transformed():
         return tensor.clone()

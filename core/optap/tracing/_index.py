@@ -1,4 +1,8 @@
-"""The modules of a model by path, and what a selector takes of them."""
+"""The modules of a model by path, and which of them a selector matches.
+
+This is where module globs are evaluated, once for each selector. What is left to decide for each operator of
+a module is handed to `_hook_table` as a `Match`.
+"""
 
 import difflib
 import re
@@ -15,28 +19,37 @@ from optap.tracing._selectors import Pattern, Selector, escape
 
 @attrs.define(eq=False)
 class ModuleNode:
+    """One module of a model, with its place in the tree. `ModuleIndex` makes one for each."""
+
     module: nn.Module
     rule: ModuleRule
-    paths: list[str]  # the first is the one in addresses
+    paths: list[str]  # a shared module has several, and addresses use the first
     children: list[tuple[str, nn.Module]]
-    has_forward: bool  # it is no mere container
+    has_forward: bool  # False for a container such as ModuleList
     parents: list["ModuleNode"] = attrs.Factory(list)
-    last_step: int = -1  # in which it last ran with hooks
+    last_step: int = -1  # the last step in which it ran with hooks
 
     @property
     def has_operators(self) -> bool:
+        """Whether operators can have this module's path in their address."""
         return self.has_forward and not self.rule.transparent
 
 
 class Matcher(Protocol):
-    """Which operator calls of one module a hook takes."""
+    """Says which operator calls of one module a hook applies to. `ModuleHooks` asks once for each address.
+
+    `Match` is the one for a selector. The features have others, which combine several.
+    """
 
     @property
-    def by_visit(self) -> bool: ...
+    def by_visit(self) -> bool:
+        """Whether the answer of `takes` depends on the visit."""
 
-    def takes(self, op: str, index: int, visit: int) -> bool: ...
+    def takes(self, op: str, index: int, visit: int) -> bool:
+        """Whether the hook applies to call number `index` of `op`, in this visit of the module."""
 
-    def opens(self, composite: str) -> bool: ...
+    def opens(self, composite: str) -> bool:
+        """Whether the hook asks for the operators inside the composite operator of this name."""
 
 
 def _any_takes(patterns: tuple[Pattern, ...], op: str, index: int, visit: int) -> bool:
@@ -45,7 +58,7 @@ def _any_takes(patterns: tuple[Pattern, ...], op: str, index: int, visit: int) -
 
 @attrs.frozen
 class Match:
-    """The patterns of one selector that bear on one module."""
+    """The patterns of one selector whose module part matches a module. `ModuleIndex.match` makes it."""
 
     select: tuple[Pattern, ...]
     exclude: tuple[Pattern, ...]
@@ -69,19 +82,27 @@ class Match:
         return any(pattern.opens(composite) for pattern in self.select)
 
     def names(self, op: str, index: int) -> bool:
+        """Whether a pattern asks for this operator by name, and not just for all of the module's."""
         return any(pattern.names_op and pattern.takes_op(op, index) for pattern in self.select)
 
 
 def _match_of(
     select: tuple[Pattern, ...], exclude: tuple[Pattern, ...], numbers: tuple[int, ...]
 ) -> Match | None:
+    """The `Match` of a module that the patterns at `numbers` in ``(*select, *exclude)`` match.
+
+    None if no pattern selects the module, or one excludes all of it.
+    """
     chosen = tuple(select[number] for number in numbers if number < len(select))
     barred = tuple(exclude[number - len(select)] for number in numbers if number >= len(select))
     return Match(chosen, barred) if chosen and all(p.op or p.visit is not None for p in barred) else None
 
 
 class ModuleIndex:
-    """Every module under a model, by ``id``, under all of its names."""
+    """Every module of a model, by ``id`` and under each of its paths.
+
+    A `Tracer` makes one, and another when modules change. Hooks use it to find the modules that they select.
+    """
 
     def __init__(self, model: nn.Module, rules: Rules) -> None:
         self.nodes: dict[int, ModuleNode] = {}
@@ -98,6 +119,7 @@ class ModuleIndex:
         self._layout = _torch.child_table(self._parents)
 
     def _visit(self, module: nn.Module, path: str, parent: ModuleNode | None, above: set[int]) -> None:
+        """Add `module` and all below it. `above` holds the ids of its ancestors on this path."""
         key = id(module)
         if key in above:  # a module that holds its own ancestor
             return
@@ -119,13 +141,14 @@ class ModuleIndex:
         above.remove(key)
 
     def is_stale(self) -> bool:
+        """Whether any module's children have changed since the index was made."""
         return any(
             not node.rule.opaque and node.children != _torch.children(node.module)
             for node in self.nodes.values()
         )
 
     def was_rearranged(self) -> bool:
-        """A quicker `is_stale`, which overlooks a layer that has got its first child."""
+        """A quicker `is_stale`. It misses only a module without children that has been given one."""
         return self._layout != _torch.child_table(self._parents)
 
     def descendants(self, node: ModuleNode) -> Iterator[ModuleNode]:
@@ -138,12 +161,13 @@ class ModuleIndex:
                     yield found
 
     def _find(self, pattern: Pattern) -> dict[ModuleNode, None]:
+        """The modules that the module part of `pattern` matches, as an ordered set."""
         if pattern.literal is not None:
             return dict.fromkeys(self._by_path.get(pattern.literal, ()))
         return {node: None for path, at in self._by_path.items() if pattern.takes_module(path) for node in at}
 
     def match(self, selector: Selector) -> dict[int, Match]:
-        """For each module in which `selector` can take an operator, the patterns that decide."""
+        """By id, the modules in which `selector` can match an operator, with the patterns that decide."""
         if selector not in self._matches:
             # Modules that the same patterns match share one Match.
             select, exclude = selector._patterns()
@@ -160,10 +184,15 @@ class ModuleIndex:
         return self._matches[selector]
 
     def forget(self, selector: Selector) -> None:
+        """Drop the cached matches of a selector whose hook has been removed."""
         self._matches.pop(selector, None)
 
     def complaints(self, selector: Selector) -> dict[str | None, str]:
-        """An error message for each pattern that matches no module; under None, for an empty whole."""
+        """Error messages for a selector that matches less than its author meant.
+
+        There is one for each pattern that matches no module, under the pattern's text, and one under None if
+        the selector as a whole matches nothing.
+        """
         select, exclude = selector._patterns()
         found: dict[str | None, str] = {
             pattern.text: f"{pattern.text!r} selects nothing in {self.name}.{self._advice(pattern)}"
@@ -177,6 +206,7 @@ class ModuleIndex:
         return found
 
     def _advice(self, pattern: Pattern) -> str:
+        """The end of such a message: a guess at what was meant, or else some valid paths."""
         if pattern.text.startswith("re:"):
             return ""
         glob, rest = re.fullmatch(r"([^/@]*)(.*)", pattern.text, re.DOTALL).groups()  # type: ignore[union-attr]

@@ -1,4 +1,11 @@
-"""The TorchFunctionMode that sees operators, gives them their addresses and finds their hooks."""
+"""The TorchFunctionMode that sees each operator call, gives it its address and runs its hooks.
+
+An address is ``module/op/n``: the path of the innermost module, the operator's name, and how often that
+operator has already run in this call of the module. The current `Scope` knows the module and keeps the
+counts. With several tracers there is a chain of scopes, and `head` is its first.
+
+This is the code that runs for every operator, so the usual case is written out in one function.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -21,26 +28,31 @@ from optap.tracing._state import PAUSED, Paused, Scope, link, state
 from optap.tracing.checkpointing import _checkpoints
 from optap.tracing.checkpointing._hook_effects import effects_of
 
+# The scopes whose tracers open the composite operator that is being called, each with what it knows of it.
 _Opened: TypeAlias = tuple[tuple[Scope, OpInfo], ...]
 _DEBUGGERS = ("bdb", "pdb", "_pydevd", "pydevd", "debugpy")
 _monitoring: Any = getattr(sys, "monitoring", None)
 
 
 class _Mode(TorchFunctionMode):
-    """It holds no state, so one instance serves all tracers and threads."""
+    """Intercepts calls of torch functions. `run_in` puts it on torch's stack inside modules with hooks.
+
+    It holds no state, so the one instance `MODE` serves all tracers and threads.
+    """
 
     @_torch.skip_frame_recursively
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         head = state.scope
         if kwargs is None:
             kwargs = {}
-        if not head.needs_mode:
+        if not head.needs_mode:  # paused, or the mode could not be popped from under another
             result = func(*args, **kwargs)
-            for on_unaddressed_call in head.callbacks if type(head) is Paused else ():
-                on_unaddressed_call(args, kwargs, result)
+            for callback in head.callbacks if type(head) is Paused else ():
+                callback(args, kwargs, result)
             return result
         forward, table = head.forward, head.table
         op = forward.tracer.rules[func]
+        # The usual call has one tracer, and an operator that needs only to be counted.
         usual = head.next is None and table is not None
         if usual and op.special:
             usual = op.special_for_weights and _is_activation(args, head)
@@ -52,8 +64,8 @@ class _Mode(TorchFunctionMode):
         if not (usual and op.addressed) or checkpointed or forward.recomputing:
             return _dispatch(head, head, func, (), checkpointed, args, kwargs)
 
-        # What follows is `_dispatch` and `run_hooks` for the usual call, in one frame: on a small
-        # operator, each further frame shows.
+        # What follows repeats `_dispatch` and `run_hooks` for the usual call. It is inlined because each
+        # further Python frame adds measurably to the time of a small operator.
         name, counts = head.prefix + op.name, head.counts
         index = counts[name] = counts.get(name, -1) + 1
         hooks = table[name, index, head.visit if table.by_visit else 0]  # type: ignore[index, union-attr]
@@ -77,7 +89,7 @@ class _Mode(TorchFunctionMode):
                     result = replacement
             return result
         except TypeError as error:
-            if state.scope is head:  # the operator's own
+            if state.scope is head:  # the operator raised it, and not a hook
                 raise
             raise hook_failure(call, error) from error
         finally:
@@ -89,7 +101,7 @@ _torch.when_compiled(_Mode.__torch_function__, _compiled.stand_in)
 
 
 def _is_activation(args: tuple[Any, ...], scope: Scope) -> bool:
-    """Whether the first argument is certainly no weight."""
+    """Whether the first argument is certainly neither a parameter nor a cast or a view of one."""
     assert scope.table is not None
     if not args or type(args[0]) is not torch.Tensor:
         return False
@@ -107,13 +119,17 @@ def _dispatch(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Pass the call through the tracers from `scope` on, and then run it."""
+    """The general path: let the tracer of `scope` count the call and run its hooks, then the next tracer.
+
+    After the last tracer, `scope` is None and the operator runs. `opened` collects the tracers that want to
+    see the operators inside it. `checkpointed` says that the call may be inside an activation checkpoint.
+    """
     if scope is None:
         return _run_open(head, opened, args, kwargs) if opened else func(*args, **kwargs)
     forward, table = scope.forward, scope.table
     op = forward.tracer.rules[func]
     addressed = op.addressed and table is not None
-    parameter = None
+    parameter = None  # set if the result will be a cast or a view of this parameter
     if op.special and table is not None:
         if op.name in _names.BOOKKEEPING and _called_by_torch():
             addressed = False
@@ -158,11 +174,15 @@ def _proceed(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """`_dispatch` with the operator's own signature, for hooks to run in the operator's place."""
     return _dispatch(head, scope, func, opened, checkpointed, args, kwargs)
 
 
 def _run_open(head: Scope, opened: _Opened, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a composite's body with the mode on, for those tracers that open it."""
+    """Run a composite operator's Python body with the mode on, so that its inner operators are seen.
+
+    Only the tracers in `opened` give those operators addresses. The others get a scope without a table.
+    """
     ops = dict(opened)
     scopes = []
     for scope in head:
@@ -177,7 +197,7 @@ def _run_open(head: Scope, opened: _Opened, args: tuple[Any, ...], kwargs: dict[
 def run_as_operator(
     scope: Scope, table: ModuleHooks, head: Scope, func: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run an opaque module's forward as the one operator of `scope`."""
+    """Run the forward of an opaque module, such as a TorchScript one, as one operator with its hooks."""
     assert table.opaque is not None
     hooks = table[table.opaque.name, 0, scope.visit if table.by_visit else 0]
     if hooks is None:
@@ -187,28 +207,32 @@ def run_as_operator(
 
 
 def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call `function` in `scope`, with the mode on or off as that needs."""
+    """Call `function` with `scope` as the current scope.
+
+    The mode is pushed if the scope needs it, and popped if it does not, so that modules without hooks pay
+    nothing for each operator. Both are undone afterwards.
+    """
     outer = state.scope
     count = mode_count()
     on_top = count > 0 and mode_at(count - 1) is MODE
     if scope.needs_mode:
         push = not (on_top or (count > 1 and _is_on_stack()))
-        lift = False
+        pop = False
     else:
-        # Under someone else's mode it has to stay, and lets every call through.
-        push, lift = False, on_top
+        # If another mode is above it, it cannot be popped. It then stays and lets every call through.
+        push, pop = False, on_top
     try:
         state.scope = scope
         if push:
             push_mode(MODE)
-        elif lift:
+        elif pop:
             pop_mode()
         return function(*args, **kwargs)
     finally:
         state.scope = outer
         if push:
             _remove_mode()
-        elif lift and mode_count() < count:
+        elif pop and mode_count() < count:
             push_mode(MODE)
 
 
@@ -217,6 +241,7 @@ def _is_on_stack() -> bool:
 
 
 def _remove_mode() -> None:
+    """Take the mode off torch's stack, and leave any that the model has pushed above it."""
     above = []
     while mode_count() and (mode := pop_mode()) is not MODE:
         above.append(mode)
@@ -225,7 +250,7 @@ def _remove_mode() -> None:
 
 
 def _callers() -> Iterator[str]:
-    """The Python modules of the frames between the operator and its scope, innermost first."""
+    """The names of the Python modules on the stack, from the operator's caller out to `run_in`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not run_in.__code__:
         name = frame.f_globals.get("__name__", "")
@@ -235,8 +260,10 @@ def _callers() -> Iterator[str]:
 
 
 def _called_by_torch() -> bool:
+    """Whether torch makes this call for its own bookkeeping, so that it is not the model's."""
     return next(_callers(), "").startswith(_names.BOOKKEEPERS)
 
 
 def _in_debugger() -> bool:
+    """Whether a debugger makes this call, to show a tensor. Counting it would shift later addresses."""
     return any(name.startswith(_DEBUGGERS) for name in _callers())

@@ -116,7 +116,10 @@ def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
 
 
 def is_in_place(name: str) -> bool:
-    """Only torch's own names say so. A custom operator may write to any argument, and at any later time."""
+    """Whether an operator of this name writes to its first argument.
+
+    Only torch's own names tell. A custom operator may write to any argument, whatever it is called.
+    """
     return (name.endswith("_") and not name.startswith("_") and "::" not in name) or name == "setitem"
 
 

@@ -1,4 +1,4 @@
-"""The code around the models, such as a loss, tapped as if it were one more model."""
+"""Tap the code outside the models, such as a loss, as if it were one more model."""
 
 import contextlib
 import os
@@ -13,7 +13,10 @@ from optap.tracing._tracer import Tracer
 
 
 class Outside(nn.Module):
-    """Stands for the code outside the models. A step is one call of it, so addresses count by step."""
+    """A module that stands for the code outside the models. A tap makes one, with a tracer of its own.
+
+    A whole step counts as one call of it, so its operators are numbered from the start of the step.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,7 +28,10 @@ class Outside(nn.Module):
         """Never called: only a module with a forward can have operators."""
 
     def _renew(self, tracer: Tracer) -> None:
-        """A block outlives steps and hooks, where a model's call keeps the plan with which it began."""
+        """Bring the open blocks up to the tracer's current step and hooks.
+
+        A model's forward pass keeps the plan with which it began, but a block may span many steps.
+        """
         if self._step != tracer.step:
             self._step, self._counts = tracer.step, {}
         for scope in tuple(self._scopes):
@@ -35,6 +41,7 @@ class Outside(nn.Module):
 
     @contextlib.contextmanager
     def _tap_block(self, tracer: Tracer) -> Iterator[None]:
+        """A ``with`` block in which the operators outside all tapped models count as this module's."""
         outer = state.scope
         if isinstance(outer, Paused) or any(scope.forward.tracer is tracer for scope in outer):
             yield

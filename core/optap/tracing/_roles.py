@@ -1,4 +1,7 @@
-"""Which argument of a call is its activation, which its weight."""
+"""Give the tensor arguments of a call their roles: ``activation``, ``weight`` or ``other``.
+
+A weight is a parameter, or a cast or a view of one. A tensor's place is its position in ``call.tensors``.
+"""
 
 import weakref
 from typing import Any
@@ -13,13 +16,17 @@ from optap.tracing._tensor_tree import tensors_in
 
 
 def remember_weight(forward: ForwardPass, result: Any, parameter: torch.Tensor, source: torch.Tensor) -> None:
+    """Note that `result`, a cast or a view of `source`, stands for `parameter` in this forward pass."""
     if isinstance(result, torch.Tensor) and result is not parameter and result is not source:
         part = () if source is parameter else part_of(source, forward.weights)
         forward.weights[id(result)] = weakref.ref(result), weakref.ref(parameter), part
 
 
 def part_of(weight: torch.Tensor, known: Weights) -> tuple[object, ...]:
-    """Tells slices of one parameter apart, such as experts, also after a cast has made them start at 0."""
+    """A key that tells the slices of one parameter apart, such as the weights of several experts.
+
+    It lists the offset and size of each view on the way, since a cast in between makes offsets start at 0.
+    """
     dense = type(weight) is torch.Tensor and weight.layout is torch.strided and not weight.is_nested
     if not dense or _torch.is_transformed():
         return ()
@@ -53,6 +60,7 @@ def known_parameter(tensor: torch.Tensor, forward: ForwardPass, owner: nn.Module
 
 
 def parameter_of(tensor: torch.Tensor, forward: ForwardPass, owner: nn.Module) -> torch.Tensor | None:
+    """As `known_parameter`, with slower checks for weights that were made where the mode was off."""
     if (found := known_parameter(tensor, forward, owner)) is not None:
         return found
     if id(vars(owner).get("weight")) == id(tensor):  # computed by the hook of pruning or of weight_norm
@@ -91,6 +99,7 @@ def candidates(op: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[tuple[str,
 
 
 def assign(op: OpInfo, found: list[tuple[str, int]], is_weight: dict[int, bool]) -> dict[str, int]:
+    """The place of the argument in each role, given the `candidates` and which of them are weights."""
     weights = [place for _, place in found if is_weight[place]]
     others = [place for _, place in found if not is_weight[place]]
     roles = {}

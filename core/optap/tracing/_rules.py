@@ -28,7 +28,10 @@ def _check_category(rule: "OperatorRule", _: object, word: object) -> None:
 
 @attrs.frozen
 class GemmAxes:
-    """The summed axes of both inputs in each of the three products of ``out = left x right``."""
+    """The axes that are summed over in a matrix product (a GEMM) ``out = left x right`` and its gradients.
+
+    An `OperatorRule.gemm` returns it. Each field has the axes of the two factors of one product.
+    """
 
     forward: tuple[Axes, Axes]  # of left, of right
     left_grad: tuple[Axes, Axes]  # of the gradient, of right
@@ -112,18 +115,18 @@ _NO_RULE = ModuleRule(nn.Module)
 
 @attrs.frozen(eq=False)
 class OpInfo:
-    """All that is known of one function that reaches the mode."""
+    """What the rules say about one torch function. `Rules` makes it, and the mode reads it on each call."""
 
     name: str
-    addressed: bool = True  # it has an address
-    body: Callable[..., Any] | None = None  # what runs when it is open
+    addressed: bool = True  # False for what is no operator, and for a composite that is always open
+    body: Callable[..., Any] | None = None  # for a composite: what to run to see its inner operators
     in_place: bool = False
-    special: bool = False  # it needs more than counting and calling
+    special: bool = False  # it needs the mode's general path, `_dispatch`
     inputs: Mapping[str, int] | None = None
     gemm: Callable[[int, int], GemmAxes] | None = None
     keeps_weight: bool = False
     special_for_weights: bool = False  # it is `special` only where its first argument is a weight
-    is_module: bool = False
+    is_module: bool = False  # it stands for the forward of an opaque module
     category: Category | None = None
 
 
@@ -131,7 +134,11 @@ Op = OpInfo  # the name in graphs that optap 0.1 pickled
 
 
 def _unguarded(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """A copy of a Python function that runs its body where the original would call the mode."""
+    """A copy of one of torch's Python functions that runs its body even though a mode is on.
+
+    The original begins by asking ``has_torch_function``, and hands the whole call to the mode. In the copy,
+    that says no.
+    """
     if not isinstance(function, types.FunctionType):
         raise PluginError(f"A rule opens {name!r}, which is not written in Python. Give the rule a trace=.")
     guards = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -168,7 +175,10 @@ def _built_in(factory: Callable[[], Iterable[object]]) -> _RuleSet:
 
 
 class Rules(dict[Any, OpInfo]):
-    """optap's own rule sets and the named ones, as a table from function to `Op` that fills itself."""
+    """A table from a torch function to its `OpInfo`, filled in as each function is first called.
+
+    A tap or a graph makes it, from optap's own rule sets and those in `names`, and gives it to its tracers.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._operators: dict[object, dict[str, Any]] = {}
@@ -231,6 +241,7 @@ class Rules(dict[Any, OpInfo]):
         return name in self._gemms or name.rpartition(".")[2] in self._gemms
 
     def of_module(self, module: nn.Module) -> ModuleRule:
+        """The rule for the module's class, or for its nearest base class that has one."""
         cls = type(module)
         if cls not in self._by_class:
             keys = (key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}"))

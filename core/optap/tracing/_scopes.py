@@ -1,4 +1,8 @@
-"""Enter a module: open its scope for every tracer, and begin a forward for those that have none."""
+"""Enter a module: make a `Scope` for each of its tracers, and run the module in them.
+
+The wrappers of `_wrappers` call `enter`. If a tracer has no forward pass running in this thread, the call is
+an outermost one and begins a `ForwardPass`. That holds for a submodule that is called on its own, too.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -22,20 +26,31 @@ def enter(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Run `function` as the module `key`. Its hooks run not `addressed`: their operators are no model's."""
+    """Call `function` as one call of a module.
+
+    Args:
+        tracers: The tracers that have wrapped the module.
+        key: The module's ``id``.
+        addressed: True if `function` is the module's forward. False if it is torch's call method, which
+            runs the module's torch hooks: their operators are not the model's, and get no address.
+        function: What to call.
+        args: Its arguments.
+        kwargs: Its keyword arguments.
+    """
     head = state.scope
     if type(head) is Paused:
         return function(*args, **kwargs)
     forward = head.forward
     if forward is not None and may_be_checkpointed():
         wrap_open_checkpoints(head, run_in)
+    # The usual call: one tracer, whose forward pass is running.
     if forward is not None and head.next is None and len(tracers) == 1 and tracers[0] is forward.tracer:
         table = forward.plan.tables.get(key)
         if table is not None and table.opaque is not None:
             return _run_scopes([_open(forward, key, addressed)], function, args, kwargs)
         if table is None or table.warning or not addressed or mode_count() != 1 or mode_at(0) is not MODE:
             return run_in(link((_open(forward, key, addressed),)), function, args, kwargs)
-        # `_open` and `run_in` for the usual call, in one frame: on a small module, each further one shows.
+        # `_open` and `run_in` for the usual call, inlined: a further frame would slow small modules down.
         visits = forward.visits
         visit = visits[key] = visits.get(key, -1) + 1
         table.node.last_step = forward.step
@@ -56,10 +71,11 @@ def _enter_all(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    """The general case of `enter`: the call begins a forward pass, or there are several tracers."""
     with contextlib.ExitStack() as stack:
         running = {scope.forward.tracer: scope for scope in head if not scope.forward.tracer.is_outside}
         scopes = [_open(s.forward, key, addressed) if t in tracers else s.copy() for t, s in running.items()]
-        first_runs = []
+        first_runs = []  # the tracers that begin a forward pass here, unless it is a recomputation
         for tracer in tracers:
             if tracer not in running and (begun := _begin(tracer, head, stack)) is not None:
                 scopes.append(_open(begun, key, addressed))
@@ -80,6 +96,7 @@ def _call_untraced(hooks: list[Callable[..., object]], *args: Any) -> None:
 
 
 def _open(forward: ForwardPass, key: int, addressed: bool) -> Scope:
+    """The scope of one call of the module `key`. It counts the visit, and gives any warning that is due."""
     if not addressed:
         return Scope(forward)
     table = forward.plan.tables.get(key)
@@ -96,6 +113,7 @@ def _open(forward: ForwardPass, key: int, addressed: bool) -> Scope:
 def _run_scopes(
     scopes: list[Scope], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Run `function` in `scopes`. To a tracer for which the module is opaque, it is one operator."""
     opaque = [(s, s.table) for s in scopes if s.table is not None and s.table.opaque is not None]
     head = link(Scope(s.forward, s.key) if any(s is o for o, _ in opaque) else s for s in scopes)
     for scope, table in reversed(opaque):
@@ -104,7 +122,10 @@ def _run_scopes(
 
 
 def _begin(tracer: TracerProtocol, head: Scope, stack: contextlib.ExitStack) -> ForwardPass | None:
-    """The forward that this outermost call is, or None if it is to run untapped."""
+    """The forward pass for an outermost call, or None if the call is to run untapped.
+
+    During a checkpoint's recomputation, this is a snapshot of the pass that is being repeated.
+    """
     if _torch.is_capturing():
         return None
     if state.pending_forwards is not None:
@@ -115,7 +136,7 @@ def _begin(tracer: TracerProtocol, head: Scope, stack: contextlib.ExitStack) -> 
     else:
         in_backward = _torch.backward_id() != -1
         if in_backward and _torch.in_known_recomputation():
-            return None  # its first run was not tapped, or it would have a Replay
+            return None  # its first run was not tapped, or `pending_forwards` would be set
         forward = tracer.begin()
         stack.callback(lambda: tracer.release(forward.plan))  # a new step may give it another plan
         if in_backward:

@@ -1,4 +1,9 @@
-"""Addresses, and the selectors that match them."""
+"""Selectors: the patterns by which a user picks operator calls.
+
+A call's address is ``module/op/n``, as in ``layers.0.mlp/linear/1``. A pattern has a glob for each part, and
+may end in ``@visit``. A pattern with a module part alone also matches all the modules below that one. This
+file knows only text. `_index` matches patterns against the modules of a model.
+"""
 
 import fnmatch
 import re
@@ -24,11 +29,15 @@ def _glob(pattern: str) -> re.Pattern[str]:
 
 @attrs.frozen
 class Pattern:
-    """One ``module-glob[/op-glob[/n]][@visit]`` or ``re:...``."""
+    """One parsed ``module-glob[/op-glob[/n]][@visit]`` or ``re:...``. A `Selector` is made of these.
+
+    The module part is tested once for each module, by `ModuleIndex`, and the rest once for each address, by
+    `Match`. A part that is None matches everything.
+    """
 
     text: str
     module: re.Pattern[str]
-    literal: str | None = None  # the one path that it can match, if there is only one
+    literal: str | None = None  # the module's path, if the pattern has no wildcard there and an op part
     op_glob: str | None = None
     op: re.Pattern[str] | None = None
     index: re.Pattern[str] | None = None
@@ -69,6 +78,7 @@ class Pattern:
         return self.module.search(path) is not None
 
     def takes_op(self, op: str, index: int) -> bool:
+        """Whether the operator and its number match. A custom operator may go without its ``namespace::``."""
         if self.op is not None and not (self.op.match(op) or self.op.match(op.rpartition("::")[2])):
             return False
         return self.index is None or self.index.match(str(index)) is not None
@@ -78,6 +88,7 @@ class Pattern:
 
     @property
     def names_op(self) -> bool:
+        """Whether the pattern asks for particular operators, and not for all of a module's."""
         return self.op_glob is not None and self.op_glob.strip("*") != ""
 
     def opens(self, composite: str) -> bool:
@@ -95,7 +106,10 @@ def _parse(selector: str | Iterable[str]) -> tuple[Pattern, ...]:
 
 
 class Selector:
-    """The operator calls that match `select` and not `exclude`."""
+    """The operator calls that match a pattern of `select` and none of `exclude`.
+
+    Pass one wherever a selector is taken, if a string or a list of strings is not enough.
+    """
 
     def __init__(self, select: str | Iterable[str] = "*", exclude: str | Iterable[str] = ()) -> None:
         self._select = _parse(select)
@@ -132,4 +146,5 @@ class Selector:
 
 
 def as_selector(selector: SelectorLike) -> Selector:
+    """The `Selector` for what a user has passed as one."""
     return selector if isinstance(selector, Selector) else Selector(selector)

@@ -1,7 +1,11 @@
-"""Where each thread is: in which module, of which forward, of which tracers.
+"""What each thread is running: which module, in which forward pass, for which tracers.
 
-All of it hangs from one thread-local name, ``state.scope``. Whoever changes that puts the old value
-back in a ``finally``, so no exception can leave anything behind.
+All of it is reached from one thread-local, ``state.scope``. Code that changes it puts the old value back in a
+``finally``, so an exception leaves nothing behind. Its value is one of:
+
+- `OUTSIDE`, when no tapped module is running;
+- a chain of `Scope` objects, one for each tracer, inside a tapped module;
+- a `Paused`, inside a hook or `untraced`.
 """
 
 import contextlib
@@ -18,7 +22,7 @@ from optap.tracing._index import ModuleIndex
 from optap.tracing._rules import Rules
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-# The casts and views of parameters by id: each with its parameter, and the part of it that it was made from.
+# Tensors that are casts or views of parameters. By id: (the tensor, its parameter, `_roles.part_of` it).
 Weights = dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor], tuple[object, ...]]]
 # It is given the arguments, the keyword arguments and the result of a call that has no address.
 UnaddressedCallback = Callable[[tuple[Any, ...], dict[str, Any], Any], None]
@@ -51,22 +55,25 @@ class TracerProtocol(Protocol):
 
 
 class ForwardPass:
-    """One outermost call of a tapped model."""
+    """One outermost call of a tapped model, for one tracer.
+
+    `Tracer.begin` makes it. All the scopes of that call share it, and `Call` reads its step and number.
+    """
 
     __slots__ = ("effects", "number", "plan", "recomputing", "step", "tracer", "visits", "weights")
 
     def __init__(self, tracer: TracerProtocol, plan: HookPlan, step: int, number: int) -> None:
         self.tracer = tracer
-        self.plan = plan
+        self.plan = plan  # the hooks as they were when the pass began
         self.step = step
         self.number = number  # within the step
-        self.visits: dict[int, int] = {}
+        self.visits: dict[int, int] = {}  # by a module's id, the number of its latest call, from 0
         self.weights: Weights = {}
         self.effects: Any = None  # the `HookEffects` that checkpointing keeps here, from its first checkpoint
-        self.recomputing = False
+        self.recomputing = False  # this is a snapshot, used during backward
 
     def snapshot(self) -> "ForwardPass":
-        """This forward as it stands now, for a checkpoint to run on from."""
+        """A copy of this pass as it stands, from which a checkpoint's recomputation goes on counting."""
         copy = ForwardPass(self.tracer, self.plan, self.step, self.number)
         copy.visits, copy.weights, copy.effects = dict(self.visits), dict(self.weights), self.effects
         copy.recomputing = True
@@ -74,7 +81,12 @@ class ForwardPass:
 
 
 class Scope:
-    """One call of a module, as one tracer sees it. `next` is the same moment for the next tracer."""
+    """One call of a module, for one tracer. `_scopes` makes it, and the mode counts operators in it.
+
+    With several tracers, their scopes for the same call are chained by `next`, outermost tracer first.
+    Iterating over a scope gives the chain from there on. The chain is no stack: the scope of the parent
+    module is kept in a local variable of whoever replaced it.
+    """
 
     __slots__ = ("counts", "forward", "idle_tracer", "key", "needs_mode", "next", "prefix", "table", "visit")
 
@@ -84,12 +96,13 @@ class Scope:
         self.forward = forward
         self.key = key  # the module's id
         self.table = table  # None where operators have no hooks or no addresses
-        self.visit = visit
-        self.counts: dict[str, int] = {}
-        self.prefix = ""  # inside a composite that was opened on request
+        self.visit = visit  # how often the module was called before in this forward pass
+        self.counts: dict[str, int] = {}  # by an operator's name, the number of its latest call, from 0
+        self.prefix = ""  # "name." inside the composite operator `name`, if that was opened on request
         self.next: Scope | None = None
-        self.needs_mode = table is not None  # the mode must be on
-        # The one tracer, if no module without hooks needs a scope of its own here.
+        self.needs_mode = table is not None  # this scope, or a later one of the chain, must see operators
+        # Set if there is just one tracer and it needs no mode here. A module of that tracer without hooks
+        # can then run in this scope instead of opening its own, which makes such modules nearly free.
         self.idle_tracer: TracerProtocol | None = None
 
     def __iter__(self) -> Iterator["Scope"]:
@@ -99,7 +112,7 @@ class Scope:
             scope = scope.next
 
     def copy(self) -> "Scope":
-        """The same call: the copy counts on with the original."""
+        """A scope for the same call that can go in another chain. Both share one dict of counts."""
         copy = Scope(self.forward, self.key, self.table, self.visit)
         copy.counts, copy.prefix = self.counts, self.prefix
         return copy
@@ -124,13 +137,13 @@ def link(scopes: Iterable[Scope]) -> Scope:
 
 
 class Paused(Scope):
-    """In a hook, or in `untraced`."""
+    """The scope inside a hook or `untraced`: operators get no address, and modules open no scope."""
 
     __slots__ = ("callbacks",)
 
     def __init__(self, callbacks: tuple[UnaddressedCallback, ...] = ()) -> None:
         super().__init__(_NO_FORWARD)
-        self.callbacks = callbacks
+        self.callbacks = callbacks  # the `on_unaddressed_call` of the tracers that `untraced` paused
 
 
 _NO_FORWARD: Any = None
@@ -139,8 +152,10 @@ PAUSED = Paused()
 
 
 class _State(threading.local):
+    """The tracing state of one thread. `state` is the one instance."""
+
     scope: Scope = OUTSIDE
-    # While a checkpoint is recomputed: the outermost calls that it has yet to repeat.
+    # While a checkpoint is recomputed: the forward passes that it has yet to repeat, for each tracer.
     pending_forwards: dict[TracerProtocol, Iterator[ForwardPass]] | None = None
 
 
@@ -162,13 +177,7 @@ def _paused() -> Iterator[None]:
     try:
         if not isinstance(outer, Paused):
             callbacks = (scope.forward.tracer.on_unaddressed_call for scope in outer)
-            state.scope = Paused(
-                tuple(
-                    on_unaddressed_call
-                    for on_unaddressed_call in callbacks
-                    if on_unaddressed_call is not None
-                )
-            )
+            state.scope = Paused(tuple(callback for callback in callbacks if callback is not None))
         yield
     finally:
         state.scope = outer

@@ -118,6 +118,6 @@ def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def replace_at(value: Any, replacements: dict[int, torch.Tensor]) -> Any:
-    """`value` with tensors replaced by their places in `tensors_in`."""
+    """`value` with some tensors replaced. The keys of `replacements` are positions in `tensors_in`."""
     places = itertools.count()
     return map_tensors(value, lambda tensor: replacements.get(next(places), tensor))

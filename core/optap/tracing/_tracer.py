@@ -1,4 +1,8 @@
-"""The hooks on one model."""
+"""The `Tracer`: it holds the hooks on one model, and wraps the model's modules while it has any.
+
+This is the set-up side of tracing. Nothing here runs for each operator: `begin` and `release` run once for
+each forward pass, and the rest when hooks, modules or the step change.
+"""
 
 import itertools
 import weakref
@@ -20,16 +24,18 @@ from optap.tracing._selectors import Selector
 from optap.tracing._state import ForwardPass, UnaddressedCallback, state
 
 _serials = itertools.count()
-_MODULES_PER_TAPPED = 8  # checked for changes, on average, for each one that is tapped
+# How many modules `_look_for_changes` may visit, on average, for each module that has hooks.
+_MODULES_PER_TAPPED = 8
 
 
 class Handle:
-    """Removes a hook, by `remove` or at the end of a ``with`` block."""
+    """What adding a hook returns. It removes the hook, by `remove` or at the end of a ``with`` block."""
 
     def __init__(self, remove: Callable[[], None]) -> None:
         self._remove: Callable[[], None] | None = remove
 
     def remove(self) -> None:
+        """Remove the hook. A second call does nothing."""
         remove, self._remove = self._remove, None
         if remove is not None:
             remove()
@@ -42,7 +48,16 @@ class Handle:
 
 
 class Tracer:
-    """Keeps a model's modules wrapped for as long as it has hooks, and no longer."""
+    """The hooks on one model. A tap makes a tracer for each of its models, and `optap.trace` one per call.
+
+    From its hooks it makes a `HookPlan`, and wraps the modules that the plan names. Without hooks, nothing is
+    wrapped and the model runs at full speed. A model may have several tracers at once.
+
+    Args:
+        model: The model.
+        rules: What is known about operators and module classes.
+        innermost: Its hooks run inside those of the tracers that are not innermost, whatever their age.
+    """
 
     def __init__(self, model: nn.Module, rules: Rules, *, innermost: bool = False) -> None:
         if not isinstance(model, nn.Module):
@@ -50,33 +65,35 @@ class Tracer:
         self.model = model
         self.rules = rules
         self.owner: object = None  # its tap, which must live for as long as these hooks can run
-        # Newer tracers go around older ones, as nested modes do.
+        # Tracers of one model are sorted by this, outermost first: a newer one goes around an older one.
         self.order = (innermost, -next(_serials))
-        self.on_unaddressed_call: UnaddressedCallback | None = None  # sees the calls that have no address
-        self.is_outside = False  # it taps the code around the models, and nothing inside them
-        self.on_change: Callable[[Tracer], None] | None = None  # told of a new step, and of new hooks
-        # Told of each outermost call: of its module and arguments, and of its module and result.
+        # If set, it is told of the calls that have no address. The graph follows tensors through them.
+        self.on_unaddressed_call: UnaddressedCallback | None = None
+        self.is_outside = False  # its model is an `Outside`: it taps the code around the real models
+        self.on_change: Callable[[Tracer], None] | None = None  # called when the step or the hooks change
+        # Called around each forward pass, with (module, args, kwargs) and with (module, result).
         self.before_forward: list[Callable[..., object]] = []
         self.after_forward: list[Callable[..., object]] = []
-        self.single_use = False  # it serves one call at once, so the model cannot change before that
+        self.single_use = False  # it is used at once and for one call, so it need not look for changes
         self.step = 0
-        self.forwards = 0  # in this step
+        self.forwards = 0  # how many forward passes have begun in this step
         self.has_run = False
         with gc_paused():
             self._index = ModuleIndex(model, rules)
-        self._stale = False
-        self._scan_budget = 0
-        self._hooks: dict[Hook, None] = {}
+        self._stale = False  # modules have changed since the index was made
+        self._scan_budget = 0  # in modules; see `_look_for_changes`
+        self._hooks: dict[Hook, None] = {}  # an ordered set
         self._plan: HookPlan | None = None  # None: to be made when next needed
-        self._held: Counter[HookPlan] = Counter()  # the plans of forwards that are running
-        self._wrapped: dict[int, nn.Module] = {}
-        self._complete = False  # no compiled part was left unwrapped
+        self._held: Counter[HookPlan] = Counter()  # the plans of the forward passes that are running
+        self._wrapped: dict[int, nn.Module] = {}  # by id
+        self._complete = False  # all modules are wrapped: the last plan left no compiled part alone
         self._notified: set[object] = set()
         watch = nn.modules.module.register_module_module_registration_hook(_watcher(weakref.ref(self)))
         self._unwatch = weakref.finalize(self, watch.remove)
 
     @property
     def index(self) -> ModuleIndex:
+        """The model's modules by path. It is made anew if modules are known to have changed."""
         if self._stale:
             self._stale = False
             self._index = ModuleIndex(self.model, self.rules)
@@ -84,17 +101,20 @@ class Tracer:
         return self._index
 
     def add(self, hook: Hook) -> None:
+        """Add a hook. It applies from the next forward pass on."""
         with _wrappers.lock:
             self._hooks[hook] = None
             self.replan()
 
     def remove(self, hook: Hook) -> None:
+        """Remove a hook. It stops at once, also in a forward pass that is running."""
         with _wrappers.lock:
             hook.active = False
             self._hooks.pop(hook, None)
             self.replan()
 
     def hook(self, kind: Literal["before", "after", "around"], selector: Selector, function: Any) -> Hook:
+        """Make a hook that calls `function` on the operators that `selector` matches, and add it."""
         if not callable(function):
             raise OptapError(f"A hook is a function, not {function!r}. The selector comes first.")
         hook = Hook(kind, function, lambda index: index.match(selector))
@@ -102,10 +122,11 @@ class Tracer:
         return hook
 
     def replan(self) -> None:
-        """Note that what the hooks select has changed."""
+        """Drop the plan, because the hooks or what they select have changed."""
         with _wrappers.lock:
             self._plan = None
-            # While all is wrapped, the next forward can make the plan: adding n hooks stays linear.
+            # If all modules are wrapped already, the next forward pass will make the plan, so that adding
+            # n hooks makes one plan and not n. Otherwise it is needed now, to wrap or unwrap them.
             if not (self._hooks and self._wrapped and self._complete):
                 if self._hooks and not (self._wrapped or self.single_use) and self._index.is_stale():
                     self._stale = True
@@ -114,6 +135,7 @@ class Tracer:
                 self.on_change(self)
 
     def _current_plan(self) -> HookPlan:
+        """The plan for the next forward pass. Making it also wraps and unwraps modules to suit."""
         index = self.index
         if self._plan is None:
             with gc_paused():
@@ -123,6 +145,7 @@ class Tracer:
         return self._plan
 
     def _rewrap(self) -> None:
+        """Wrap the modules that the current plan or a held one needs, and unwrap all others."""
         wanted: dict[int, nn.Module] = {}
         for plan in (self._plan, *self._held):
             wanted.update(self._wrapped if plan is None else plan.modules)
@@ -136,9 +159,9 @@ class Tracer:
             _torch.refresh_pending_calls()
 
     def begin(self) -> ForwardPass:
-        """Start an outermost call. Its plan is held until it is released."""
+        """Begin a forward pass. Its plan is held, and the caller must `release` that when the pass ends."""
         with _wrappers.lock:
-            # The first of a step, and ever fewer after it.
+            # Only after 0, 1, 2, 4, 8, ... forward passes of a step, so that generating text stays cheap.
             if not (self.forwards & (self.forwards - 1) or self.single_use):
                 self._look_for_changes()
             forward = ForwardPass(self, self._current_plan(), self.step, self.forwards)
@@ -148,19 +171,25 @@ class Tracer:
             return forward
 
     def _look_for_changes(self) -> None:
-        """torch tells of no ``insert``, ``del`` or write to ``_modules``. A small tap looks less often."""
+        """Check whether modules were rearranged in a way that torch has no hook for.
+
+        Those ways are ``insert``, ``del`` and a write to ``_modules``. A check visits the whole model, so a
+        tracer with hooks on few modules checks less often: the cost stays in proportion to what is tapped.
+        """
         self._scan_budget += _MODULES_PER_TAPPED * len(self._current_plan().tables)
         if self._scan_budget >= len(self._index.nodes):
             self._scan_budget = 0
             self._stale |= self._index.was_rearranged()
 
     def hold(self, plan: HookPlan) -> None:
+        """Keep the modules of `plan` wrapped, whatever happens to the hooks, until `release`."""
         with _wrappers.lock:
             self._held[plan] += 1
             if plan is not self._plan:
                 self._rewrap()
 
     def release(self, plan: HookPlan) -> None:
+        """Undo one `hold` or `begin`."""
         with _wrappers.lock:
             self._held[plan] -= 1
             if self._held[plan] <= 0:
@@ -169,6 +198,7 @@ class Tracer:
                     self._rewrap()
 
     def start_step(self, step: int) -> None:
+        """Count the forward passes from here on as those of `step`."""
         self.step, self.forwards = step, 0
         if self._stale:
             self.replan()
@@ -176,7 +206,10 @@ class Tracer:
             self.on_change(self)
 
     def catch_up(self) -> None:
-        """A step that begins during a forward, as in a pre-hook, holds for the rest of that call."""
+        """Move the forward pass that this thread is running, if any, to the current step and plan.
+
+        The tap calls this after it has begun a step, which may happen in a pre-hook of the model.
+        """
         for scope in state.scope:
             forward = scope.forward
             if forward.tracer is self and not (forward.recomputing or self.is_outside):
@@ -187,12 +220,13 @@ class Tracer:
                     self.release(old)
 
     def notify(self, topic: object, message: str) -> None:
-        """Warn, once for each topic."""
+        """Give the user a warning, unless this tracer has already given one on `topic`."""
         if topic not in self._notified:
             self._notified.add(topic)
             warn(message)
 
     def close(self) -> None:
+        """Remove all hooks, which unwraps the model."""
         with _wrappers.lock:
             for hook in self._hooks:
                 hook.active = False
@@ -202,6 +236,8 @@ class Tracer:
 
 
 def _watcher(reference: "weakref.ref[Tracer]") -> Callable[[nn.Module, str, nn.Module | None], None]:
+    """A hook for torch that tells the tracer of each new child module, without keeping the tracer alive."""
+
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (tracer := reference()) is not None and id(parent) in tracer._index.nodes:
             tracer._stale = True

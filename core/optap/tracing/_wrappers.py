@@ -1,7 +1,8 @@
-"""The instance attributes through which a module's calls reach its scope. No class is touched.
+"""Wrap a module, so that its calls go through `_scopes.enter`. Only instance attributes are set.
 
-``forward`` is wrapped so that a direct ``module.forward(x)`` is seen, and torch's call method so that
-the module's hooks can be told from its parent's code. The other attributes keep all this out of copies.
+``forward`` is wrapped so that a direct ``module.forward(x)`` is seen. torch's call method is wrapped so that
+the operators of the module's torch hooks can be told from those of its parent. The other attributes keep the
+wrappers out of pickles, copies, DataParallel's replicas and TorchScript.
 """
 
 import contextlib
@@ -23,15 +24,17 @@ from optap.tracing._state import TracerProtocol, state
 
 _KEY = "_optap_wrapper"
 _ABSENT: Any = object()
-lock = threading.RLock()
+lock = threading.RLock()  # held while wrappers, or the hooks of any tracer, change
 
 
 def wrap(module: nn.Module, tracer: TracerProtocol) -> None:
+    """Have the module's calls open a scope for `tracer`."""
     wrapper = _wrapper_of(module) or _Wrapper(module)
     wrapper.set_tracers((*wrapper.tracers, tracer))
 
 
 def unwrap(module: nn.Module, tracer: TracerProtocol) -> None:
+    """Undo `wrap`. When the last tracer has gone, the module's attributes are as they were."""
     if (wrapper := _wrapper_of(module)) is not None:
         wrapper.set_tracers(() if wrapper.sole_tracer is tracer else _without(wrapper.tracers, tracer))
         if not wrapper.tracers:
@@ -40,7 +43,10 @@ def unwrap(module: nn.Module, tracer: TracerProtocol) -> None:
 
 
 def refresh(module: nn.Module) -> None:
-    """A parametrization gives a module a new class, whose ``__deepcopy__`` would copy the wrapper too."""
+    """Keep the wrapper out of deep copies of a module whose class may have changed.
+
+    A parametrization gives a module a new class, whose ``__deepcopy__`` would copy the wrapper too.
+    """
     if (wrapper := _wrapper_of(module)) is not None and hasattr(type(module), "__deepcopy__"):
         vars(module)["__deepcopy__"] = wrapper._ours.setdefault("__deepcopy__", wrapper._deepcopy)
 
@@ -56,7 +62,7 @@ def _wrapper_of(module: nn.Module) -> "_Wrapper | None":
 
 
 def _under(forward: Any) -> Any:
-    """What was there before optap's wrappers. Another library may have put an old one of them back."""
+    """The ``forward`` beneath optap's wrappers. Another library may have put an old one of those back."""
     # Not by its attribute alone, which functools.wraps copies to other libraries' wrappers.
     while type(forward) is MethodType and getattr(forward.__func__, "__globals__", None) is globals():
         forward = forward.__func__._optap_under  # type: ignore[attr-defined]
@@ -64,6 +70,8 @@ def _under(forward: Any) -> Any:
 
 
 class _Wrapper:
+    """The attributes that optap has set on one module, for all its tracers. `wrap` stores it there."""
+
     __slots__ = (
         "_ours",
         "_theirs",
@@ -90,7 +98,7 @@ class _Wrapper:
         }
         if hasattr(type(module), "__deepcopy__"):
             self._ours["__deepcopy__"] = self._deepcopy
-        self._theirs = {}
+        self._theirs = {}  # the instance attributes that ours replace
         for name in self._ours:
             if name in attributes:
                 self._theirs[name] = attributes[name]
@@ -104,7 +112,7 @@ class _Wrapper:
         self.sole_tracer = tracers[0] if len(tracers) == 1 else _ABSENT
 
     def wrap_forward(self) -> None:
-        """Go on top of the forward that is there now. Other libraries may wrap it at any time."""
+        """Wrap the ``forward`` that the module has now. Other libraries may replace it at any time."""
         module, attributes = self.module, vars(self.module)
         under = _under(attributes.get("forward", _ABSENT))
         if under is _ABSENT and not isinstance(_torch.class_forward(type(module)), FunctionType):
@@ -157,6 +165,7 @@ class _Wrapper:
         return self.module if prepare is None else prepare(self.module)
 
     def _replicate(self) -> nn.Module:
+        """Make DataParallel's copy of the module without the wrapper, and warn that it is not tapped."""
         for tracer in self.tracers:
             tracer.notify(
                 "replicas",
@@ -169,11 +178,13 @@ class _Wrapper:
 
 
 def _skip_compiler(key: int, original: nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward of a ``torch.compile`` wrapper: run the original module if any hook is inside it."""
     tapped = any(key in scope.forward.plan.needed for scope in state.scope)
     return (original if tapped else compiled)(*args, **kwargs)
 
 
 def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
+    """The replacement for torch's call method, which runs a module's torch hooks and its forward."""
     module, key = wrapper.module, id(wrapper.module)
     attributes = vars(module)
 
@@ -184,6 +195,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
                 return getattr(module, _torch.CALL)(*args, **kwargs)
             wrapper.wrap_forward()
         scope = state.scope
+        # A test of `idle_tracer` below means: neither this module nor its caller has hooks, so skip `enter`.
         if has_hooks(attributes) or not wrapper.plain_call:
             if scope.idle_tracer is wrapper.sole_tracer and key not in scope.forward.plan.entered:
                 return wrapper.call_with_hooks(*args, **kwargs)
@@ -199,8 +211,10 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
 
 
 def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
-    # It is installed as a bound method. In another library's keeping, that is deep-copied with its
-    # module and pickled by name, so a copy needs neither the original nor optap.
+    """The replacement for ``forward``. It calls `inner`, or the class's ``forward`` if that is None."""
+
+    # It is installed as a bound method. If another library keeps a reference to that, it is deep-copied with
+    # its module and pickled by name, so a copy of the module needs neither the original nor optap.
     @_torch.skip_frame
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if inner is None:
@@ -235,6 +249,7 @@ def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., An
 
 
 def _rebind(function: Any, original: nn.Module, duplicate: nn.Module) -> Any:
+    """Another library's wrapper of ``forward``, bound to a copy of the module instead of the original."""
     if isinstance(function, MethodType) and function.__self__ is original:
         return MethodType(function.__func__, duplicate)
     if isinstance(function, functools.partial):

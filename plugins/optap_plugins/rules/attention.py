@@ -1,4 +1,4 @@
-"""Attention that torch runs as one call."""
+"""Rules that open attention, which torch runs as one call, so that its inner operators get addresses."""
 
 from collections.abc import Iterator
 
@@ -39,11 +39,11 @@ def _attention(
                 scores.where(attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
             )
         # torch gives zeros, not NaN, for a query that may see nothing.
-        blind = scores.isneginf().all(-1, keepdim=True)
-        scores = scores.masked_fill(blind, 0)
+        all_masked = scores.isneginf().all(-1, keepdim=True)
+        scores = scores.masked_fill(all_masked, 0)
     weights = scores.softmax(-1)
     with optap.untraced():
-        weights = weights.masked_fill(blind, 0).to(dtype)
+        weights = weights.masked_fill(all_masked, 0).to(dtype)
     if dropout_p:
         weights = torch.nn.functional.dropout(weights, dropout_p)
     return weights @ value

@@ -1,4 +1,7 @@
-"""The matrix products and convolutions, and the axes that they sum over."""
+"""Rules for the matrix products (GEMMs) and convolutions: which axes each sums over.
+
+Each function below is given the numbers of axes of the two inputs.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -48,7 +51,7 @@ def _convolution(left: int, right: int, *, transposed: bool = False) -> GemmAxes
 
 
 def rules() -> Iterator[OperatorRule]:
-    """The operators that have an fprop, a dgrad and a wgrad."""
+    """The products, whose forward, input gradient and weight gradient a feature can treat separately."""
     yield OperatorRule("linear", inputs={"input": 0, "weight": 1}, gemm=_linear)
     yield OperatorRule("addmm", inputs={"mat1": 1, "mat2": 2}, gemm=_matmul)
     yield OperatorRule("baddbmm", inputs={"batch1": 1, "batch2": 2}, gemm=_matmul)

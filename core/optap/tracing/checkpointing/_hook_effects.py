@@ -1,7 +1,7 @@
-"""What hooks did inside a checkpoint, so that its recomputation can do the same.
+"""Record what hooks do inside an activation checkpoint, so that its recomputation can do the same.
 
-A hook that changed nothing is not called again. One that did is called again, with the random
-generators that it used set back to where they were.
+A hook that only observed is not called again, so nothing is counted twice. A hook that changed a tensor is
+called again, with the random generators that it used set back to where they were.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ from optap.tracing._tensor_tree import tensors_in
 
 @attrs.frozen
 class _Generator:
+    """How to read and set the state of one random generator: torch's, Python's, NumPy's or a hook's own."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     shared: bool = True  # the model may draw from it too
@@ -54,7 +56,7 @@ def _plain(numpy_state: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _SideEffectMode(TorchFunctionMode):
-    """Sees the generators that a hook passes to torch, and the tensors that it writes to."""
+    """On while `CallEffects` runs a hook: notes the generators that it uses and the tensors it writes to."""
 
     def __init__(self) -> None:
         self.generators: dict[torch.Generator, torch.Tensor] = {}
@@ -75,6 +77,7 @@ class _SideEffectMode(TorchFunctionMode):
 
 
 def _leaves(value: Any) -> Iterator[tuple[Any, int]]:
+    """Each value in nested arguments, with its version if it is a tensor, to compare after a hook."""
     if isinstance(value, tuple | list | dict):
         for item in value.items() if isinstance(value, dict) else value:
             yield from _leaves(item)
@@ -83,6 +86,7 @@ def _leaves(value: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _checksum(tensors: list[torch.Tensor]) -> torch.Tensor | None:
+    """One number, left on the device, that is very likely to change if the tensors' values do."""
     dense = [t.detach() for t in tensors if type(t) is torch.Tensor and t.layout is torch.strided]
     dense = [t for t in dense if t.is_floating_point() and t.element_size() > 1 and _torch.has_data(t)]
     if not dense or _torch.is_transformed():
@@ -102,7 +106,10 @@ def _fetch(kept: tuple[torch.Tensor, int]) -> torch.Tensor:
 
 
 def _outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
-    """A checkpoint counts the tensors saved for backward, and a skipped hook saves none: keep them apart."""
+    """A context in which tensors saved for backward bypass the checkpoint.
+
+    A checkpoint expects as many saved tensors in both runs, and a hook that is not called again saves none.
+    """
     if _torch.saving_is_hooked():
         return torch.autograd.graph.saved_tensors_hooks(_keep, _fetch)
     return contextlib.nullcontext()
@@ -110,10 +117,12 @@ def _outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
 
 @attrs.frozen
 class _Effect:
-    changed: bool
-    draws: list[tuple[_Generator, Any, Any]]  # with its state before and after
-    given: torch.Tensor | None
-    made: torch.Tensor | None
+    """What one hook did to one call in the first run. `CallEffects` keeps it for the recomputation."""
+
+    changed: bool  # it replaced or wrote to an argument or the result
+    draws: list[tuple[_Generator, Any, Any]]  # each generator that it used, with its state before and after
+    given: torch.Tensor | None  # the checksum of the tensors that it was given
+    made: torch.Tensor | None  # the checksum of those that it made
 
 
 class HookEffects:
@@ -147,7 +156,7 @@ def effects_of(call: Call) -> "CallEffects | None":
 
 
 class CallEffects:
-    """What the hooks of one call did."""
+    """What the hooks of one call did. `effects_of` makes it, and `run_hooks` runs hooks through it."""
 
     def __init__(self) -> None:
         self.memory: dict[Any, Any] = {}
@@ -155,11 +164,13 @@ class CallEffects:
         self._around: list[Hook] | None = None
 
     def around(self, hooks: tuple[Hook, ...]) -> list[Hook]:
+        """The ``around`` hooks that were active in the first run. These are all called again."""
         if self._around is None:
             self._around = [hook for hook in hooks if hook.active]
         return self._around
 
     def run(self, hook: Hook, call: Call, *result: Any) -> Any:
+        """Call a ``before`` hook, or with a `result` an ``after`` hook, and record or repeat its effect."""
         if call.recomputing:
             return self._repeat(hook, call, result) if hook in self._effects else None
         if not hook.active:
@@ -209,6 +220,7 @@ class CallEffects:
 def _sums(
     call: Call, given: list[torch.Tensor], result: tuple[Any, ...], replacement: Any
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The checksums of the tensors that a hook was given, and of those that it made."""
     made = tensors_in(replacement) if result else call.tensors
     return _checksum(given), _checksum(made)
 

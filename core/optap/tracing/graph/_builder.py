@@ -1,4 +1,4 @@
-"""One traced call of a model."""
+"""Run a model once with a hook on every operator, and collect the nodes and edges of that call."""
 
 import inspect
 import itertools
@@ -37,7 +37,10 @@ _KEPT = {
 
 
 class GraphBuilder:
-    """The nodes in call order, of which those in `known` are reused, and the edges between them."""
+    """Collects the nodes of one call of a model, in call order, and the edges between them.
+
+    `Graph.trace` makes one for each call and merges what it found. The nodes in `known` are reused.
+    """
 
     def __init__(self, model: nn.Module, rules: Rules, known: dict[tuple[str, int], Node]) -> None:
         self.nodes: list[Node] = []
@@ -80,6 +83,7 @@ class GraphBuilder:
             self.edges += _edges_from(self._flow.origins(tensor), key)
 
     def _record(self, call: Call, run: Run) -> Any:
+        """The ``around`` hook: add the call's node, and an edge from the origin of each input."""
         if call.recomputing:
             return run(in_place=True)
         flow, tensors, nodes, edges = self._flow, call.tensors, self.nodes, self.edges
@@ -135,7 +139,7 @@ class GraphBuilder:
         return info_of(tensor)
 
     def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        """Edges go straight through calls that have no address."""
+        """For a call without an address, give its results the origins of its inputs, so edges go through."""
         if outputs := tensors_in(result):
             found: dict[Origin, None] = {}
             for tensor in tensors_in((args, kwargs)):

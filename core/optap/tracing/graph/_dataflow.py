@@ -1,4 +1,4 @@
-"""Which nodes made the data in a tensor, through views and in-place writes, without keeping it alive."""
+"""Track which nodes made the data in each tensor, through views and in-place writes."""
 
 import itertools
 import weakref
@@ -15,7 +15,7 @@ _EXACT_UP_TO = 1 << 20  # bytes of storage in which interleaved views are told a
 
 
 class _Region(NamedTuple):
-    """Where a tensor lies in its storage, in bytes."""
+    """Where a tensor lies in its storage, in bytes. `Dataflow` uses it to see whom a write affects."""
 
     offset: int
     shape: tuple[int, ...]
@@ -50,9 +50,13 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 
 class Dataflow:
+    """The origins of the tensors of one traced call, for `GraphBuilder`. It keeps no tensor alive."""
+
     def __init__(self) -> None:
         self._clock = itertools.count()
+        # By a tensor's id: the tensor, the time at which it was made, and its origins.
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], int, tuple[Origin, ...]]] = {}
+        # By a storage's id: the storage, and the time, region and origins of each write to it.
         self._writes: dict[int, tuple[weakref.ref[Any], list[tuple[int, _Region, tuple[Origin, ...]]]]] = {}
 
     def knows(self, tensor: torch.Tensor) -> bool:
@@ -60,6 +64,7 @@ class Dataflow:
         return made is not None and made[0]() is tensor
 
     def origins(self, tensor: torch.Tensor) -> tuple[Origin, ...]:
+        """The node that made `tensor`, and those that have written to any of its memory since."""
         made = self._made.get(id(tensor))
         _, since, found = made if made is not None and made[0]() is tensor else (None, -1, ())
         if self._writes and (storage := _storage(tensor)) is not None:
@@ -74,6 +79,7 @@ class Dataflow:
         return found
 
     def made(self, tensor: torch.Tensor, origins: tuple[Origin, ...], written: bool = False) -> None:
+        """Note where `tensor` comes from. If it was `written` in place, that affects its other views too."""
         time = next(self._clock)
         self._made[id(tensor)] = weakref.ref(tensor), time, origins
         if written and (storage := _storage(tensor)) is not None:

@@ -1,4 +1,4 @@
-"""The operator graph."""
+"""`Graph` and `trace`: the operator calls of a model, merged over any number of traced calls."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -155,4 +155,6 @@ class Graph:
 
 
 class _NoNode(ConfigError, KeyError):
+    """What indexing a `Graph` with an unknown address raises. Unlike a KeyError, it prints unquoted."""
+
     __str__ = Exception.__str__

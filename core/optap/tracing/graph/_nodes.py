@@ -1,4 +1,4 @@
-"""The parts of a graph."""
+"""The parts of a `Graph`: its nodes, its edges, and what it keeps of each tensor."""
 
 import functools
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ def node_id(address: str, visit: int) -> str:
 
 @attrs.define(eq=False)
 class Node:
-    """One operator call. Arguments and shapes are those of the first time that it was traced."""
+    """One operator call in a `Graph`. Arguments and shapes are those of the first time that it was traced."""
 
     address: str
     visit: int
@@ -65,7 +65,10 @@ class Node:
 
 
 class Edge(NamedTuple):
-    """A tensor on its way. Each end is a node's id, or a key of a graph's `inputs` or `outputs`."""
+    """A tensor that goes from one node of a `Graph` to another.
+
+    Each end is a node's id, or a key of the graph's `inputs` or `outputs`.
+    """
 
     source: str
     target: str
