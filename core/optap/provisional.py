@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from optap._files import atomic_write
 from optap._finding import LEVELS, Level, mentions
+from optap._gc import gc_paused
 from optap._log import get_logger, warn
 from optap._torch import is_transformed
 from optap.features._ranks import has_process_group, launched_rank
@@ -18,6 +19,7 @@ from optap.features.config._source_map import MAX_DEPTH, MAX_VALUES, TOO_DEEP, T
 from optap.features.results._step_buffer import StepBuffer
 from optap.features.results._step_results import StepResults
 from optap.features.run_folder._recorder import RECENT, Recorder
+from optap.plugins._loading import import_file
 
 if TYPE_CHECKING:
     from optap.runtime._convert import UnsupportedTypeError, find_value_type
@@ -42,9 +44,6 @@ else:
             raise AttributeError(f"module 'optap.provisional' has no attribute {name!r}")
         return pkgutil.resolve_name(f"optap.runtime.{_IN_RUNTIME[name]}")
 
-
-from optap._gc import gc_paused
-from optap.plugins._loading import import_file
 
 __all__ = [
     "LEVELS",
