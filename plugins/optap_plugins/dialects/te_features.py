@@ -55,7 +55,9 @@ def _stat_options(stat: str, options: Value) -> Iterator[tuple[str, Any]]:
 
 
 def _stats(target: Target) -> Iterator[Entry]:
-    known = ("cur_amax", *get_args(Stat))
+    # The built-in names stay known where a plugin claims one too, so that the error says so.
+    registered = map(str.lower, optap.plugins.names("statistic"))
+    known = dict.fromkeys(["cur_amax", *get_args(Stat), *registered])
     plain = []
     for item in _listed_stats(target):
         # A statistic with options is a mapping from its name.

@@ -1,7 +1,12 @@
-"""The built-in features."""
+"""The built-in features and statistics."""
 
 import optap
 from optap.hookspecs import Register
+
+_STATISTICS = (
+    *("min", "max", "mean", "std", "l1_norm", "l2_norm", "amax", "dynamic_range"),
+    *("max_blockwise_dynamic_range", "nan_count", "inf_count", "zero_fraction", "histogram"),
+)
 
 
 @optap.hookimpl
@@ -13,3 +18,9 @@ def optap_register_features(register: Register) -> None:
     register("keep_precision", "optap_plugins.features.quantization.fake_quant:KeepPrecision")
     register("quant_stats", "optap_plugins.features.quantization.quant_stats:QuantStats")
     register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")
+
+
+@optap.hookimpl
+def optap_register_statistics(register: Register) -> None:
+    for name in _STATISTICS:
+        register(name, f"optap_plugins.features.stats.builtin:{name.title().replace('_', '')}")

@@ -35,6 +35,7 @@ KINDS = {
         "optap_plugins.testing.ReportSectionSuite",
         "it is: `optap report` shows `%s` for runs with its features",
     ),
+    "statistic": KindTemplate("optap_plugins.testing.StatisticSuite", "`stats: [%s]` in a `stats` entry"),
 }
 
 

@@ -4,7 +4,9 @@ They are used as those of `optap.testing` are: subclass one in a test file, and 
 """
 
 from optap_plugins.testing.sections import ReportSectionSuite
+from optap_plugins.testing.statistics import StatisticSuite
 
 __all__ = [
     "ReportSectionSuite",
+    "StatisticSuite",
 ]

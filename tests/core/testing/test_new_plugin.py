@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from optap._cli import main
 
-KINDS = ("feature", "dtype", "backend", "batch-strategy", "sink", "operator-rule")
+KINDS = ("feature", "dtype", "backend", "batch-strategy", "sink", "operator-rule", "statistic")
 
 
 def new_plugin(*args):

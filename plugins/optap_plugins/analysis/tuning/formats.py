@@ -8,7 +8,8 @@ import attrs
 
 import optap
 from optap.tracing import Selector
-from optap_plugins.features.quantization.site_format import INPUTS, FormatSpec, SiteFormat, parse_format
+from optap_plugins.features.quantization.site_format import INPUTS, FormatSpec, SiteFormat
+from optap_plugins.plugin_specs import parse_spec
 
 Levels: TypeAlias = Mapping[str, int | None]
 """For each address, the place of its format among the candidates, or None to keep it as it is."""
@@ -26,7 +27,8 @@ class Candidate:
 def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[Candidate]:
     """The formats, those with the fewest bits first."""
     found: dict[str, Candidate] = {}
-    for spec in map(parse_format, format if isinstance(format, list | tuple) else [format]):
+    for given in format if isinstance(format, list | tuple) else [format]:
+        spec = parse_spec(given, "format")
         made = SiteFormat.create(spec)
         found.setdefault(made.label, Candidate(spec, made.label, getattr(made.format, "bits", None)))
     if not found:

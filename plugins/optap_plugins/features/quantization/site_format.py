@@ -1,16 +1,15 @@
 """A number format at a site: what ``fake_quant``, ``quant_stats``, ``dump`` and ``tune`` share."""
 
 import copy
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 import torch
-import yaml
 
 import optap
 from optap.runtime import Encoded, NumberFormat
+from optap_plugins.plugin_specs import label_of, split_spec
 
 if TYPE_CHECKING:
     from optap.features import Site
@@ -33,22 +32,6 @@ def is_quantized_by_default(site: "Site") -> bool:
     return site.op_named or (site.is_gemm and "weight" in site.inputs)
 
 
-def parse_format(spec: Any) -> Any:
-    """Read a label, such as ``int8(scaling=row)``, back into a name with options."""
-    if isinstance(spec, Mapping):
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in spec.items()}
-    if not isinstance(spec, str) or not (found := re.fullmatch(r"\s*([^()]+?)\s*\((.*)\)\s*", spec)):
-        return spec
-    options: dict[str, Any] = {"name": found[1]}
-    for item in filter(str.strip, found[2].split(",")):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not (equals and re.fullmatch(r"[\w.+-]+", value)):
-            raise optap.ConfigError(f"{spec!r}: write a format's options as in 'int8(scaling=row)'.")
-        sizes = re.fullmatch(r"\d+(x\d+)+", value)
-        options[key] = [int(size) for size in value.split("x")] if sizes else yaml.safe_load(value)
-    return options
-
-
 @attrs.frozen(eq=False)
 class SiteFormat:
     """A format whose blocks and rows run along the axes that a site's GEMM sums over, else the last."""
@@ -60,18 +43,11 @@ class SiteFormat:
     @classmethod
     def create(cls, spec: FormatSpec) -> "SiteFormat":
         """Call this in a feature's constructor, where the config's own plugins are visible."""
-        spec = parse_format(spec) if isinstance(spec, str) else spec
-        options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
-        name = options.pop("name", None)
-        if not isinstance(name, str):
-            raise optap.ConfigError(
-                f"a format is a name, or a mapping such as {{name: int8, scaling: row}}, not {spec!r}."
-            )
+        name, options = split_spec(spec, "format")
         format = optap.plugins.create("dtype", name, **options)
         if not hasattr(format, "round_trip"):
             raise optap.ConfigError(f"{name!r} describes values, and is no number format.")
-        written = ",".join(f"{key}={_brief(value)}" for key, value in options.items())
-        return cls(name.strip().lower() + (f"({written})" if written else ""), format)
+        return cls(label_of(name, options), format)
 
     @property
     def learns(self) -> bool:
@@ -151,7 +127,3 @@ def encoded_tensors(encoded: Encoded) -> dict[str, torch.Tensor]:
     """The tensors of `encoded` to store, under the names of its fields."""
     fields = attrs.asdict(encoded, recurse=False)
     return {name: value.contiguous() for name, value in fields.items() if isinstance(value, torch.Tensor)}
-
-
-def _brief(value: object) -> str:
-    return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).lower()
