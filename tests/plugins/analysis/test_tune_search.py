@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optap_plugins.analysis.tuning.search import Ladder, Option, Search
+from optap_plugins.analysis.tuning.search import FormatOption, MoveOrder, Search
 
 
 def solve(estimates, measure, budget, prune_runs=24):
@@ -14,9 +14,11 @@ def solve(estimates, measure, budget, prune_runs=24):
         runs.append(choice)
         return measure({name for name, level in choice.items() if level is not None})
 
-    ladder = Ladder({name: [Option(0, 0, harm), Option(None, 1, 0)] for name, harm in estimates.items()})
+    order = MoveOrder(
+        {name: [FormatOption(0, 0, harm), FormatOption(None, 1, 0)] for name, harm in estimates.items()}
+    )
     search = Search(counted, float, budget, predicts=True, prune_runs=prune_runs)
-    choice = ladder.choice(search.prune(ladder, search.shortest(ladder)))
+    choice = order.choice(search.prune(order, search.shortest(order)))
     return {name for name, level in choice.items() if level is None}, len(runs)
 
 
@@ -55,5 +57,11 @@ def test_an_operator_stays_if_its_error_only_cancels_anothers():
 
 
 def test_a_format_that_gains_little_for_its_bits_is_stepped_over():
-    options = [Option(0, 4, 100), Option(1, 6, 99), Option(2, 8, 1), Option(3, 8, 5), Option(None, 32, 0)]
-    assert [move.after.level for move in Ladder({"a": options}).moves] == [2, None]
+    options = [
+        FormatOption(0, 4, 100),
+        FormatOption(1, 6, 99),
+        FormatOption(2, 8, 1),
+        FormatOption(3, 8, 5),
+        FormatOption(None, 32, 0),
+    ]
+    assert [move.after.level for move in MoveOrder({"a": options}).moves] == [2, None]

@@ -11,16 +11,18 @@ import torch
 from torch import nn
 
 import optap
-from optap_plugins.analysis.tuning.metrics import Distance, Kl, OwnMetric, RelativeError
+from optap_plugins.analysis.tuning.metrics import FunctionMetric, Kl, RelativeError, RowMetric
 from optap_plugins.examples import Example
 
 
 @attrs.frozen
 class Goal:
+    """The budget and the metric that `tune` was asked for. `goal_of` makes it from the arguments."""
+
     budget: float | None
-    distance: type[Distance] | None
+    default_metric: type[RowMetric] | None
     """The built-in metric that the budget is for."""
-    own: OwnMetric | None
+    own: FunctionMetric | None
 
 
 def goal_of(
@@ -48,7 +50,7 @@ def goal_of(
     return Goal(
         None if budget is None else float(budget),
         {"max_kl": Kl, "max_error": RelativeError}.get(name or ""),
-        None if metric is None else OwnMetric(metric),
+        None if metric is None else FunctionMetric(metric),
     )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from optap_plugins.analysis.tuning.formats import Candidate
+from optap_plugins.analysis.tuning.formats import CandidateFormat
 from optap_plugins.analysis.tuning.plan import CurvePoint
-from optap_plugins.analysis.tuning.ranking import Scored
-from optap_plugins.analysis.tuning.search import Choice, Ladder, Option, Search
-from optap_plugins.analysis.tuning.switch import Operator
+from optap_plugins.analysis.tuning.ranking import OperatorScore
+from optap_plugins.analysis.tuning.search import Choice, FormatOption, MoveOrder, Search
+from optap_plugins.analysis.tuning.switchable_quant import RoundedOperator
 
 _CURVE_POINTS = 40
 
@@ -18,10 +18,12 @@ def count_kept(choice: Choice) -> int:
 
 
 @attrs.frozen
-class Chooser:
-    scored: Mapping[str, Scored]
-    operators: Mapping[str, Operator]
-    formats: Sequence[Candidate]
+class FormatChooser:
+    """Chooses a format for each operator, for `tune`. It gives `Search` the costs and the scores."""
+
+    scored: Mapping[str, OperatorScore]
+    operators: Mapping[str, RoundedOperator]
+    formats: Sequence[CandidateFormat]
     search: Search
 
     @property
@@ -39,63 +41,62 @@ class Chooser:
         elements = sum(operator.elements for operator in self.operators.values())
         return sum(self._size(address, level) for address, level in choice.items()) / elements
 
-    def _ladder(self, may_keep: Collection[str]) -> Ladder:
-        """With one format the cost is the number kept, and with several the bits."""
+    def _move_order(self, may_keep: Collection[str]) -> MoveOrder:
+        """The cost is the number of operators kept if there is one format, and else the bits."""
 
-        def option(address: str, level: int | None) -> Option:
+        def option(address: str, level: int | None) -> FormatOption:
             cost = self._size(address, level) if len(self.formats) > 1 else float(level is None)
-            return Option(level, cost, 0.0 if level is None else self.scored[address].harms[level])
+            return FormatOption(level, cost, 0.0 if level is None else self.scored[address].raw_losses[level])
 
         levels = range(len(self.formats))
-        return Ladder(
+        return MoveOrder(
             {
                 a: [option(a, level) for level in ([*levels, None] if a in may_keep else levels)]
                 for a in self.scored
             }
         )
 
-    def _solve(self, ladder: Ladder) -> Choice | None:
-        moves = self.search.shortest(ladder)
-        return None if moves is None else ladder.choice(self.search.prune(ladder, moves))
+    def _solve(self, order: MoveOrder) -> Choice | None:
+        moves = self.search.shortest(order)
+        return None if moves is None else order.choice(self.search.prune(order, moves))
 
     def choose(self, max_keep: int | None) -> Choice:
         """The cheapest choice found within the budget, or else the best that was tried."""
         limit = len(self.scored) if max_keep is None else max_keep
-        choice = self._solve(self._ladder(self.scored))
+        choice = self._solve(self._move_order(self.scored))
         if limit < (len(self.scored) if choice is None else count_kept(choice)):
-            neediest = sorted(self.scored, key=lambda address: -min(self.scored[address].harms))
-            choice = self._solve(self._ladder(set(neediest[:limit])))
+            most_harmed = sorted(self.scored, key=lambda address: -min(self.scored[address].raw_losses))
+            choice = self._solve(self._move_order(set(most_harmed[:limit])))
         # One format everywhere is the plan to beat, and estimates that are off can lose to it.
         for level in range(len(self.formats)):
             plain: Choice = dict.fromkeys(self.scored, level)
             cheaper = choice is None or (self.bits(plain) or 0) < (self.bits(choice) or 0)
-            if cheaper and self.search.figure(plain) <= self.search.budget:
+            if cheaper and self.search.reported_value(plain) <= self.search.budget:
                 return plain
         allowed = [pair for pair in self.search.tried if count_kept(pair[0]) <= limit]
         return choice or min(allowed, key=lambda pair: pair[1])[0]
 
     def curve(self, chosen: Choice, value: float) -> list[CurvePoint]:
-        """Every choice that was run, and estimates along the ladder, which are densest at its start."""
-        ladder = self._ladder(self.scored)
-        predict = self.search.figure_of if self.search.predicts else None
-        steps = range(_CURVE_POINTS + 1)
-        lengths = {round((len(ladder.moves) + 1) ** (step / _CURVE_POINTS)) - 1 for step in steps}
-        figures: dict[tuple[int | None, ...], float | None] = {}
+        """Every choice that was run, and estimates along the `MoveOrder`, most of them near its start."""
+        order = self._move_order(self.scored)
+        predict = self.search.reported_value_of if self.search.predicts else None
+        lengths = {round((len(order.moves) + 1) ** (n / _CURVE_POINTS)) - 1 for n in range(_CURVE_POINTS + 1)}
+        values: dict[tuple[int | None, ...], float | None] = {}
         if predict is not None:
-            figures = {tuple(ladder.choice(ladder.moves[:n]).values()): None for n in sorted(lengths)}
-        figures |= {
-            tuple(choice.values()): figure for choice, figure in (*self.search.tried, (chosen, value))
-        }
+            values = {tuple(order.choice(order.moves[:n]).values()): None for n in sorted(lengths)}
+        values |= {tuple(choice.values()): result for choice, result in (*self.search.tried, (chosen, value))}
         points = []
-        for levels, figure in figures.items():
+        for levels, measured in values.items():
             choice = dict(zip(self.scored, levels, strict=True))
-            harm = sum(self.scored[a].harms[level] for a, level in choice.items() if level is not None)
+            raw_loss = sum(
+                self.scored[a].raw_losses[level] for a, level in choice.items() if level is not None
+            )
             points.append(
                 CurvePoint(
                     kept=count_kept(choice),
                     bits=self.bits(choice),
-                    estimate=predict(harm) if predict else None,
-                    measured=figure,
+                    estimate=predict(raw_loss) if predict else None,
+                    measured=measured,
                     chosen=choice == chosen,
                 )
             )

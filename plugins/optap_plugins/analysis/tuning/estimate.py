@@ -1,8 +1,8 @@
-"""The harm of each format at each operator alone, from one forward and a few backward passes.
+"""The raw loss of each format at each operator alone, from one forward and a few backward passes.
 
 Rounding an operator's inputs changes its result by d, and so the model's output by J d. For a random v
-with the metric's curvature as its covariance, the harm is the mean of (v . J d)^2. One backward pass of v
-gives the gradient J^T v at every operator at once.
+with the metric's curvature as its covariance, the raw loss is the mean of (v . J d)^2. One backward pass
+of v gives the gradient J^T v at every operator at once.
 """
 
 import itertools
@@ -15,25 +15,25 @@ import attrs
 import torch
 
 from optap.tracing import Call, Run, map_tensors, tensors_in
-from optap_plugins.analysis.tuning.metrics import Distance, Reference
-from optap_plugins.analysis.tuning.reasons import Reason, Tally, explain
-from optap_plugins.analysis.tuning.runner import Trials
+from optap_plugins.analysis.tuning.metrics import Reference, RowMetric
+from optap_plugins.analysis.tuning.reasons import Reason, RoundingStats, explain
+from optap_plugins.analysis.tuning.runner import Evaluator
 
 
 @attrs.define(eq=False)
-class _Sums:
-    """One operator's totals. The tensors are (formats, rounded tensors)."""
+class _OperatorSums:
+    """`Estimator`'s totals for one operator. The tensors have the shape (formats, rounded tensors)."""
 
     names: list[str]
-    tallies: list[dict[str, Tally]]
+    rounding_stats: list[dict[str, RoundingStats]]
     change: torch.Tensor | None = None  # of the operator's own result, squared
-    harm: torch.Tensor | None = None  # with one more column, for all tensors together
-    blind: bool = False  # some call had no gradient
+    raw_loss: torch.Tensor | None = None  # with one more column, for all tensors together
+    lacks_gradient: bool = False  # some call had no gradient
 
 
 @attrs.define(eq=False)
-class _Result:
-    """One result of one call."""
+class _CallResult:
+    """The rounding errors of one result of one call, which `Estimator` holds until its gradient arrives."""
 
     address: str
     errors: torch.Tensor  # (formats, rounded tensors, groups, elements)
@@ -58,61 +58,66 @@ def _groups(shape: torch.Size, output: torch.Size | None) -> int:
 
 
 class Estimator:
-    def __init__(self, trials: Trials, formats: int) -> None:
-        self._trials = trials
+    """Estimates the raw loss of each operator in each format, and finds why. `score_operators` runs it."""
+
+    def __init__(self, evaluator: Evaluator, formats: int) -> None:
+        self._evaluator = evaluator
         self._formats = formats
         self._sums = {
             # The weight comes first: its rounding is cached, and the first tensor is rounded most often.
-            address: _Sums(
+            address: _OperatorSums(
                 sorted(operator.sizes, key=lambda name: name != "weight"), [{} for _ in range(formats)]
             )
-            for address, operator in trials.operators.items()
+            for address, operator in evaluator.operators.items()
         }
         self._anchors: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
-        self._results: list[_Result] = []
+        self._results: list[_CallResult] = []
         self._products: dict[tuple[str, int], torch.Tensor] = {}
         self._shape: torch.Size | None = None
         self._gradients = False
 
-    def run(self, references: Sequence[Reference], distance: Distance | None, draws: int, seed: int) -> None:
-        """Without `distance` there is no backward pass, and only the reasons are found."""
-        self._gradients = distance is not None
-        weight = draws * sum(map(distance.weight, references)) if distance else 1
-        runner = self._trials.runner
-        with self._trials.unrounded(self._around), torch.set_grad_enabled(self._gradients):
+    def run(self, references: Sequence[Reference], metric: RowMetric | None, draws: int, seed: int) -> None:
+        """Without `metric` there is no backward pass, and only the reasons are found."""
+        self._gradients = metric is not None
+        weight = draws * sum(map(metric.weight, references)) if metric else 1
+        runner = self._evaluator.runner
+        with self._evaluator.unrounded(self._around), torch.set_grad_enabled(self._gradients):
             for number, reference in enumerate(references):
                 self._shape = reference.shape
                 try:
                     output = runner.call(reference.batch)
-                    rows = None if distance is None else distance.reader.rows(output, reference)
+                    rows = None if metric is None else metric.reader.rows(output, reference)
                     runner.advance()
                     if number == 0 and rows is not None and reference.rows is not None:
-                        self._trials.repeats = torch.equal(rows.detach().cpu(), reference.rows)
-                    if distance is not None and rows is not None and rows.requires_grad and self._anchors:
+                        self._evaluator.repeats = torch.equal(rows.detach().cpu(), reference.rows)
+                    if metric is not None and rows is not None and rows.requires_grad and self._anchors:
                         generator = torch.Generator(rows.device).manual_seed((seed + 1 + number) % 2**63)
                         for _ in range(draws):
-                            self._draw(rows, distance.probe(rows.detach(), generator), weight)
+                            self._draw(rows, metric.probe(rows.detach(), generator), weight)
                             runner.advance()
                     del output, rows  # and with them the graph, before the next is built
                 finally:
                     for result in self._results:
-                        self._sums[result.address].blind |= not result.reached
+                        self._sums[result.address].lacks_gradient |= not result.reached
                     self._results.clear()
 
-    def harms(self, address: str) -> list[float | None]:
-        """For each format; None where the gradient does not tell."""
+    def raw_losses(self, address: str) -> list[float | None]:
+        """The operator's estimate for each format, or None where the gradient gives none."""
         sums = self._sums[address]
-        if sums.harm is None or sums.change is None or sums.blind:
+        if sums.raw_loss is None or sums.change is None or sums.lacks_gradient:
             return [None] * self._formats
-        pairs = zip(sums.harm[:, -1].tolist(), sums.change.sum(1).tolist(), strict=True)
-        # A gradient of zero, as behind round() or sign(), says nothing about a step of finite size.
-        return [harm if 0 < harm < math.inf or harm == change == 0 else None for harm, change in pairs]
+        pairs = zip(sums.raw_loss[:, -1].tolist(), sums.change.sum(1).tolist(), strict=True)
+        # A gradient of zero, as behind round() or sign(), says nothing about a change of finite size.
+        return [
+            raw_loss if 0 < raw_loss < math.inf or raw_loss == change == 0 else None
+            for raw_loss, change in pairs
+        ]
 
     def reason(self, address: str, level: int) -> Reason:
         sums = self._sums[address]
-        blame = sums.change if self.harms(address)[level] is None else sums.harm
-        shares = {} if blame is None else dict(zip(sums.names, blame[level].tolist(), strict=False))
-        return explain(sums.tallies[level], shares)
+        losses = sums.change if self.raw_losses(address)[level] is None else sums.raw_loss
+        shares = {} if losses is None else dict(zip(sums.names, losses[level].tolist(), strict=False))
+        return explain(sums.rounding_stats[level], shares)
 
     def _around(self, call: Call, run: Run) -> Any:
         sums = self._sums.get(call.address)
@@ -125,30 +130,30 @@ class Estimator:
         result = map_tensors(run(), self._anchored)
         tensors = tensors_in(result)
         # Beside its values an operator may give indices, and no gradient shows what changes those.
-        sums.blind |= not tensors or not all(map(_is_real, tensors))
+        sums.lacks_gradient |= not tensors or not all(map(_is_real, tensors))
         for place, tensor in enumerate(tensors):
-            variants = [[outputs[place] for outputs in steps] for steps in rounded]
+            variants = [[outputs[place] for outputs in stages] for stages in rounded]
             if not _is_real(tensor) or any(v.shape != tensor.shape for v in itertools.chain(*variants)):
-                sums.blind = True
+                sums.lacks_gradient = True
             elif tensor.numel():
                 self._watch(call.address, tensor, variants)
         return result
 
-    def _rounded(self, call: Call, run: Run, sums: _Sums, level: int) -> list[list[torch.Tensor]]:
+    def _rounded(self, call: Call, run: Run, sums: _OperatorSums, level: int) -> list[list[torch.Tensor]]:
         """The results with the first tensor rounded, with the first two, and so on."""
-        tallies = sums.tallies[level]
+        rounding_stats = sums.rounding_stats[level]
 
         def observe(name: str, tensor: torch.Tensor, rounded: torch.Tensor) -> None:
-            if name != "weight" or name not in tallies:
-                tallies.setdefault(name, Tally()).add(tensor, rounded)
+            if name != "weight" or name not in rounding_stats:
+                rounding_stats.setdefault(name, RoundingStats()).add(tensor, rounded)
 
-        steps = []
+        stages = []
         for count in range(1, len(sums.names) + 1):
             observer = observe if count == len(sums.names) else None
-            with self._trials.switch.only(level, sums.names[:count], observer):
+            with self._evaluator.quant.only(level, sums.names[:count], observer):
                 outputs = tensors_in(run())
-            steps.append([output.clone() for output in outputs] if "out" in call.kwargs else outputs)
-        return steps
+            stages.append([output.clone() for output in outputs] if "out" in call.kwargs else outputs)
+        return stages
 
     def _anchored(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` plus a zero that needs a gradient, so that backward comes here in a frozen model."""
@@ -163,19 +168,19 @@ class Estimator:
         sums, exact = self._sums[address], tensor.detach()
         wide = torch.promote_types(exact.dtype, torch.float32)
         errors = exact.new_empty((self._formats, len(sums.names), *exact.shape), dtype=wide)
-        for level, steps in enumerate(variants):
-            for place, (before, after) in enumerate(itertools.pairwise([exact, *steps])):
+        for level, stages in enumerate(variants):
+            for place, (before, after) in enumerate(itertools.pairwise([exact, *stages])):
                 torch.sub(after.detach().to(wide), before.detach(), out=errors[level, place])
         errors = errors.view(*errors.shape[:2], _groups(exact.shape, self._shape), -1)
         change = torch.linalg.vector_norm(errors, dim=(2, 3)).square()
         sums.change = change if sums.change is None else sums.change + change.to(sums.change.device)
         if tensor.grad_fn is None or not self._gradients:
-            sums.blind = True
+            sums.lacks_gradient = True
             return
-        self._results.append(result := _Result(address, errors))
+        self._results.append(result := _CallResult(address, errors))
         tensor.grad_fn.register_prehook(partial(self._receive, result))
 
-    def _receive(self, result: _Result, gradients: Any) -> None:
+    def _receive(self, result: _CallResult, gradients: Any) -> None:
         if gradients[0] is None:
             return
         result.reached = True
@@ -192,5 +197,7 @@ class Estimator:
         products, self._products = self._products, {}
         for (address, _), product in products.items():
             sums = self._sums[address]
-            harm = torch.cat([product, product.sum(1, keepdim=True)], 1).square().sum(-1) / weight
-            sums.harm = harm if sums.harm is None else sums.harm + harm.to(sums.harm.device)
+            raw_loss = torch.cat([product, product.sum(1, keepdim=True)], 1).square().sum(-1) / weight
+            sums.raw_loss = (
+                raw_loss if sums.raw_loss is None else sums.raw_loss + raw_loss.to(sums.raw_loss.device)
+            )

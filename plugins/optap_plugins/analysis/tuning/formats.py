@@ -18,19 +18,21 @@ _ROUNDABLE = (*INPUTS, "output")
 
 
 @attrs.frozen
-class Candidate:
+class CandidateFormat:
+    """One of the formats that `tune` may give an operator: as a config names it, its label, and its size."""
+
     spec: FormatSpec
     label: str
     bits: float | None
 
 
-def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[Candidate]:
+def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[CandidateFormat]:
     """The formats, those with the fewest bits first."""
-    found: dict[str, Candidate] = {}
+    found: dict[str, CandidateFormat] = {}
     for given in format if isinstance(format, list | tuple) else [format]:
         spec = parse_spec(given, "format")
         made = SiteFormat.create(spec)
-        found.setdefault(made.label, Candidate(spec, made.label, getattr(made.format, "bits", None)))
+        found.setdefault(made.label, CandidateFormat(spec, made.label, getattr(made.format, "bits", None)))
     if not found:
         raise optap.ConfigError("tune needs a format, such as 'int8'. `optap plugins` lists them.")
     if len(found) > 1 and (unknown := [label for label, one in found.items() if one.bits is None]):
@@ -41,8 +43,8 @@ def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[Candidate]:
 
 
 @attrs.frozen
-class Target:
-    """What is to be rounded: the keys that all entries of the config share."""
+class RoundingScope:
+    """Which operators and tensors `tune` may round. It writes the configs of the search and of the plan."""
 
     selector: Selector
     tensors: tuple[str, ...] | None = attrs.field()
@@ -60,7 +62,7 @@ class Target:
                 )
 
     def entry(
-        self, use: str, *, select: Sequence[str] = (), exclude: Sequence[str] = (), **options: Any
+        self, use: object, *, select: Sequence[str] = (), exclude: Sequence[str] = (), **options: Any
     ) -> dict[str, Any]:
         core = {
             "select": list(select or self.selector.select),
@@ -73,9 +75,12 @@ class Target:
         return {"version": 1, "features": entries, **({"rules": list(self.rules)} if self.rules else {})}
 
     def config_for(
-        self, levels: Levels, formats: Sequence[Candidate], visits: Mapping[str, set[int]]
+        self, levels: Levels, formats: Sequence[CandidateFormat], visits: Mapping[str, set[int]]
     ) -> dict[str, Any]:
-        """The narrowest format in use keeps the user's selector, so it also takes operators yet unseen."""
+        """The config that gives each operator its level.
+
+        The narrowest format in use keeps the user's selector, so it also takes operators that no batch ran.
+        """
         by_visit = any("@" in text for text in (*self.selector.select, *self.selector.exclude))
         groups: dict[int, list[str]] = {}
         for address, level in levels.items():

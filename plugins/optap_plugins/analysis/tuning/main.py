@@ -10,18 +10,19 @@ import attrs
 from torch import nn
 
 import optap
+from optap.provisional import warn
 from optap.tracing import Selector
 from optap_plugins.analysis.tuning.arguments import check_count, check_model, goal_of, list_batches, several
-from optap_plugins.analysis.tuning.choosing import Chooser, count_kept
-from optap_plugins.analysis.tuning.formats import Target, candidates
+from optap_plugins.analysis.tuning.choosing import FormatChooser, count_kept
+from optap_plugins.analysis.tuning.formats import RoundingScope, candidates
 from optap_plugins.analysis.tuning.guard import evaluating
-from optap_plugins.analysis.tuning.metrics import Reader, Reference, distance_for, notify
+from optap_plugins.analysis.tuning.metrics import OutputReader, Reference, distance_for
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.plan import RankedOperator, TunePlan, check_folder
 from optap_plugins.analysis.tuning.ranking import default_draws, score_operators
-from optap_plugins.analysis.tuning.runner import Metric, Runner, Trials
+from optap_plugins.analysis.tuning.runner import Evaluator, Metric, Runner
 from optap_plugins.analysis.tuning.search import Choice, Search
-from optap_plugins.analysis.tuning.switch import Switch, attach_switch
+from optap_plugins.analysis.tuning.switchable_quant import SwitchableQuant, attach_quant
 from optap_plugins.examples import Example
 from optap_plugins.features.quantization.site_format import FormatSpec
 from optap_plugins.progress import progress_bars
@@ -82,7 +83,9 @@ def tune(
     """
     check_model(model)
     goal, formats = goal_of(max_kl, max_error, metric, max_metric), candidates(format)
-    target = Target(Selector(select, exclude), None if tensors is None else several(tensors), several(rules))
+    scope = RoundingScope(
+        Selector(select, exclude), None if tensors is None else several(tensors), several(rules)
+    )
     if method not in _METHODS:
         raise optap.ConfigError(f"tune has no method {method!r}.{optap.suggest(str(method), _METHODS)}")
     if mask is not None and not callable(mask):
@@ -101,65 +104,76 @@ def tune(
     ):
         inputs = list_batches(model, batches, "batches")
         held_inputs = [] if holdout is None else list_batches(model, holdout, "holdout")
-        runner, switch = Runner(model, start, bars.advance), Switch(formats)
-        trials = Trials(
-            runner, tap.enter_context(attach_switch(model, switch, target)), switch, target.selector
+        runner, quant = Runner(model, start, bars.advance), SwitchableQuant(formats)
+        evaluator = Evaluator(
+            runner, tap.enter_context(attach_quant(model, quant, scope)), quant, scope.selector
         )
 
         bars.stage("Running in full precision", len(inputs) + len(held_inputs))
-        reader, whole = Reader(model, output, mask), goal.own is not None
-        references = trials.references(inputs, reader, whole=whole, held_out=False)
-        if not trials.operators:
+        reader, whole = OutputReader(model, output, mask), goal.own is not None
+        references = evaluator.references(inputs, reader, whole=whole, held_out=False)
+        if not evaluator.operators:
             raise optap.ConfigError(
-                f"{', '.join(map(repr, target.selector.select))} selects nothing to round in this "
+                f"{', '.join(map(repr, scope.selector.select))} selects nothing to round in this "
                 f"{type(model).__name__}. tune takes the GEMMs that have a weight, and any operator that "
                 "the selector names, as '*/matmul' does. `optap ops` lists them."
             )
-        held = trials.references(held_inputs, reader, whole=whole, held_out=True) if held_inputs else []
-        distance = distance_for(reader, references[0], wanted=goal.distance)
-        judge = _checked(goal.own or distance, references, held)
+        held = evaluator.references(held_inputs, reader, whole=whole, held_out=True) if held_inputs else []
+        default_metric = distance_for(reader, references[0], wanted=goal.default_metric)
+        budget_metric = _checked(goal.own or default_metric, references, held)
 
-        estimates = method == "estimate" and distance is not None and any(map(distance.weight, references))
-        scorer = distance if estimates and distance is not None else judge
+        estimates = (
+            method == "estimate"
+            and default_metric is not None
+            and any(map(default_metric.weight, references))
+        )
+        score_metric = default_metric if estimates and default_metric is not None else budget_metric
         draws = (draws or default_draws(references)) if estimates else 0
         scored = score_operators(
-            trials, references, scorer, bars, formats=len(formats), draws=draws, seed=seed
+            evaluator, references, score_metric, bars, formats=len(formats), draws=draws, seed=seed
         )
 
         def measure(choice: Choice) -> float:
             # As in the config, an operator that only now gets to run has the narrowest format in use.
             unlisted = min((level for level in choice.values() if level is not None), default=None)
-            harm = trials.harm(dict.fromkeys(scored) | choice, judge, references, unlisted=unlisted)
-            bars.describe(f"Searching: {judge.name} {judge.figure(harm):.3g} with {count_kept(choice)} kept")
-            return harm
+            raw_loss = evaluator.raw_loss(
+                dict.fromkeys(scored) | choice, budget_metric, references, unlisted=unlisted
+            )
+            value = budget_metric.reported_value(raw_loss)
+            bars.describe(f"Searching: {budget_metric.name} {value:.3g} with {count_kept(choice)} kept")
+            return raw_loss
 
         bars.stage("Searching", None)
-        noise = 0.0 if distance is None else trials.noise(distance, references[0])
+        noise = 0.0 if default_metric is None else evaluator.noise(default_metric, references[0])
         budget = math.inf if goal.budget is None else goal.budget
-        search = Search(measure, judge.figure, budget, predicts=goal.own is None, prune_runs=prune_runs)
-        chooser = Chooser(scored, trials.operators, formats, search)
+        search = Search(
+            measure, budget_metric.reported_value, budget, predicts=goal.own is None, prune_runs=prune_runs
+        )
+        chooser = FormatChooser(scored, evaluator.operators, formats, search)
         choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)
-        untuned = None if choice == chooser.untuned else search.figure(chooser.untuned)
-        config = target.config_for(choice, formats, {a: op.visits for a, op in trials.operators.items()})
+        untuned = None if choice == chooser.untuned else search.reported_value(chooser.untuned)
+        config = scope.config_for(choice, formats, {a: op.visits for a, op in evaluator.operators.items()})
         tap.close()
 
         bars.stage("Confirming", len(references) + len(held))
-        value = runner.figure_under(config, judge, references)
-        held_value = runner.figure_under(config, judge, held) if held else None
+        value = runner.value_under(config, budget_metric, references)
+        held_value = runner.value_under(config, budget_metric, held) if held else None
 
-    # Kernels that sum in a free order leave a trace, which matters only near the figures.
-    if distance is not None and noise > (value / 10 if judge is distance else distance.figure(1e-6)):
-        notify(
-            f"Two runs of the first batch with nothing rounded differ by a {distance.name} of {noise:.3g}, "
-            "and tune's figures include that. The model keeps state outside its buffers, draws from a "
-            "generator of its own, or has kernels that are not deterministic."
+    # Kernels that sum in any order always add a little noise, so only noise near the result is reported.
+    if default_metric is not None and noise > (
+        value / 10 if budget_metric is default_metric else default_metric.reported_value(1e-6)
+    ):
+        warn(
+            f"Two runs of the first batch with nothing rounded differ by a {default_metric.name} of "
+            f"{noise:.3g}, and tune's figures include that. The model keeps state outside its buffers, draws "
+            "from a generator of its own, or has kernels that are not deterministic."
         )
     plan = TunePlan(
-        operators=_ranked(chooser, choice, scorer),
+        operators=_ranked(chooser, choice, score_metric),
         config=config,
         formats=[one.label for one in formats],
-        metric=judge.name,
-        score_metric=scorer.name,
+        metric=budget_metric.name,
+        score_metric=score_metric.name,
         output=reader.name or None,
         budget=goal.budget,
         max_keep=max_keep,
@@ -168,7 +182,7 @@ def tune(
         untuned=value if untuned is None else untuned,
         holdout=held_value,
         bits=chooser.bits(choice),
-        runs=trials.count + 1,
+        runs=evaluator.count + 1,
         curve=chooser.curve(choice, value),
     )
     if out is not None:
@@ -190,14 +204,16 @@ def _checked(metric: Metric | None, *sets: Sequence[Reference]) -> Metric:
     return metric
 
 
-def _ranked(chooser: Chooser, choice: Mapping[str, int | None], scorer: Metric) -> list[RankedOperator]:
+def _ranked(
+    chooser: FormatChooser, choice: Mapping[str, int | None], score_metric: Metric
+) -> list[RankedOperator]:
     labels = [format.label for format in chooser.formats]
     return [
         RankedOperator(
             address=address,
             source=chooser.operators[address].source,
-            score=scorer.figure(scored.harms[0]),
-            scores=dict(zip(labels, map(scorer.figure, scored.harms), strict=True)),
+            score=score_metric.reported_value(scored.raw_losses[0]),
+            scores=dict(zip(labels, map(score_metric.reported_value, scored.raw_losses), strict=True)),
             method="measured" if scored.measured else "estimated",
             format=None if (level := choice[address]) is None else labels[level],
             elements=chooser.operators[address].elements,

@@ -1,7 +1,6 @@
 """How far an output is from the reference: KL, relative error, or the user's own metric."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 import optap
+from optap.provisional import warn
 from optap_plugins.analysis.tuning.outputs import (
     MaskChoice,
     OutputChoice,
@@ -20,10 +20,6 @@ from optap_plugins.analysis.tuning.outputs import (
 from optap_plugins.examples import Example
 
 _CHUNK = 1 << 18  # elements at a time, so that the float64 copies stay in the cache
-
-
-def notify(message: str) -> None:
-    warnings.warn(message, optap.OptapWarning, stacklevel=2)
 
 
 @attrs.define(eq=False)
@@ -40,7 +36,7 @@ class Reference:
 
 
 @attrs.define(eq=False)
-class Reader:
+class OutputReader:
     """Takes the judged tensor out of an output."""
 
     model: nn.Module
@@ -86,7 +82,7 @@ class Reader:
             raise optap.ConfigError(f"{problem} mask= must match the output's first axes.")
         if tensor.dim() > 2 and not mask.all() and not self._told:
             self._told = True
-            notify(f"{problem} So padded positions count too. To leave them out, give tune a mask=.")
+            warn(f"{problem} So padded positions count too. To leave them out, give tune a mask=.")
         return None
 
 
@@ -107,11 +103,11 @@ def _signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 @attrs.frozen
-class Distance:
-    """A built-in metric. Its *harm* is a sum over rows divided by a weight, and adds up over operators."""
+class RowMetric:
+    """A built-in metric. Its raw loss is a sum over rows divided by a weight, and adds up over operators."""
 
     name: ClassVar[str]
-    reader: Reader
+    reader: OutputReader
 
     def of_rows(self, rows: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -123,8 +119,8 @@ class Distance:
         """A random v such that the mean of (v . change)^2 is the sum that a small change of `rows` gives."""
         raise NotImplementedError
 
-    def figure(self, harm: float) -> float:
-        return harm
+    def reported_value(self, raw_loss: float) -> float:
+        return raw_loss
 
     def total(self, output: Any, reference: Reference) -> float:
         rows = self.reader.rows(output, reference)
@@ -135,7 +131,7 @@ class Distance:
         return float(sum(self.of_rows(_wide(new, new), _wide(old, new)) for new, old in pairs))
 
 
-class Kl(Distance):
+class Kl(RowMetric):
     """The mean over positions of KL(reference || output), in nats."""
 
     name = "kl"
@@ -157,7 +153,7 @@ class Kl(Distance):
         return spread.addcmul_(chances, spread.sum(-1, keepdim=True), value=-1).mul_(math.sqrt(0.5))
 
 
-class RelativeError(Distance):
+class RelativeError(RowMetric):
     """The L2 norm of the change, over that of the reference."""
 
     name = "relative_error"
@@ -174,12 +170,12 @@ class RelativeError(Distance):
     def probe(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return _signs(rows, generator)
 
-    def figure(self, harm: float) -> float:
-        return math.sqrt(harm)
+    def reported_value(self, raw_loss: float) -> float:
+        return math.sqrt(raw_loss)
 
 
 @attrs.frozen
-class OwnMetric:
+class FunctionMetric:
     """The mean over batches of the user's ``function(output, reference, batch)``."""
 
     function: Callable[[Any, Any, Any], Any]
@@ -200,11 +196,13 @@ class OwnMetric:
     def weight(self, reference: Reference) -> float:
         return 1
 
-    def figure(self, harm: float) -> float:
-        return harm
+    def reported_value(self, raw_loss: float) -> float:
+        return raw_loss
 
 
-def distance_for(reader: Reader, first: Reference, *, wanted: type[Distance] | None) -> Distance | None:
+def distance_for(
+    reader: OutputReader, first: Reference, *, wanted: type[RowMetric] | None
+) -> RowMetric | None:
     """The `wanted` metric where the output allows it; else KL for logits, and relative error for the rest."""
     if first.rows is None or first.shape is None:
         return None
@@ -214,7 +212,7 @@ def distance_for(reader: Reader, first: Reference, *, wanted: type[Distance] | N
         return Kl(reader) if wanted is None and named_logits else RelativeError(reader)
     if not has_classes or (reader.choice is None and "hidden_state" in (reader.name or "")):
         what = f"{reader.name or 'The output'}, of shape {tuple(first.shape)},"
-        notify(f"{what} holds no logits, so max_kl bounds its relative error. Say so with max_error.")
+        warn(f"{what} holds no logits, so max_kl bounds its relative error. Say so with max_error.")
         return RelativeError(reader)
     sample = first.rows[:64].float()
     if len(sample) and (sample >= 0).all() and ((sample.sum(-1) - 1).abs() < 1e-2).all():
@@ -223,7 +221,7 @@ def distance_for(reader: Reader, first: Reference, *, wanted: type[Distance] | N
             "their log, or use max_error."
         )
     if len(first.shape) > 3 and not callable(reader.choice):
-        notify(
+        warn(
             f"KL takes the last axis of {tuple(first.shape)} for the classes. If they lie along "
             "another, give tune an output= that moves them there."
         )

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 import attrs
 
 import optap
+from optap.provisional import warn
 from optap_plugins.analysis.tuning.estimate import Estimator
-from optap_plugins.analysis.tuning.metrics import Distance, OwnMetric, Reference, notify
+from optap_plugins.analysis.tuning.metrics import FunctionMetric, Reference, RowMetric
 from optap_plugins.analysis.tuning.reasons import Reason
-from optap_plugins.analysis.tuning.runner import Metric, Trials
+from optap_plugins.analysis.tuning.runner import Evaluator, Metric
 from optap_plugins.progress import Bars
 
 
 @attrs.frozen
-class Scored:
-    harms: list[float]
+class OperatorScore:
+    """What rounding one operator alone does. `score_operators` makes it, and `FormatChooser` reads it."""
+
+    raw_losses: list[float]
     """For each format, in a unit that adds up over operators."""
     measured: bool
-    """Whether the harm of the first format comes from a real run."""
+    """Whether the raw loss of the first format comes from a real run."""
     reason: Reason
 
 
@@ -30,7 +33,7 @@ def default_draws(references: Sequence[Reference]) -> int:
 
 
 def score_operators(
-    trials: Trials,
+    evaluator: Evaluator,
     references: Sequence[Reference],
     metric: Metric,
     bars: Bars,
@@ -38,44 +41,51 @@ def score_operators(
     formats: int,
     draws: int,
     seed: int,
-) -> dict[str, Scored]:
+) -> dict[str, OperatorScore]:
     """The most harmed first. With no `draws`, or with the user's own `metric`, all are measured."""
     estimator = None
-    if draws and isinstance(metric, Distance):
+    if draws and isinstance(metric, RowMetric):
         bars.stage("Ranking", len(references) * (1 + draws))
-        estimator = Estimator(trials, formats)
+        estimator = Estimator(evaluator, formats)
         try:
             estimator.run(references, metric, draws, seed)
         except (optap.OptapError, optap.OptapWarning):
             raise
         except Exception as error:  # the same forward has just worked without autograd
             estimator = None
-            notify(
+            warn(
                 f"tune cannot take gradients through this model, so it runs it once for each of the "
-                f"{len(trials.operators)} operators. {type(error).__name__}: {str(error)[:300]}"
+                f"{len(evaluator.operators)} operators. {type(error).__name__}: {str(error)[:300]}"
             )
     if estimator is None:
         bars.stage("Inspecting", len(references))
-        estimator = Estimator(trials, formats)
+        estimator = Estimator(evaluator, formats)
         estimator.run(references, None, 0, seed)
 
-    estimates = {address: estimator.harms(address) for address in trials.operators}
-    missing = sum(harms.count(None) for harms in estimates.values())
+    estimates = {address: estimator.raw_losses(address) for address in evaluator.operators}
+    missing = sum(raw_losses.count(None) for raw_losses in estimates.values())
     if missing:
         bars.stage("Measuring one operator at a time", missing * len(references))
     # The user's metric need not be zero where nothing is rounded.
-    floor = trials.harm({}, metric, references, unlisted=None) if isinstance(metric, OwnMetric) else 0.0
+    baseline = (
+        evaluator.raw_loss({}, metric, references, unlisted=None)
+        if isinstance(metric, FunctionMetric)
+        else 0.0
+    )
 
     def measure(address: str, level: int) -> float:
-        harm = trials.harm({address: level}, metric, references, unlisted=None) - floor
-        return math.inf if math.isnan(harm) else max(harm, 0.0)
+        raw_loss = evaluator.raw_loss({address: level}, metric, references, unlisted=None) - baseline
+        return math.inf if math.isnan(raw_loss) else max(raw_loss, 0.0)
 
     scored = {
-        address: Scored(
-            [measure(address, level) if harm is None else harm for level, harm in enumerate(harms)],
-            harms[0] is None,
+        address: OperatorScore(
+            [
+                measure(address, level) if raw_loss is None else raw_loss
+                for level, raw_loss in enumerate(raw_losses)
+            ],
+            raw_losses[0] is None,
             estimator.reason(address, 0),
         )
-        for address, harms in estimates.items()
+        for address, raw_losses in estimates.items()
     }
-    return dict(sorted(scored.items(), key=lambda item: -item[1].harms[0]))
+    return dict(sorted(scored.items(), key=lambda item: -item[1].raw_losses[0]))

@@ -15,8 +15,11 @@ _CLIPPED = 0.7
 
 
 @attrs.define
-class Tally:
-    """Sums over all that one tensor of one operator held. They stay on its device until they are read."""
+class RoundingStats:
+    """What a format did to one tensor of one operator. `Estimator` fills it, and `explain` reads it.
+
+    The values stay on the tensor's device until they are read.
+    """
 
     count: int = 0
     _parts: list[torch.Tensor] = attrs.Factory(list)
@@ -24,23 +27,23 @@ class Tally:
     def add(self, tensor: torch.Tensor, rounded: torch.Tensor) -> None:
         self.count += tensor.numel()
         lost = torch.count_nonzero(tensor) - torch.count_nonzero(rounded)
-        figures = [*torch.aminmax(tensor), *torch.aminmax(rounded), _typical(tensor), lost]
-        self._parts.append(torch.stack([figure.float() for figure in figures]))
+        values = [*torch.aminmax(tensor), *torch.aminmax(rounded), _median_magnitude(tensor), lost]
+        self._parts.append(torch.stack([value.float() for value in values]))
 
     def read(self) -> tuple[dict[str, float], bool]:
-        """The figures, and whether the format's range was too small."""
+        """The statistics by name, and whether the format's range was too small."""
         parts = torch.stack([part.cpu() for part in self._parts]).double()
         before, after = parts[:, :2].abs().amax(1), parts[:, 2:4].abs().amax(1)
         overflowed = before.isfinite() & (~after.isfinite() | ((after > 0) & (after < _CLIPPED * before)))
-        figures = {
+        values = {
             "amax": float(before.max()),
             "outlier_ratio": float((before / parts[:, 4]).nan_to_num(0, 0).max()),
             "underflows%": 100 * max(0.0, float(parts[:, 5].sum())) / self.count,
         }
-        return figures, bool(overflowed.any())
+        return values, bool(overflowed.any())
 
 
-def _typical(tensor: torch.Tensor) -> torch.Tensor:
+def _median_magnitude(tensor: torch.Tensor) -> torch.Tensor:
     """The median magnitude of the non-zero elements, from a sample. An RMS would follow the outliers."""
     size = tensor.numel()
     # A stride that shares a factor with the shape would meet the same few channels again and again.
@@ -52,6 +55,8 @@ def _typical(tensor: torch.Tensor) -> torch.Tensor:
 
 @attrs.frozen
 class Reason:
+    """Why a format harms an operator. `explain` makes it, and its fields go into `RankedOperator`."""
+
     tensor: str | None
     """The tensor whose rounding does most of the harm."""
     cause: str
@@ -60,13 +65,13 @@ class Reason:
     tensors: dict[str, dict[str, float]]
 
 
-def explain(tallies: Mapping[str, Tally], harms: Mapping[str, float]) -> Reason:
-    """`harms` is in proportion to the harm that comes from rounding each tensor."""
-    read = {name: tally.read() for name, tally in tallies.items()}
+def explain(rounding_stats: Mapping[str, RoundingStats], raw_losses: Mapping[str, float]) -> Reason:
+    """Name the tensor that matters most, and the cause. `raw_losses` may have any common factor."""
+    read = {name: stats.read() for name, stats in rounding_stats.items()}
     if not read:
         return Reason(None, "rounding", "rounding", {})
     overflowed = [name for name in read if read[name][1]]
-    shares = {name: harms.get(name, 0.0) for name in read}
+    shares = {name: raw_losses.get(name, 0.0) for name in read}
     if not all(map(math.isfinite, shares.values())):
         shares = {name: float(name in overflowed) for name in read}
     total = sum(shares.values())

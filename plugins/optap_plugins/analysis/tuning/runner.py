@@ -14,16 +14,16 @@ import optap
 from optap.tracing import Call, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
 from optap_plugins.analysis.tuning.guard import StartingPoint
-from optap_plugins.analysis.tuning.metrics import Distance, OwnMetric, Reader, Reference
-from optap_plugins.analysis.tuning.switch import Operator, Switch
+from optap_plugins.analysis.tuning.metrics import FunctionMetric, OutputReader, Reference, RowMetric
+from optap_plugins.analysis.tuning.switchable_quant import RoundedOperator, SwitchableQuant
 from optap_plugins.examples import Example, split_example
 
-Metric: TypeAlias = Distance | OwnMetric
+Metric: TypeAlias = RowMetric | FunctionMetric
 
 
 @attrs.define(eq=False)
 class Runner:
-    """Runs the model under whatever taps it has."""
+    """Runs the model over batches, under whatever taps it has. `Evaluator` and `tune` use it."""
 
     model: nn.Module
     start: StartingPoint
@@ -31,7 +31,7 @@ class Runner:
     """Called after each batch."""
 
     def call(self, batch: Example) -> Any:
-        """On a copy: a model may write to its input or fill a cache, and every run must start alike."""
+        """Run the model on a copy of `batch`, since it may write to its input or fill a cache."""
         arguments = split_example(batch)
         # One copy for each tensor, since attention runs other operators if its query is not its key.
         copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(arguments)}
@@ -41,7 +41,8 @@ class Runner:
             args, kwargs = map_tensors(arguments, lambda tensor: copies[id(tensor)])
         return self.model(*args, **kwargs)
 
-    def harm(self, metric: Metric, references: Sequence[Reference]) -> float:
+    def raw_loss(self, metric: Metric, references: Sequence[Reference]) -> float:
+        """Run all batches, and give the metric's total divided by its weight. NaN counts as inf."""
         self.start.rewind()
         total = 0.0
         for reference in references:
@@ -49,21 +50,24 @@ class Runner:
             self.advance()
         return math.inf if math.isnan(total) else total / sum(map(metric.weight, references))
 
-    def figure_under(
+    def value_under(
         self, config: Mapping[str, Any], metric: Metric, references: Sequence[Reference]
     ) -> float:
         """The metric as the user will see it, with nothing but `config` attached."""
         with optap.attach(self.model, config, group=False):
-            return metric.figure(self.harm(metric, references))
+            return metric.reported_value(self.raw_loss(metric, references))
 
 
-class Trials:
-    """Runs under the switch."""
+class Evaluator:
+    """Runs the model with a chosen format at each operator, for the ranking and the search.
 
-    def __init__(self, runner: Runner, tap: optap.Tap, switch: Switch, selector: Selector) -> None:
+    `tune` makes one, around the tap that holds its `SwitchableQuant`.
+    """
+
+    def __init__(self, runner: Runner, tap: optap.Tap, quant: SwitchableQuant, selector: Selector) -> None:
         self.runner = runner
-        self.switch = switch
-        self.operators: dict[str, Operator] = {}
+        self.quant = quant
+        self.operators: dict[str, RoundedOperator] = {}
         self.count = 0
         self.repeats = False
         """Whether a second unrounded run is known to give the reference again."""
@@ -72,7 +76,7 @@ class Trials:
         self._selector = selector
 
     def _set(self, levels: Levels, unlisted: int | None) -> None:
-        self.switch.levels, self.switch.unlisted = levels, unlisted
+        self.quant.levels, self.quant.unlisted = levels, unlisted
         # The count of forwards starts again, so a stochastic format draws as it does under a new tap.
         self._tap.load_state_dict(self._start)
 
@@ -84,29 +88,30 @@ class Trials:
         with self._tap.around(self._selector, around):
             yield
 
-    def harm(
+    def raw_loss(
         self, levels: Levels, metric: Metric, references: Sequence[Reference], *, unlisted: int | None
     ) -> float:
+        """One real run with these formats. `unlisted` is the level of the operators that `levels` lacks."""
         self._set(levels, unlisted)
         self.count += 1
-        return self.runner.harm(metric, references)
+        return self.runner.raw_loss(metric, references)
 
     def references(
-        self, batches: Sequence[Example], reader: Reader, *, whole: bool, held_out: bool
+        self, batches: Sequence[Example], reader: OutputReader, *, whole: bool, held_out: bool
     ) -> list[Reference]:
         """Run `batches` unrounded. Those that are not `held_out` also show which operators there are."""
-        found: dict[str, Operator] = {} if held_out else self.operators
+        found: dict[str, RoundedOperator] = {} if held_out else self.operators
 
-        def note_source(call: Call, run: Run) -> Any:
+        def record_source(call: Call, run: Run) -> Any:
             result = run(in_place=True)
             if (operator := found.get(call.address)) is not None and operator.source is None:
                 operator.source = call.source
             return result
 
         references = []
-        self.switch.found = found
+        self.quant.found = found
         # This first run also shows which parameters the model writes to, so that they can be put back.
-        with self._tap.before("*", self.runner.start.state.back_up), self.unrounded(note_source):
+        with self._tap.before("*", self.runner.start.state.back_up), self.unrounded(record_source):
             for number, batch in enumerate(batches):
                 which = f"{'held-out batch' if held_out else 'batch'} {number}"
                 output = self._first_call(batch, which)
@@ -121,15 +126,15 @@ class Trials:
                         "`optap nan` finds where it is born."
                     )
                 self.runner.advance()
-        self.switch.found = None
+        self.quant.found = None
         return references
 
-    def noise(self, distance: Distance, first: Reference) -> float:
+    def noise(self, metric: RowMetric, first: Reference) -> float:
         """How far a second unrounded run is from the reference."""
-        if self.repeats or not distance.weight(first):
+        if self.repeats or not metric.weight(first):
             return 0.0
         self._set({}, None)
-        return distance.figure(self.runner.harm(distance, [first]))
+        return metric.reported_value(self.runner.raw_loss(metric, [first]))
 
     def _first_call(self, batch: Example, which: str) -> Any:
         try:

@@ -216,7 +216,7 @@ def write_config(folder, *stats):
 def test_a_configs_own_file_may_hold_it_and_no_other_config_sees_it(tmp_path):
     with optap.attach(model := nn.ReLU(), write_config(tmp_path, "min", "elements")) as tap:
         model(torch.ones(3)), model(torch.ones(4))
-    assert [record["values"] for record in tap.records] == [{"min": 1, "elements": 7}] * 2
+    assert [record["values"] for record in tap.records] == [{"min": 1, "elements": 7}]
     with pytest.raises(optap.ConfigError, match="no choice 'elements'"):
         load_config(config("elements"))
 

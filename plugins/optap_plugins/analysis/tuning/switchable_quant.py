@@ -1,7 +1,7 @@
-"""``fake_quant`` with a switch at each operator.
+"""``fake_quant`` whose format can be changed for each operator between runs.
 
-A tap for each trial would round all weights anew, which costs as much as the forward. So one tap
-lasts for the whole search, and its one feature hands each tensor to the ``fake_quant`` of the moment.
+A tap for each run would round all weights anew, which costs as much as the forward. So one tap
+lasts for the whole search, and its one feature hands each tensor to the ``fake_quant`` of its level.
 """
 
 import contextlib
@@ -15,46 +15,50 @@ from torch import nn
 
 import optap
 from optap.features import Site
-from optap.hookspecs import Register
-from optap_plugins.analysis.tuning.formats import Candidate, Levels, Target
+from optap_plugins.analysis.tuning.formats import CandidateFormat, Levels, RoundingScope
 from optap_plugins.features.quantization.fake_quant import FakeQuant
 from optap_plugins.features.quantization.site_format import INPUTS, is_quantized_by_default
 
 Observer: TypeAlias = Callable[[str, torch.Tensor, torch.Tensor], None]
 """Gets a tensor's name, the tensor, and what the format made of it."""
 
-_NAME = "tune_trial"
-_registering = threading.Lock()
-
 
 @attrs.define
-class Operator:
-    """An address at which ``fake_quant`` would round something."""
+class RoundedOperator:
+    """An operator that `tune` can round. `SwitchableQuant` collects them in the reference run."""
 
     sizes: dict[str, int] = attrs.Factory(dict)
     """The most elements that each rounded tensor had."""
     bits: int = 0
+    """The size of an element in the model's own precision."""
     visits: set[int] = attrs.Factory(set)
     source: str | None = None
 
     @property
     def elements(self) -> int:
-        """What its bits are counted over."""
+        """The elements that count for its size: its weight's, or else those of all its rounded tensors."""
         return self.sizes.get("weight") or sum(self.sizes.values())
 
 
 class _Override(threading.local):
+    """The arguments of `SwitchableQuant.only`, for the thread that is inside it."""
+
     value: tuple[int, Collection[str], Observer | None] | None = None
 
 
-class Switch:
+class SwitchableQuant:
+    """The feature that `tune` attaches for its search. `Evaluator` sets its `levels` before each run.
+
+    A level is the index of a format in `formats`. None leaves the operator in its own precision.
+    """
+
     default_tensors: ClassVar[tuple[str, ...]] = INPUTS
 
-    def __init__(self, formats: Sequence[Candidate]) -> None:
+    def __init__(self, formats: Sequence[CandidateFormat]) -> None:
         self.levels: Levels = {}
         self.unlisted: int | None = None
         """The level of an operator that is not in `levels`."""
-        self.found: dict[str, Operator] | None = None
+        self.found: dict[str, RoundedOperator] | None = None
         """If set, it collects the operators that run."""
         self._formats = [FakeQuant(format=format.spec) for format in formats]
         self._override = _Override()
@@ -73,7 +77,7 @@ class Switch:
 
     def modify_tensor(self, site: Site, tensor: torch.Tensor) -> torch.Tensor:
         if self.found is not None:
-            operator = self.found.setdefault(site.address, Operator())
+            operator = self.found.setdefault(site.address, RoundedOperator())
             operator.sizes[site.tensor] = max(operator.sizes.get(site.tensor, 0), tensor.numel())
             operator.visits.add(site.visit)
             if site.tensor == "weight" or not operator.bits:
@@ -92,23 +96,10 @@ class Switch:
             format.detach()
 
 
-@attrs.frozen(eq=False)
-class _Offer:
-    switch: Switch
-
-    @optap.hookimpl
-    def optap_register_features(self, register: Register) -> None:
-        register(_NAME, lambda: self.switch)
-
-
-def attach_switch(model: nn.Module, switch: Switch, target: Target) -> optap.Tap:
-    """A config names its features, so `switch` has a name for as long as it takes to attach."""
-    with _registering:
-        name = optap.plugins.register(_Offer(switch), _NAME)
-        try:
-            return optap.attach(model, target.config([target.entry(_NAME)]), group=False)
-        except optap.ConfigError as error:
-            # The user has written no config for that place to be in.
-            raise optap.ConfigError(str(error).replace("features[0]: ", "")) from None
-        finally:
-            optap.plugins.unregister(name)
+def attach_quant(model: nn.Module, quant: SwitchableQuant, scope: RoundingScope) -> optap.Tap:
+    """Tap the operators of `scope` with `quant`, on this rank alone."""
+    try:
+        return optap.attach(model, scope.config([scope.entry(quant)]), group=False)
+    except optap.ConfigError as error:
+        # The user wrote no config, so a position in this one would only confuse.
+        raise optap.ConfigError(str(error).replace("features[0]: ", "")) from None
