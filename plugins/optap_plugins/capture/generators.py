@@ -37,7 +37,9 @@ def seeded(generators: list[torch.Generator], seed: int) -> Iterator[None]:
 def save_generator(generator: object) -> Callable[[], object]:
     """A function that gives one of the `GENERATOR_TYPES` the state that it has now."""
     match generator:
-        case torch.Generator() | np.random.RandomState():
+        case torch.Generator():
+            return partial(generator.set_state, generator.get_state())
+        case np.random.RandomState():
             return partial(generator.set_state, generator.get_state())
         case np.random.Generator():
             return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)

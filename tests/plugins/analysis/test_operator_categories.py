@@ -1,6 +1,9 @@
 """`OperatorRule.category` tells the analyses what a custom operator is. Each test also runs without it."""
 
 import itertools
+import math
+import typing
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +11,10 @@ from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from optap.tracing import OperatorRule
-from optap_plugins.analysis import compare, save_run
+from optap.tracing._rules import Category
+from optap_plugins.analysis import compare, find_nan, save_run
 
+INF = math.inf
 RULES = {"rules": ["mine"]}
 
 
@@ -67,3 +72,72 @@ def test_compare_takes_a_cast_for_rounding(custom):
     assert compare(reference, candidate, x, config=RULES).culprit == "/exp/0"
     assert compare(reference, candidate, x).culprit == "/custom/0"
     assert compare(reference, Apply(lambda x: narrow(x).sin()), x, config=RULES).ok
+
+
+def findings(function, x):
+    """What `find_nan` says without the rule, and with it."""
+    reports = (find_nan(Apply(function), torch.tensor(x), rules=rules) for rules in ((), "mine"))
+    return [[(it["address"], it["values"]["kind"]) for it in report.findings] for report in reports]
+
+
+def at_custom(kind):
+    return [("/custom/0", kind)]
+
+
+def hidden(x):
+    return x.clamp(-5, 5)
+
+
+# For each category: the custom operator, a model that uses it, the input, and both sets of findings.
+NONFINITE = {
+    "view": (lambda x: x[:], lambda op, x: op(x)[:1], [1.0, INF], at_custom("input"), []),
+    "move": (lambda x: x.flip(0), lambda op, x: op(x)[1:], [1.0, INF], at_custom("input"), []),
+    "cast": (lambda x: x.half(), lambda op, x: op(x)[:1], [1.0, INF], at_custom("input"), []),
+    "empty": (lambda x: x * math.nan, lambda op, x: op(x).copy_(x), [1.0], at_custom("nan"), []),
+    "fill": (
+        lambda x, value: x.masked_fill(x < 0, value),
+        lambda op, x: op(x, -INF).softmax(0),
+        [1.0, -1],
+        at_custom("overflow"),
+        [],
+    ),
+    # The second element overflows beside the mask. Without the rule, it is taken for a part of the mask.
+    "elementwise": (
+        lambda x: x * 1e30,
+        lambda op, x: hidden(op(x.masked_fill(x == 0, -INF))),
+        [0, 1e30],
+        [],
+        at_custom("overflow"),
+    ),
+    "division": (lambda x: 1 / x, lambda op, x: hidden(op(x)), [0.0], at_custom("overflow"), []),
+    "logarithm": (lambda x: x.log(), lambda op, x: hidden(op(x)), [0.0], at_custom("overflow"), []),
+    "softmax": (
+        lambda x: x.softmax(0),
+        lambda op, x: op(x),
+        [-INF, -INF],
+        at_custom("input"),
+        at_custom("nan"),
+    ),
+    "loss": (lambda x: x.sum(), lambda op, x: hidden(op(x.log())), [0.0], [], [("/log/0", "inf")]),
+}
+
+
+@pytest.mark.parametrize("category", typing.get_args(Category))
+def test_find_nan_follows_the_category(custom, category):
+    function, model, x, without, with_rule = NONFINITE[category]
+    assert findings(partial(model, custom(function, category)), x) == [without, with_rule]
+
+
+@pytest.mark.parametrize(
+    ("category", "function", "x", "kind", "advice"),
+    [
+        ("cast", lambda x: x.half(), 1e5, "overflow", "before the cast"),
+        ("division", lambda x: 1 / x, 1e-44, "overflow", "this large"),
+        ("division", lambda x: x / x, 0.0, "nan", "divisor"),
+        ("logarithm", lambda x: x.log(), -1.0, "nan", "defined for"),
+    ],
+)
+def test_a_category_hides_no_fault(custom, category, function, x, kind, advice):
+    [record] = find_nan(Apply(custom(function, category)), torch.tensor([x]), rules="mine").findings
+    assert (record["values"]["op"], record["values"]["kind"]) == ("custom", kind)
+    assert advice in record["values"]["advice"]

@@ -200,7 +200,7 @@ def test_an_accelerator_is_read_once_for_the_forward_and_once_for_the_backward(r
 
 
 def test_waiting_calls_are_bounded_in_bytes(reads, monkeypatch):
-    monkeypatch.setattr(calls, "_WINDOW_BYTES", 10 * 400)
+    monkeypatch.setattr(calls, "_MOST_WAITING_BYTES", 10 * 400)
     alive, most = weakref.WeakSet(), []
 
     def chain(x):

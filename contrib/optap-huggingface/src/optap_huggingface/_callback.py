@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import optap
+from optap_plugins.capture import save_tensors
 
 _STATE = "optap.safetensors"
 
@@ -84,11 +85,11 @@ def _save(state: dict[str, Any], file: Path) -> None:
             raise optap.PluginError(
                 f"A feature's state holds a {type(value).__name__}: no tensor, and no JSON."
             )
-        tensors[name := str(len(tensors))] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensors[name := str(len(tensors))] = value
         return {_STATE: name}
 
     text = json.dumps(state, default=set_aside)
-    safetensors.torch.save_file(tensors, file, {"state": text})
+    save_tensors(file, tensors, {"state": text})
 
 
 def _load(file: Path) -> dict[str, Any]:

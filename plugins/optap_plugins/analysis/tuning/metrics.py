@@ -14,7 +14,7 @@ from optap_plugins.analysis.tuning.outputs import (
     MaskChoice,
     OutputChoice,
     choose_output,
-    named_tensors,
+    float_outputs,
     real_positions,
 )
 from optap_plugins.examples import Example
@@ -56,7 +56,7 @@ class OutputReader:
             return picked
         if not self._chosen:
             self.name, self._chosen = choose_output(output, self.choice), True
-        return next((tensor for name, tensor in named_tensors(output) if name == self.name), None)
+        return None if self.name is None else float_outputs(output).get(self.name)
 
     def reference(self, batch: Example, output: Any) -> Reference:
         reference = Reference(batch)

@@ -1,14 +1,14 @@
 """Which tensor of a model's output counts, and which of its positions."""
 
-import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 import optap
+from optap.tracing import named_tensors
 from optap_plugins.examples import Example, split_example
 
 OutputChoice: TypeAlias = str | int | Callable[[Any], torch.Tensor] | None
@@ -17,27 +17,19 @@ MaskChoice: TypeAlias = Callable[[Any], torch.Tensor | None] | None
 _NO_LABEL = -100  # the ignore_index of cross_entropy
 
 
-def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating-point tensors in `value`, with names such as ``logits`` or ``1.boxes``."""
-    if isinstance(value, torch.Tensor):
-        if value.is_floating_point():
-            yield name, value
-        return
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif isinstance(value, tuple | list):
-        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        items = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    else:
-        items = [("logits", getattr(value, "logits", None))] if hasattr(value, "logits") else []
-    for key, item in items:
-        yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+def float_outputs(output: Any) -> dict[str, torch.Tensor]:
+    """The floating-point tensors in a model's output, with names such as ``logits`` or ``1.boxes``."""
+    # Of an object that is no container, such as a cache, only the logits count.
+    in_containers = dict(named_tensors(output))
+    everything = named_tensors(output, objects=True)
+    found = {name: it for name, it in everything if name in in_containers or "logits" in name.split(".")}
+    found |= named_tensors(getattr(output, "logits", None), "logits")  # it may be a property
+    return {name: tensor for name, tensor in found.items() if tensor.is_floating_point()}
 
 
 def choose_output(output: Any, choice: str | int | None) -> str | None:
     """The name of the tensor to judge by: the user's, else the logits, else the first that is no loss."""
-    found = dict(named_tensors(output))
+    found = float_outputs(output)
     if choice is not None:
         if str(choice) not in found:
             hint = optap.suggest(str(choice), filter(None, found))

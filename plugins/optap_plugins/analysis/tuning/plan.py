@@ -9,6 +9,7 @@ import yaml
 
 import optap
 from optap.features import RunFolder
+from optap.provisional import atomic_write
 from optap_plugins.analysis.tuning.display import to_html
 from optap_plugins.analysis.tuning.findings import conclusion
 from optap_plugins.analysis.tuning.plan_data import CurvePoint, PlanData, RankedOperator
@@ -55,7 +56,8 @@ class TunePlan(PlanData):
         records += [{"feature": "tune", "values": {"kind": "curve", **attrs.asdict(p)}} for p in self.curve]
         with RunFolder.create(folder, config=self.config, details={"analysis": "tune"}) as run:
             path = run.path / CONFIG_FILE
-            path.write_text(yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8")
+            with atomic_write(path) as draft:
+                draft.write_text(yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8")
             run.add_operators({"address": one.address, "source": one.source} for one in self.operators)
             run.write(0, records)
         return path

@@ -9,10 +9,10 @@ import torch
 
 from optap.features import FeatureTap
 from optap_plugins.capture import CapturedCall
-from optap_plugins.features.nonfinite.values import Held, read_ranges
+from optap_plugins.features.nonfinite.values import TensorSnapshot, read_ranges
 
-_WINDOW_CALLS = 4096
-_WINDOW_BYTES = 1 << 29
+_MOST_WAITING_CALLS = 4096
+_MOST_WAITING_BYTES = 1 << 29
 
 Reason: TypeAlias = Literal[
     "settled", "mask", "pole", "constant", "ignored", "uninitialized", "input", "weight"
@@ -21,7 +21,11 @@ Reason: TypeAlias = Literal[
 
 @attrs.frozen(eq=False)
 class Cause:
-    """Why a tensor is not finite. It is ``settled`` once that is reported or excused; until then it waits."""
+    """Why a tensor is not finite. `OriginClassifier` keeps one for the memory of each such tensor.
+
+    ``settled`` means that the value has been reported or excused. With any other reason it may be
+    intended, as a mask is, and it is reported only if it does harm later.
+    """
 
     reason: Reason
     birth: "Operation | None" = None  # for an input or a weight: the first call that passed it on
@@ -34,25 +38,26 @@ SETTLED = Cause("settled")
 
 @attrs.define(eq=False)
 class Operation:
-    """One forward call."""
+    """One forward call and its tensors. The feature makes it, and `OriginClassifier` examines it."""
 
     tap: FeatureTap
     address: str
     op: str
+    like: str  # the operator of torch that it is treated as: `op`, unless a rule gives it a category
     visit: int
     source: str | None
     captured: CapturedCall
-    inputs: list[Held]  # in the order of `call.tensors`
-    arguments: list[Held]  # those that a replay takes: all but ``out``
-    operands: list[Held]  # those whose values the operator reads
-    outputs: list[Held]
+    inputs: list[TensorSnapshot]  # in the order of `call.tensors`
+    arguments: list[TensorSnapshot]  # those that a replay takes: all but ``out``
+    operands: list[TensorSnapshot]  # those whose values the operator reads
+    outputs: list[TensorSnapshot]
     in_place: bool
     recomputing: bool
     needs_grad: tuple[int, ...] = ()
-    is_watched: bool = False  # its backward may come
-    cause: Cause | None = None  # of what is not finite among its tensors
+    is_watched: bool = False  # its gradients will be checked too
+    cause: Cause | None = None  # why its inputs or results are not finite, for the backward
     names: dict[int, str] = attrs.Factory(dict)  # of inputs, by place
-    gradients: dict[int, Held] = attrs.Factory(dict)  # of outputs, by place
+    gradients: dict[int, TensorSnapshot] = attrs.Factory(dict)  # of outputs, by place
 
     @property
     def scalars(self) -> list[float]:
@@ -62,14 +67,18 @@ class Operation:
 
     def intact_arguments(self) -> list[torch.Tensor] | None:
         """The tensors for a replay; None if one is not dense, or has been overwritten since."""
-        tensors = [held.tensor for held in self.arguments if held.tensor is not None and held.is_intact]
+        tensors = [
+            snapshot.tensor
+            for snapshot in self.arguments
+            if snapshot.tensor is not None and snapshot.is_intact
+        ]
         return tensors if len(tensors) == len(self.arguments) else None
 
     def release(self, *, keep: bool = False) -> None:
-        for held in self.inputs:
-            held.release(keep=keep)
-        for held in self.outputs:
-            held.release()
+        for snapshot in self.inputs:
+            snapshot.release(keep=keep)
+        for snapshot in self.outputs:
+            snapshot.release()
 
 
 def waits(tensor: torch.Tensor) -> bool:
@@ -77,51 +86,54 @@ def waits(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
 
 
-class Window:
-    """Examines calls in order: at once on the host, and otherwise in batches, with one read for each.
+class DeferredChecks:
+    """The queue of checks that the feature has submitted. All models of a tap share one.
 
-    Waiting calls keep their tensors, so that the few that need it get the same close look on any device.
+    On the host a check runs at once. On another device, checks wait and then run in order, after one
+    transfer of all their ranges. They keep their tensors meanwhile, so the findings are the same.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._jobs: list[Callable[[], None]] = []
-        self._results: list[Held] = []
-        self._users: dict[int, list[Held]] = {}  # by storage
+        self._waiting: list[Callable[[], None]] = []
+        self._results: list[TensorSnapshot] = []
+        self._users: dict[int, list[TensorSnapshot]] = {}  # by storage
         self._bytes = 0
         self.is_due_after_backward = False
 
     def __bool__(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._waiting)
 
-    def submit(self, job: Callable[[], None], results: list[Held], others: Iterable[Held] = ()) -> None:
-        """Run `job` once the ranges of `results` are on the host."""
-        tensors = [held.tensor for held in results if held.tensor is not None]
+    def submit(
+        self, check: Callable[[], None], results: list[TensorSnapshot], others: Iterable[TensorSnapshot] = ()
+    ) -> None:
+        """Run `check` once the ranges of `results` are on the host."""
+        tensors = [snapshot.tensor for snapshot in results if snapshot.tensor is not None]
         with self.lock:
-            if not self._jobs and not any(map(waits, tensors)):
-                return job()
-            for held in results:
-                held.measure()
-            self._jobs.append(job)
+            if not self._waiting and not any(map(waits, tensors)):
+                return check()
+            for snapshot in results:
+                snapshot.measure()
+            self._waiting.append(check)
             self._results += results
             self._bytes += sum(tensor.nbytes for tensor in tensors)
-            for held in (*results, *others):
-                self._users.setdefault(id(held.storage), []).append(held)
-            if self._bytes > _WINDOW_BYTES or len(self._jobs) >= _WINDOW_CALLS:
+            for snapshot in (*results, *others):
+                self._users.setdefault(id(snapshot.storage), []).append(snapshot)
+            if self._bytes > _MOST_WAITING_BYTES or len(self._waiting) >= _MOST_WAITING_CALLS:
                 self.flush()
 
     def protect(self, storage: torch.UntypedStorage | None, limit: float) -> None:
-        """An operator is about to write to `storage`."""
+        """An operator is about to write to `storage`: copy what waiting checks still need of it."""
         with self.lock:
-            for held in self._users.pop(id(storage), ()):
-                held.protect(limit)
-                self._bytes += 0 if held.tensor is None else held.tensor.nbytes
+            for snapshot in self._users.pop(id(storage), ()):
+                snapshot.protect(limit)
+                self._bytes += 0 if snapshot.tensor is None else snapshot.tensor.nbytes
 
     def flush(self) -> None:
         with self.lock:
-            jobs, results = self._jobs, self._results
-            self._jobs, self._results, self._users, self._bytes = [], [], {}, 0
+            waiting, results = self._waiting, self._results
+            self._waiting, self._results, self._users, self._bytes = [], [], {}, 0
             self.is_due_after_backward = False
             read_ranges(results)
-            for job in jobs:
-                job()
+            for check in waiting:
+                check()

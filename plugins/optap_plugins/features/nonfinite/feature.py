@@ -1,10 +1,8 @@
-"""The ``nonfinite`` feature: the hooks that hand calls to the judge."""
+"""The ``nonfinite`` feature: the hooks that hand calls to the classifier."""
 
 import contextlib
-import dataclasses
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -14,22 +12,32 @@ from torch import nn
 
 import optap
 from optap.features import FeatureTap
-from optap.tracing import Call, GradientWatch, Run, Selector, after_backward, map_tensors, tensors_in
+from optap.tracing import (
+    Call,
+    GradientWatch,
+    Run,
+    Selector,
+    after_backward,
+    map_tensors,
+    named_tensors,
+    tensors_in,
+)
 from optap_plugins.capture import CapturedCall
+from optap_plugins.capture.tensors import overwrites_first
 from optap_plugins.features.nonfinite import calls
-from optap_plugins.features.nonfinite.calls import Operation, Window
-from optap_plugins.features.nonfinite.findings import Findings
-from optap_plugins.features.nonfinite.judge import Judge
+from optap_plugins.features.nonfinite.calls import DeferredChecks, Operation
+from optap_plugins.features.nonfinite.classifier import OriginClassifier
+from optap_plugins.features.nonfinite.findings import FaultReporter
 from optap_plugins.features.nonfinite.operators import (
     ALLOCATORS,
-    BLIND,
+    IGNORE_FIRST,
     NORMS,
     VIEWS,
-    overwrites,
     reads,
     running_statistics,
+    treated_as,
 )
-from optap_plugins.features.nonfinite.values import Held, is_surely_finite, readable
+from optap_plugins.features.nonfinite.values import TensorSnapshot, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
 
@@ -60,8 +68,8 @@ class NonFinite:
     loss_scaling: bool | None = None
     _tap: FeatureTap = attrs.field(init=False, repr=False)
     _ignored: Selector | None = attrs.field(init=False, repr=False)
-    _judge: Judge = attrs.field(init=False, repr=False)
-    _window: Window = attrs.field(init=False, repr=False)
+    _classifier: OriginClassifier = attrs.field(init=False, repr=False)
+    _checks: DeferredChecks = attrs.field(init=False, repr=False)
     _kept: "weakref.WeakSet[Operation]" = attrs.field(init=False, factory=weakref.WeakSet, repr=False)
     # The models that have run with gradients since the last backward.
     _trained: set[FeatureTap] = attrs.field(init=False, factory=set, repr=False)
@@ -74,14 +82,16 @@ class NonFinite:
         if self.save and tap.folder is None:
             raise optap.ConfigError("nonfinite saves into the run folder, and there is none. Give out= (-o).")
         if not tap.shared:
-            report = Findings(self.action, self.save, self.repeats).report
+            report = FaultReporter(self.action, self.save, self.repeats).report
             tap.shared.update(
-                judge=Judge(report, keep=self.save, loss_scaling=self.loss_scaling, ignore=self._ignored),
-                window=Window(),
+                classifier=OriginClassifier(
+                    report, keep=self.save, loss_scaling=self.loss_scaling, ignore=self._ignored
+                ),
+                checks=DeferredChecks(),
             )
-        self._tap, self._judge, self._window = tap, tap.shared["judge"], tap.shared["window"]
+        self._tap, self._classifier, self._checks = tap, tap.shared["classifier"], tap.shared["checks"]
         self._trained = tap.shared.setdefault("trained", set())
-        self._judge.models.add(tap.model)
+        self._classifier.models.add(tap.model)
         self._attached = True
         tap.around("*", self._around)
         tap.before_forward(self._begin_forward)
@@ -89,7 +99,7 @@ class NonFinite:
 
     def end_step(self, step: int) -> None:
         try:
-            self._window.flush()
+            self._checks.flush()
         finally:
             # The graph, which holds these through its hooks, may live on in a variable such as `loss`.
             for operation in self._kept:
@@ -102,20 +112,21 @@ class NonFinite:
         self._trained.discard(self._tap)
 
     def _around(self, call: Call, run: Run) -> Any:
-        if call.op in VIEWS:
+        like = treated_as(call)
+        if like in VIEWS:
             return run(in_place=True)
-        return self._normalize(call, run) if call.op in NORMS else self._check(call, run)
+        return self._normalize(call, run) if like in NORMS else self._check(call, run)
 
     def _normalize(self, call: Call, run: Run) -> Any:
         """An infinite running variance gives a finite result, now and later: it needs a look of its own."""
         statistics, updates = running_statistics(call)
-        before = {id(tensor): Held(tensor) for tensor in statistics}
+        before = {id(tensor): TensorSnapshot(tensor) for tensor in statistics}
         targets = list(before.values()) if updates else []
-        for held in targets:
-            held.protect(_COPY_BYTES)
+        for snapshot in targets:
+            snapshot.protect(_COPY_BYTES)
         result = self._check(call, run)
         if any(calls.waits(tensor) or not is_surely_finite(tensor) for tensor in statistics):
-            inputs = [before.get(id(tensor)) or Held(tensor) for tensor in call.tensors]
+            inputs = [before.get(id(tensor)) or TensorSnapshot(tensor) for tensor in call.tensors]
             operation = self._describe(call, inputs, statistics, targets)
             operation.operands = [*before.values(), *inputs[:updates]]
             self._submit(operation)
@@ -123,11 +134,11 @@ class NonFinite:
 
     def _check(self, call: Call, run: Run) -> Any:
         is_watched = self.backward and torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
-        if is_watched or overwrites(call) or "out" in call.kwargs:
+        if is_watched or overwrites_first(call) or "out" in call.kwargs:
             return self._follow(call, run, is_watched)
         result = run(in_place=True)
         # Nearly every call of a healthy forward ends here.
-        if type(result) is torch.Tensor and call.op not in ALLOCATORS:
+        if type(result) is torch.Tensor and treated_as(call) not in ALLOCATORS:
             if (call.args and result is call.args[0]) or not (
                 result.is_floating_point() or result.is_complex()
             ):
@@ -135,24 +146,26 @@ class NonFinite:
             if not calls.waits(result) and is_surely_finite(result):
                 return result
         if outputs := tensors_in(result):
-            self._submit(self._describe(call, [Held(tensor) for tensor in call.tensors], outputs, []))
+            self._submit(
+                self._describe(call, [TensorSnapshot(tensor) for tensor in call.tensors], outputs, [])
+            )
         return result
 
     def _follow(self, call: Call, run: Run, is_watched: bool) -> Any:
-        """The call overwrites a tensor, or has a backward."""
+        """Run a call that overwrites a tensor or has a backward, whose inputs must be noted first."""
         tensors = call.tensors
-        inputs = [Held(tensor) for tensor in tensors]
+        inputs = [TensorSnapshot(tensor) for tensor in tensors]
         first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
-        written = tensors_in(first if overwrites(call) else call.kwargs.get("out"))
-        targets = [Held(tensor) for tensor in written]
+        written = tensors_in(first if overwrites_first(call) else call.kwargs.get("out"))
+        targets = [TensorSnapshot(tensor) for tensor in written]
         limit = _COPY_BYTES / max(len(targets), 1)
         for target in targets:
-            self._window.protect(target.storage, limit)
+            self._checks.protect(target.storage, limit)
         if written:
             storages = {id(target.storage) for target in targets}
-            for held in inputs[call.op in BLIND :]:
-                if id(held.storage) in storages:
-                    held.protect(limit)
+            for snapshot in inputs[treated_as(call) in IGNORE_FIRST :]:
+                if id(snapshot.storage) in storages:
+                    snapshot.protect(limit)
         needs_grad = tuple(place for place, tensor in enumerate(tensors) if tensor.requires_grad)
         watch = GradientWatch(call) if is_watched else None
         result = run(in_place=True)
@@ -170,22 +183,27 @@ class NonFinite:
         return result
 
     def _describe(
-        self, call: Call, inputs: list[Held], outputs: list[torch.Tensor], targets: list[Held]
+        self,
+        call: Call,
+        inputs: list[TensorSnapshot],
+        outputs: list[torch.Tensor],
+        targets: list[TensorSnapshot],
     ) -> Operation:
+        like = treated_as(call)
         captured, _ = CapturedCall.capture(call)
         arguments, unread = inputs, []
         if "out" in call.kwargs:
             remaining = iter(inputs)
             _, keywords = map_tensors((call.args, call.kwargs), lambda _: next(remaining))
             unread = keywords["out"] if isinstance(keywords["out"], list | tuple) else [keywords["out"]]
-            arguments = [held for held in inputs if held not in unread]
-        statistics, updates = running_statistics(call) if call.op in NORMS else ([], False)
+            arguments = [snapshot for snapshot in inputs if snapshot not in unread]
+        statistics, updates = running_statistics(call) if like in NORMS else ([], False)
         if updates:
             unread = [h for h, t in zip(inputs, call.tensors, strict=True) if any(t is s for s in statistics)]
-        results = [Held(tensor) for tensor in outputs]
+        results = [TensorSnapshot(tensor) for tensor in outputs]
         if len(targets) == len(results):  # under another hook, the operator has run on a copy
-            for held, target in zip(results, targets, strict=True):
-                held.storage = held.storage if target.storage is None else target.storage
+            for snapshot, target in zip(results, targets, strict=True):
+                snapshot.storage = snapshot.storage if target.storage is None else target.storage
         if (
             calls.waits(outputs[0])
             and torch.distributed.is_available()
@@ -196,19 +214,20 @@ class NonFinite:
             self._tap,
             call.address,
             call.op,
+            like,
             call.visit,
             call.source,
             captured,
             inputs,
             arguments,
-            reads(call.op, [held for held in inputs if held not in unread], call.kwargs),
+            reads(like, [snapshot for snapshot in inputs if snapshot not in unread], call.kwargs),
             results,
             bool(targets),
             call.recomputing,
         )
 
     def _submit(self, operation: Operation) -> None:
-        self._window.submit(partial(self._judge.forward, operation), operation.outputs, operation.inputs)
+        self._checks.submit(partial(self._classifier.forward, operation), operation.outputs, operation.inputs)
 
     def _on_output_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
         if not self._attached:
@@ -217,34 +236,36 @@ class NonFinite:
             after_backward(optap.untraced(partial(self._check_parameters, list(self._trained))))
             self._trained.clear()
         with optap.untraced():
-            held = operation.gradients[place] = Held(gradient)
-            if not held.shape:
-                self._in_backward(partial(self._judge.differentiated, operation, held), held)
-            held.release(keep=self.save)
+            snapshot = operation.gradients[place] = TensorSnapshot(gradient)
+            if not snapshot.shape:
+                self._in_backward(partial(self._classifier.differentiated, operation, snapshot), snapshot)
+            snapshot.release(keep=self.save)
 
     def _on_input_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
         if not self._attached:
             return
         with optap.untraced():
             if calls.waits(gradient) or not is_surely_finite(gradient):
-                held = Held(gradient)
-                self._in_backward(partial(self._judge.backward, operation, place, held), held)
+                snapshot = TensorSnapshot(gradient)
+                self._in_backward(partial(self._classifier.backward, operation, place, snapshot), snapshot)
 
-    def _in_backward(self, job: Any, held: Held) -> None:
-        self._window.submit(job, [held])
+    def _in_backward(self, check: Any, snapshot: TensorSnapshot) -> None:
+        self._checks.submit(check, [snapshot])
         # Before an optimizer overwrites the weights, or a scaler changes its scale.
-        if self._window and not self._window.is_due_after_backward:
-            self._window.is_due_after_backward = True
-            after_backward(optap.untraced(self._window.flush))
+        if self._checks and not self._checks.is_due_after_backward:
+            self._checks.is_due_after_backward = True
+            after_backward(optap.untraced(self._checks.flush))
 
     def _check_parameters(self, taps: list[FeatureTap]) -> None:
         for tap in taps:
             for name, weight in tap.model.named_parameters():
                 gradient = weight.grad if weight.is_leaf else None
                 if gradient is not None and (calls.waits(gradient) or not is_surely_finite(gradient)):
-                    held = Held(gradient)
-                    self._window.submit(partial(self._judge.accumulated, tap, name, held), [held])
-        self._window.flush()
+                    snapshot = TensorSnapshot(gradient)
+                    self._checks.submit(
+                        partial(self._classifier.accumulated, tap, name, snapshot), [snapshot]
+                    )
+        self._checks.flush()
 
     def _begin_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # Among many ranks, the gradients are still on their way when a backward ends.
@@ -257,37 +278,27 @@ class NonFinite:
         named = {
             names[place] if place < len(names) else f"args[{place}]": arg for place, arg in enumerate(args)
         }
-        with self._window.lock:
+        with self._checks.lock:
             for key, value in (named | kwargs).items():
-                for name, tensor in _named_tensors(key, value):
+                for name, tensor in named_tensors(value, key, subscripts=True):
                     if (dense := readable(tensor)) is not None:
-                        self._judge.arguments[dense.untyped_storage()] = name
+                        self._classifier.arguments[dense.untyped_storage()] = name
 
     def _check_output(self, module: nn.Module, output: Any) -> None:
-        with self._window.lock:
-            for name, tensor in _named_tensors("output", output):
+        with self._checks.lock:
+            for name, tensor in named_tensors(output, "output", subscripts=True):
                 if calls.waits(tensor) or not is_surely_finite(tensor):
-                    held = Held(tensor)
-                    self._window.submit(partial(self._judge.returned, self._tap, name, held), [held])
-            self._window.flush()
+                    snapshot = TensorSnapshot(tensor)
+                    self._checks.submit(
+                        partial(self._classifier.returned, self._tap, name, snapshot), [snapshot]
+                    )
+            self._checks.flush()
 
 
-def _note_weights(call: Call, inputs: list[Held]) -> None:
-    """By the time that a waiting call is examined, sharding may have taken its weights away."""
-    for tensor, held in zip(call.tensors, inputs, strict=True):
+def _note_weights(call: Call, inputs: list[TensorSnapshot]) -> None:
+    """Note the name and range of the call's weights, which sharding may free before a deferred check."""
+    for tensor, snapshot in zip(call.tensors, inputs, strict=True):
         for name, weight in call.owner.named_parameters(call.module, recurse=False):
             if weight is tensor:
-                held.name = name
-                held.measure()
-
-
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | tuple | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not isinstance(item, int | float | str):
-                yield from _named_tensors(f"{name}[{key!r}]", item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _named_tensors(f"{name}.{field.name}", getattr(value, field.name, None))
+                snapshot.name = name
+                snapshot.measure()

@@ -1,4 +1,4 @@
-"""Turn a verdict into a record, and into a warning or an error."""
+"""Turn a fault into a record, and into a warning or an error."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ import attrs
 import optap
 from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Cause, Operation
-from optap_plugins.features.nonfinite.judge import Verdict
+from optap_plugins.features.nonfinite.classifier import Fault
 from optap_plugins.features.nonfinite.text import explain, render
 
 _INPUTS = 16  # listed in a record: an optimizer's call may have thousands
@@ -29,27 +29,29 @@ class NonFiniteError(optap.OptapError):
 
 
 @attrs.define
-class Findings:
+class FaultReporter:
+    """Records each `Fault` of `OriginClassifier`, and acts on it as the feature's options say."""
+
     action: str
     save: bool
     repeats: int
-    _steps: Counter[object] = attrs.Factory(Counter)
-    _last: dict[object, int] = attrs.Factory(dict)
+    _steps: Counter[object] = attrs.Factory(Counter)  # on how many steps each fault was recorded
+    _last: dict[object, int] = attrs.Factory(dict)  # the last of those steps
 
-    def report(self, verdict: Verdict) -> None:
-        call, tap = verdict.call, verdict.call.tap
-        is_named = verdict.kind in ("input", "weight") and verdict.name is not None
+    def report(self, fault: Fault) -> None:
+        call, tap = fault.call, fault.call.tap
+        is_named = fault.kind in ("input", "weight") and fault.name is not None
         # Outside the models, a loop gives one line a new address on each turn.
         site = (call.source, call.op) if tap.is_outside else call.address
-        key = tap.name, verdict.name if is_named else site, verdict.kind, verdict.gradient is None
+        key = tap.name, fault.name if is_named else site, fault.kind, fault.gradient is None
         is_first = key not in self._last
         is_recorded = self._last.get(key) != tap.current_step and self._steps[key] < self.repeats
         if not (is_recorded or self.action == "raise"):
             return
-        values = _values(verdict)
+        values = _values(fault)
         if is_first and self.save and tap.folder is not None and call.inputs:
             try:
-                values["file"] = replay.save(call, tap.folder, backward=verdict.gradient is not None)
+                values["file"] = replay.save(call, tap.folder, backward=fault.gradient is not None)
             except (OSError, ValueError) as error:
                 _warn(f"nonfinite could not save the inputs of {call.address}: {error}.")
         if is_recorded:
@@ -102,34 +104,34 @@ def _origin(cause: Cause | None, call: Operation) -> dict[str, Any] | None:
     return facts | _present(name=cause.name, is_here=birth is call or None)
 
 
-def _values(verdict: Verdict) -> dict[str, Any]:
-    call = verdict.call
-    if verdict.gradient is None:
-        result = min(call.outputs, key=lambda held: (held.is_finite, not held.has_nan)).describe()
+def _values(fault: Fault) -> dict[str, Any]:
+    call = fault.call
+    if fault.gradient is None:
+        result = min(call.outputs, key=lambda snapshot: (snapshot.is_finite, not snapshot.has_nan)).describe()
     else:
-        result = verdict.gradient[1].describe() | ({"of_input": verdict.gradient[0]} if call.inputs else {})
-    is_born_here = verdict.kind in ("nan", "overflow") and not (verdict.origin or verdict.gradient)
+        result = fault.gradient[1].describe() | ({"of_input": fault.gradient[0]} if call.inputs else {})
+    is_born_here = fault.kind in ("nan", "overflow") and not (fault.origin or fault.gradient)
     values = {
-        "kind": verdict.kind,
+        "kind": fault.kind,
         "level": "fault",
-        "phase": "forward" if verdict.gradient is None else "backward",
+        "phase": "forward" if fault.gradient is None else "backward",
         "op": call.op,
         "source": call.source,
         "dtype": result["dtype"],
         "inputs": [
-            held.describe() | _present(name=call.names.get(place))
-            for place, held in enumerate(call.inputs[:_INPUTS])
+            snapshot.describe() | _present(name=call.names.get(place))
+            for place, snapshot in enumerate(call.inputs[:_INPUTS])
         ],
         "result": result,
     } | _present(
-        gradients=verdict.gradient and [held.describe() for held in call.gradients.values()],
-        name=verdict.name,
-        parameter=verdict.name if verdict.kind in ("weight", "gradient") else None,
-        origin=_origin(verdict.origin, call),
-        reached=verdict.reached,
+        gradients=fault.gradient and [snapshot.describe() for snapshot in call.gradients.values()],
+        name=fault.name,
+        parameter=fault.name if fault.kind in ("weight", "gradient") else None,
+        origin=_origin(fault.origin, call),
+        reached=fault.reached,
         wide_amax=replay.wide_amax(call) if is_born_here else None,
     )
-    values["message"], values["advice"] = explain(values)
-    if call.tap.rank is not None and verdict.kind in RECEIVED:
+    values["message"], values["advice"] = explain(values, call.like)
+    if call.tap.rank is not None and fault.kind in RECEIVED:
         values["advice"] += " It may also have come from another rank: look at their findings first."
     return values

@@ -9,7 +9,7 @@ from torch.nn import functional
 from optap.tracing import Call
 from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Operation
-from optap_plugins.features.nonfinite.values import Held
+from optap_plugins.features.nonfinite.values import TensorSnapshot
 
 
 def _names(text: str) -> frozenset[str]:
@@ -28,7 +28,7 @@ MOVES = CASTS | _names(
     tril gather scatter index_select index_copy index_put index_fill masked_fill masked_select masked_scatter
     where unfold diagonal as_strided sort topk"""
 )
-# A mask of -inf is made for these.
+# These take -inf as a mask.
 SOFTMAXES = _names("softmax log_softmax softmin gumbel_softmax scaled_dot_product_attention")
 MASK_USES = SOFTMAXES | _names(
     "add sub baddbmm logsumexp logaddexp max min amax amin maximum minimum clamp clamp_min clamp_max"
@@ -38,8 +38,17 @@ FILLS = _names(
     """full full_like new_full fill fill_diagonal masked_fill index_fill scatter setitem where pad threshold
     nan_to_num scalar_tensor"""
 )
-# They never read their first tensor.
-BLIND = ALLOCATORS | {"copy_", "fill_", "zero_", "normal_", "uniform_", "full_like", "new_full", "new_tensor"}
+# They never read the elements of their first tensor.
+IGNORE_FIRST = ALLOCATORS | {
+    "copy_",
+    "fill_",
+    "zero_",
+    "normal_",
+    "uniform_",
+    "full_like",
+    "new_full",
+    "new_tensor",
+}
 SHAPED_BY_SECOND = _names("to type_as expand_as reshape_as")
 # They may write to running statistics, which are not among their results.
 NORMS = _names("batch_norm instance_norm")
@@ -57,19 +66,34 @@ _ADDS_TO_FIRST = _names("baddbmm addmm")
 _ACCUMULATORS = _names("sum nansum cumsum index_add scatter_add")
 _REDUCTIONS = _names("sum mean nansum nanmean cross_entropy binary_cross_entropy_with_logits kl_div")
 # Their gradient does not exist at some ordinary inputs, such as a vector of zeros.
-_KINKED = _names("std var_mean std_mean norm linalg_norm linalg_vector_norm atan2 hypot angle cdist")
+_NOT_SMOOTH = _names("std var_mean std_mean norm linalg_norm linalg_vector_norm atan2 hypot angle cdist")
 
 
-def overwrites(call: Call) -> bool:
-    """Whether the call writes to its first argument. That of an optimizer's operator is a list."""
-    return call.in_place or (call.op.endswith("_") and call.op.startswith(("_foreach_", "_fused_", "_amp_")))
+# An operator with a category is treated as one of torch's that has just the properties of that category.
+_LIKE: dict[str | None, str] = {
+    "view": "view",
+    "move": "gather",
+    "cast": "to",
+    "empty": "empty_like",
+    "fill": "threshold",
+    "elementwise": "exp",
+    "division": "reciprocal",
+    "logarithm": "logdet",
+    "softmax": "softmax",
+    "loss": "mse_loss",
+}
 
 
-def reads(op: str, inputs: list[Held], kwargs: dict[str, object]) -> list[Held]:
+def treated_as(call: Call) -> str:
+    """The name to look up in the sets of this module."""
+    return _LIKE.get(call.category) or call.op
+
+
+def reads(op: str, inputs: list[TensorSnapshot], kwargs: dict[str, object]) -> list[TensorSnapshot]:
     """The inputs whose values can show in the result."""
     if op in SHAPED_BY_SECOND:
         return inputs[:1]
-    return inputs[1:] if op in BLIND or (op in _ADDS_TO_FIRST and kwargs.get("beta") == 0) else inputs
+    return inputs[1:] if op in IGNORE_FIRST or (op in _ADDS_TO_FIRST and kwargs.get("beta") == 0) else inputs
 
 
 def running_statistics(call: Call) -> tuple[list[torch.Tensor], bool]:
@@ -81,26 +105,26 @@ def running_statistics(call: Call) -> tuple[list[torch.Tensor], bool]:
     return found, bool(given.get("training", given.get("use_input_stats")))
 
 
-def is_loss(call: Operation, output: Held) -> bool:
-    """Whether `output` sums a computation up in one number, so that nothing can be left out of it later."""
-    return not output.shape and (call.op in _REDUCTIONS or call.op.endswith("_loss"))
+def is_loss(call: Operation, output: TensorSnapshot) -> bool:
+    """Whether `output` is a reduction to one number, from which no later mask can remove a bad element."""
+    return not output.shape and (call.like in _REDUCTIONS or call.like.endswith("_loss"))
 
 
-def is_literal(call: Operation, output: Held) -> bool:
+def is_literal(call: Operation, output: TensorSnapshot) -> bool:
     """Whether the code itself spells out the non-finite value, as in ``masked_fill(mask, -inf)``."""
-    if call.op in CASTS:
+    if call.like in CASTS:
         return not call.operands and (
             output.has_nan or _lists_infinity((call.captured.args, call.captured.kwargs))
         )
     written = [value for value in call.scalars if not math.isfinite(value)]
     if output.has_nan:
-        return call.op in FILLS and any(map(math.isnan, written))
-    return bool(written) and (call.op in FILLS or call.op in _ELEMENTWISE)
+        return call.like in FILLS and any(map(math.isnan, written))
+    return bool(written) and (call.like in FILLS or call.like in _ELEMENTWISE)
 
 
 def discards_the_rest(call: Operation) -> bool:
-    """Whether only the literal is left, as in ``where(x > 0, x.log(), -inf)``."""
-    if call.op not in _names("where masked_fill") or (tensors := call.intact_arguments()) is None:
+    """Whether the literal replaces all non-finite inputs, as in ``where(x > 0, x.log(), -inf)``."""
+    if call.like not in _names("where masked_fill") or (tensors := call.intact_arguments()) is None:
         return False
     result = call.captured.map_options(lambda _, it: 0.0 if isinstance(it, float) else it).replay(tensors)
     return bool(result.isfinite().all())
@@ -116,9 +140,9 @@ def _lists_infinity(value: object) -> bool:
     return isinstance(value, float) and math.isinf(value)
 
 
-def has_new_nan(call: Operation, output: Held) -> bool:
+def has_new_nan(call: Operation, output: TensorSnapshot) -> bool:
     """Whether `output` has a NaN at a place where no operand has one, as far as that is known."""
-    values, aligned = output.values, None if call.op in SOFTMAXES else _aligned(call, output)
+    values, aligned = output.values, None if call.like in SOFTMAXES else _aligned(call, output)
     if values is None or aligned is None:
         return False
     fresh = values.isnan()
@@ -129,26 +153,26 @@ def has_new_nan(call: Operation, output: Held) -> bool:
 
 def fails_without_its_mask(call: Operation) -> bool:
     """Whether the scores overflow inside fused attention, so that its mask is not to blame for a NaN."""
-    return call.op == "scaled_dot_product_attention" and replay.fails_without_infinities(call)
+    return call.like == "scaled_dot_product_attention" and replay.fails_without_infinities(call)
 
 
-def new_infinity(call: Operation, output: Held) -> Literal["overflow", "pole", "mask"] | None:
+def new_infinity(call: Operation, output: TensorSnapshot) -> Literal["overflow", "pole", "mask"] | None:
     """How the infinities in `output` came about; None if the inputs' own account for them."""
-    inherits = not all(held.is_finite for held in call.operands)
-    if call.op in _POLES:
+    inherits = not all(snapshot.is_finite for snapshot in call.operands)
+    if call.like in _POLES:
         return None if inherits else "pole"
     values, aligned = output.values, _aligned(call, output)
     if values is None or aligned is None:
         if inherits:
-            adds_up = call.op in _ACCUMULATORS
+            adds_up = call.like in _ACCUMULATORS
             return "overflow" if adds_up and replay.fails_without_infinities(call) else None
-        return "pole" if call.op in _DIVISIONS and _may_be_zero(call) else "overflow"
+        return "pole" if call.like in _DIVISIONS and _may_be_zero(call) else "overflow"
     fresh = values.isinf()
     for operand in aligned:
         fresh &= operand.isfinite()
     if not fresh.any():
         return None
-    if call.op in _DIVISIONS:
+    if call.like in _DIVISIONS:
         for operand in aligned:
             fresh &= operand != 0
         if 0 in call.scalars or not fresh.any():
@@ -161,20 +185,20 @@ def new_infinity(call: Operation, output: Held) -> Literal["overflow", "pole", "
     return "overflow"
 
 
-def _aligned(call: Operation, output: Held) -> list[torch.Tensor] | None:
+def _aligned(call: Operation, output: TensorSnapshot) -> list[torch.Tensor] | None:
     """The operands of which each element bears on the same element of the result, if that is known."""
-    if call.op in _ADDS_TO_FIRST and all(held.is_finite for held in call.operands[-2:]):
+    if call.like in _ADDS_TO_FIRST and all(snapshot.is_finite for snapshot in call.operands[-2:]):
         operands = call.operands[:-2]
-    elif (call.op in _ELEMENTWISE or call.op in _PARTLY_DEFINED) and not output.dtype.is_complex:
+    elif (call.like in _ELEMENTWISE or call.like in _PARTLY_DEFINED) and not output.dtype.is_complex:
         operands = call.operands
     else:
         return None
     aligned = []
-    for held in operands:
-        if held.tensor is None or not held.is_intact or output.tensor is None:
+    for snapshot in operands:
+        if snapshot.tensor is None or not snapshot.is_intact or output.tensor is None:
             return None
         try:
-            values = held.tensor if held.values is None else held.values
+            values = snapshot.tensor if snapshot.values is None else snapshot.values
             aligned.append(values.to(output.tensor.device).expand(output.shape))
         except RuntimeError:  # shards, or the mapped axes of vmap
             return None
@@ -182,7 +206,7 @@ def _aligned(call: Operation, output: Held) -> list[torch.Tensor] | None:
 
 
 def _may_be_zero(call: Operation) -> bool:
-    return any(low <= 0 <= high for low, high in (held.range or (0, 0) for held in call.operands))
+    return any(low <= 0 <= high for low, high in (snapshot.range or (0, 0) for snapshot in call.operands))
 
 
 def _is_mask_value(operand: torch.Tensor, result: torch.dtype) -> torch.Tensor:
@@ -197,21 +221,21 @@ def _is_mask_value(operand: torch.Tensor, result: torch.dtype) -> torch.Tensor:
 
 def masks_spare_backward(call: Operation) -> bool:
     """Whether all that is not finite in the call is -inf, and its derivatives are finite all the same."""
-    if not all(held.is_finite or held.only_minus_inf for held in (*call.operands, *call.outputs)):
+    if not all(snapshot.is_finite or snapshot.only_minus_inf for snapshot in (*call.operands, *call.outputs)):
         return False
-    if call.op in _ADDS_TO_FIRST:
-        return all(held.is_finite for held in call.operands[-2:])
-    is_scaled = call.op in _names("mul div") and len(call.operands) == 1 and call.scalars
-    is_linear = call.op in MOVES or call.op in _names("add sub log_softmax")
+    if call.like in _ADDS_TO_FIRST:
+        return all(snapshot.is_finite for snapshot in call.operands[-2:])
+    is_scaled = call.like in _names("mul div") and len(call.operands) == 1 and call.scalars
+    is_linear = call.like in MOVES or call.like in _names("add sub log_softmax")
     if is_scaled:  # by a temperature
         is_linear = not call.operands[0].is_finite and all(0 < abs(s) < math.inf for s in call.scalars)
-    return is_linear or all(held.is_finite for held in call.outputs)
+    return is_linear or all(snapshot.is_finite for snapshot in call.outputs)
 
 
-def is_singular(call: Operation, gradient: Held) -> bool:
+def is_singular(call: Operation, gradient: TensorSnapshot) -> bool:
     """Whether the operator has no finite derivative at its input, so that no loss scale can help."""
-    op = call.op.removesuffix("_")
-    if op in _KINKED:
+    op = call.like.removesuffix("_")
+    if op in _NOT_SMOOTH:
         return gradient.has_nan
     low, high = (call.operands[0].range if call.operands else None) or (math.nan, math.nan)
     # With a negative exponent, a zero has given an infinity in forward already.

@@ -24,13 +24,15 @@ _KEY = "optap.call"
 
 def save(call: Operation, folder: Path, *, backward: bool) -> str:
     """Write the call's inputs, and return the file's path within the run folder."""
-    helds = {f"input.{place}": held for place, held in enumerate(call.arguments)}
+    snapshots = {f"input.{place}": snapshot for place, snapshot in enumerate(call.arguments)}
     if backward:
-        helds |= {f"gradient.{place}": held for place, held in call.gradients.items()}
+        snapshots |= {f"gradient.{place}": snapshot for place, snapshot in call.gradients.items()}
     tensors = {
-        name: held.tensor for name, held in helds.items() if held.tensor is not None and held.is_intact
+        name: snapshot.tensor
+        for name, snapshot in snapshots.items()
+        if snapshot.tensor is not None and snapshot.is_intact
     }
-    if len(tensors) < len(helds):
+    if len(tensors) < len(snapshots):
         raise ValueError("one of them is not dense, or has been overwritten since")
     facts = call.captured.encode() | {"needs_grad": list(call.needs_grad) if backward else []}
     stem = f"step{call.tap.current_step}-r{call.tap.rank or 0}-{file_label(call.address)}"
@@ -84,21 +86,21 @@ def replay_call(
 
 def wide_amax(call: Operation) -> float | None:
     """The largest magnitude in the call's result when it is computed in float64, if that is finite."""
-    if call.op.removesuffix("_") in ("half", "bfloat16", "float", "to", "type", "type_as", "copy"):
-        ends = [abs(end) for held in call.operands if held.is_finite for end in held.range or ()]
+    if call.like.removesuffix("_") in ("half", "bfloat16", "float", "to", "type", "type_as", "copy"):
+        ends = [abs(end) for snapshot in call.operands if snapshot.is_finite for end in snapshot.range or ()]
         return max(ends, default=None)
-    results = _again(call, torch.Tensor.double, torch.float64)
+    results = _replayed(call, torch.Tensor.double, torch.float64)
     ends = [result.abs().max().item() for result in results if result.numel()]
     return float(max(ends)) if ends and all(map(math.isfinite, ends)) else None
 
 
 def fails_without_infinities(call: Operation) -> bool:
     """Whether the result is still not finite when zeros stand in for the infinities in the inputs."""
-    results = _again(call, lambda tensor: tensor.nan_to_num(math.nan, 0, 0))
+    results = _replayed(call, lambda tensor: tensor.nan_to_num(math.nan, 0, 0))
     return not all(result.isfinite().all() for result in results)
 
 
-def _again(
+def _replayed(
     call: Operation, convert: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
 ) -> list[torch.Tensor]:
     """The call's results on the copies that `convert` makes of its floats; none if it cannot run again."""

@@ -30,7 +30,7 @@ _DOMAINS = {
     "cross_entropy nll_loss": "Check that the batch has a target that is neither ignored nor masked.",
 }
 # For values that no operator computed, by their kind and whether they have a name.
-_UNBORN = {
+_RECEIVED = {
     ("weight", True): (
         "The weight {name!r} is not finite when {op} reads it{end}",
         "Check the checkpoint and any cast of it, or the optimizer step that last wrote it.",
@@ -73,22 +73,22 @@ def _domain(op: str) -> str:
     return next(hints, "Check the ranges of its inputs against what it is defined for.")
 
 
-def _widen(values: Mapping[str, Any]) -> str:
-    if values["op"] in operators.CASTS:
+def _widen(values: Mapping[str, Any], like: str) -> str:
+    if like in operators.CASTS:
         return "Keep this tensor in a wider type, or scale it down before the cast."
     if values["dtype"] == "float16":
         return "Run this operator in float32 or bfloat16, or scale down its weight or input."
     return "Look for what made its inputs this large, or use a stable form such as logsumexp."
 
 
-def explain(values: Mapping[str, Any]) -> tuple[str, str]:
-    """The ``message`` and the ``advice`` for a finding's other values."""
+def explain(values: Mapping[str, Any], like: str) -> tuple[str, str]:
+    """The ``message`` and the ``advice`` for a finding's other values. `like` is `Operation.like`."""
     kind, op, name, origin = values["kind"], values["op"], values.get("name"), values.get("origin")
     backward = values["phase"] == "backward"
     who = f"The backward of {op}" if backward else op
     end = f", and that reaches {_PLACES[values['reached']]}." if "reached" in values else "."
     case = "read gradient" if kind == "input" and name and name.endswith(".grad") else kind
-    if texts := _UNBORN.get((case, bool(name))):
+    if texts := _RECEIVED.get((case, bool(name))):
         return texts[0].format(op=op, name=name, end=end), texts[1]
     if kind == "overflow":
         if backward:
@@ -108,7 +108,7 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
             )
             return f"{op} overflows, though its exact result fits in {values['dtype']}{end}", advice
         size = f": its result reaches {values['wide_amax']:.3g}" if "wide_amax" in values else ""
-        return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}{end}", _widen(values)
+        return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}{end}", _widen(values, like)
 
     what = "a NaN" if kind == "nan" else "an infinite gradient" if backward else "an infinity"
     if origin is None:
@@ -117,15 +117,15 @@ def explain(values: Mapping[str, Any]) -> tuple[str, str]:
                 f"Run it in a wider type than {values['dtype']}: a value inside overflows or rounds to zero."
             )
             return f"{op} makes a NaN from finite inputs, and would not in float64.", advice
-        return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
+        return f"{who} makes {what} from finite inputs{end}", _domain(like) + _WHERE * backward
     is_mask = origin["kind"] == "mask"
     if origin.get("is_here"):
         if origin["kind"] in ("pole", "ignored"):
-            return f"{who} makes {what} from finite inputs{end}", _domain(op) + _WHERE * backward
+            return f"{who} makes {what} from finite inputs{end}", _domain(like) + _WHERE * backward
         if not backward:
             advice = "Leave the masked elements out before you sum, or check that no target is masked."
             return f"{op} brings in {'a mask of -inf' if is_mask else what}{end}", advice
-    if is_mask and op in operators.SOFTMAXES:
+    if is_mask and like in operators.SOFTMAXES:
         advice = (
             "A row is masked entirely. Leave one position open in each row, or zero such rows afterwards."
         )

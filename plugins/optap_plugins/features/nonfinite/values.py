@@ -10,6 +10,7 @@ from torch import nn
 from torch.func import debug_unwrap
 
 from optap.features import local_part, version_of
+from optap_plugins.capture.tensors import dtype_name
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _NO_SUBCLASS = torch.Tensor.__torch_dispatch__
@@ -55,7 +56,9 @@ def is_surely_finite(tensor: torch.Tensor) -> bool:
     return math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item())
 
 
-class Census(NamedTuple):
+class NonFiniteCounts(NamedTuple):
+    """How many elements of a tensor are not finite. `TensorSnapshot` counts them when it is asked."""
+
     nan: int
     positive: int  # infinities
     negative: int
@@ -63,11 +66,15 @@ class Census(NamedTuple):
     high: float | None
 
 
-class Held:
-    """One tensor of a call. It answers for its range even after it has let go of the elements."""
+class TensorSnapshot:
+    """One tensor of a call, as the call saw it. The feature makes it, and `OriginClassifier` reads it.
+
+    It refers to the tensor, and copies it only if that is about to be overwritten. After `release`, it
+    knows only the dtype, the shape and the range.
+    """
 
     __slots__ = (
-        "_census",
+        "_counts",
         "_range",
         "_version",
         "dtype",
@@ -84,15 +91,15 @@ class Held:
         self.dtype = tensor.dtype
         self.shape = () if dense is None else tuple(dense.shape)
         self.is_parameter = isinstance(tensor, nn.Parameter)
-        self.name: str | None = None  # of a parameter that the model may no longer have
-        self.memory = (
-            None if dense is None else dense.untyped_storage()
-        )  # that of `tensor`, unless it is a copy
-        self.storage = self.memory  # by which the call's tensor is known to other calls
+        self.name: str | None = None  # set for a parameter that sharding may take away
+        # The storage that `tensor` reads, while that is the model's own; None once it is a copy.
+        self.memory = None if dense is None else dense.untyped_storage()
+        # The storage that the call used. It links this tensor to the same one in other calls.
+        self.storage = self.memory
         self.tensor = None if dense is None else dense.detach()
         self._version = 0 if self.tensor is None else version_of(self.tensor)
         self._range: Any = None  # two tensors on the device, and then two floats
-        self._census: Census | None = None
+        self._counts: NonFiniteCounts | None = None
 
     @property
     def is_intact(self) -> bool:
@@ -128,6 +135,7 @@ class Held:
         self.memory = None
 
     def release(self, *, keep: bool = False) -> None:
+        """Measure the range, and let go of the elements unless `keep` is set."""
         self.storage = None
         if not self.is_parameter:  # which lives on anyway, and can be measured when that is needed
             self.measure()
@@ -157,45 +165,41 @@ class Held:
         return low == -math.inf and high != math.inf
 
     @property
-    def census(self) -> Census | None:
-        if self._census is None and (values := self.values) is not None:
+    def counts(self) -> NonFiniteCounts | None:
+        if self._counts is None and (values := self.values) is not None:
             finite = values.isfinite()
-            counts = torch.stack([values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()])
+            sums = torch.stack([values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()])
             ends = [values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()]
             low, high = (end if math.isfinite(end) else None for end in torch.stack(ends).tolist())
-            nan, positive, negative = counts.tolist()
-            self._census = Census(nan, positive, negative, low, high)
-        return self._census
+            nan, positive, negative = sums.tolist()
+            self._counts = NonFiniteCounts(nan, positive, negative, low, high)
+        return self._counts
 
     @property
     def is_pure_mask(self) -> bool:
         """Whether it holds zeros and -inf, and nothing else."""
-        census = self.census if self.only_minus_inf else None
-        return census is not None and census.low == 0 == census.high
+        counts = self.counts if self.only_minus_inf else None
+        return counts is not None and counts.low == 0 == counts.high
 
     def describe(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"dtype": dtype_name(self.dtype), "shape": list(self.shape)}
         if self.range is None:
             return facts
-        census = None if self.is_finite else self.census
-        if census is None:
-            counts = {"nan": 0, "inf": 0} if self.is_finite else {}
-            return facts | {"min": self.range[0], "max": self.range[1]} | counts
-        infinite = census.positive + census.negative
-        return facts | {"min": census.low, "max": census.high, "nan": census.nan, "inf": infinite}
+        counts = None if self.is_finite else self.counts
+        if counts is None:
+            zeros = {"nan": 0, "inf": 0} if self.is_finite else {}
+            return facts | {"min": self.range[0], "max": self.range[1]} | zeros
+        infinite = counts.positive + counts.negative
+        return facts | {"min": counts.low, "max": counts.high, "nan": counts.nan, "inf": infinite}
 
 
-def read_ranges(helds: Iterable[Held]) -> None:
+def read_ranges(snapshots: Iterable[TensorSnapshot]) -> None:
     """Bring ranges to the host, with one transfer for each device."""
-    by_device: dict[torch.device, list[Held]] = {}
-    for held in helds:
-        if held._range is not None and not isinstance(held._range[0], float):
-            by_device.setdefault(held._range[0].device, []).append(held)
+    by_device: dict[torch.device, list[TensorSnapshot]] = {}
+    for snapshot in snapshots:
+        if snapshot._range is not None and not isinstance(snapshot._range[0], float):
+            by_device.setdefault(snapshot._range[0].device, []).append(snapshot)
     for group in by_device.values():
-        ends = torch.stack([end for held in group for end in held._range]).view(-1, 2).tolist()
-        for held, pair in zip(group, ends, strict=True):
-            held._range = tuple(pair)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+        ends = torch.stack([end for snapshot in group for end in snapshot._range]).view(-1, 2).tolist()
+        for snapshot, pair in zip(group, ends, strict=True):
+            snapshot._range = tuple(pair)
