@@ -7,6 +7,8 @@ argument at its end. ``python tests/test_public_api.py`` prints the present list
 import enum
 import importlib
 import inspect
+import pkgutil
+import typing
 from pathlib import Path
 
 import attrs
@@ -24,6 +26,21 @@ MODULES = [
         for name in ("analysis", "capture", "report", "testing", "dtypes.affine", "dtypes.external")
     ),
 ]
+
+# Objects that the manual shows, of classes that are not exported: their attributes are promised, and their
+# classes' names are not. Each is a public class and a chain of attributes that leads from it.
+PARTS = [
+    "optap_plugins.analysis.Comparison rows",
+    "optap_plugins.analysis.Comparison rows error",
+    "optap_plugins.analysis.Comparison rows own",
+    "optap_plugins.analysis.Comparison outputs",
+    "optap_plugins.analysis.Comparison only_reference",
+    "optap_plugins.analysis.Comparison only_candidate",
+    "optap_plugins.analysis.TunePlan operators",
+    "optap_plugins.analysis.TunePlan curve",
+]
+# Single names that the manual shows.
+SHOWN = ["optap_plugins.cli.demo.model.factory"]
 
 
 def arguments(function):
@@ -51,7 +68,26 @@ def members(name, cls):
         yield f"{name}.{member}{arguments(getattr(cls, member)) if is_method else number}"
 
 
+def class_in(annotation):
+    """The attrs class in an annotation such as ``list[Row]`` or ``Distance | None``."""
+    if attrs.has(annotation):
+        return annotation
+    return next(filter(None, map(class_in, typing.get_args(annotation))), None)
+
+
+def parts():
+    for owner, *chain in map(str.split, PARTS):
+        cls = pkgutil.resolve_name(owner)
+        for attribute in chain:
+            cls = class_in(typing.get_type_hints(cls)[attribute])
+        yield from members(".".join([owner, *chain]), cls)
+    yield from (name + arguments(pkgutil.resolve_name(name)) for name in SHOWN)
+    entry = class_in(typing.get_type_hints(optap.features.Config)["entries"])
+    yield from (line for line in members("optap.features.Config.entries", entry) if line.endswith(".options"))
+
+
 def library():
+    yield from parts()
     for module in map(importlib.import_module, MODULES):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)

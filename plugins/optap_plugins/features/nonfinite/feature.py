@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -191,7 +192,8 @@ class NonFinite:
     ) -> Operation:
         like = treated_as(call)
         captured, _ = CapturedCall.capture(call)
-        arguments, unread = inputs, []
+        arguments = inputs
+        unread: Sequence[TensorSnapshot] = ()
         if "out" in call.kwargs:
             remaining = iter(inputs)
             _, keywords = map_tensors((call.args, call.kwargs), lambda _: next(remaining))
