@@ -14,7 +14,7 @@ def optap_add_kinds(register: RegisterKind) -> None:
     register(
         "metric",
         "optap_register_metrics",
-        "Metrics, for ``tune``. ``factory()`` gives an object that measures the distance of two outputs.",
+        "Metrics, for ``tune``. ``factory()`` gives an object with ``of_rows(rows, reference)``.",
     )
     register(
         "report_section",

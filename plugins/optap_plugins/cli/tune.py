@@ -39,8 +39,12 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--max-kl", type=float, help="The budget for the mean KL of the logits.")
 @click.option("--max-error", type=float, help="The budget for the relative error of the output.")
-@click.option("--metric", metavar="FILE.py:NAME", help="Your own function (output, reference, batch).")
-@click.option("--max-metric", type=float, help="The budget for that function's mean. Lower is better.")
+@click.option(
+    "--metric",
+    metavar="METRIC",
+    help="A plugin's metric, or FILE.py:NAME of a function (output, reference, batch).",
+)
+@click.option("--max-metric", type=float, help="The budget for that metric. Lower is better.")
 @click.option("--max-keep", type=click.IntRange(min=0), help="The most operators that may be kept.")
 @click.option(
     "--holdout",
@@ -90,9 +94,9 @@ def tune(
     try:
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
-            function = None if metric is None else _find_metric(metric)
+            found = None if metric is None else _find_metric(metric)
             # All that can be checked without the model is, since that may take minutes to load.
-            goal_of(options["max_kl"], options["max_error"], function, options["max_metric"])
+            goal_of(options["max_kl"], options["max_error"], found, options["max_metric"])
             candidates(options["format"])
             check_folder(out or default_folder("tune"))
             held = None if holdout_text is None else attrs.evolve(model, text=holdout_text).load().batches
@@ -102,7 +106,7 @@ def tune(
                 loaded.model,
                 batches,
                 holdout=held or None,
-                metric=function,
+                metric=found,
                 select=select or "*",
                 tensors=tensors or None,
                 method="measure" if measure else "estimate",
@@ -121,10 +125,17 @@ def tune(
 
 
 def _find_metric(spec: str) -> Any:
+    """`spec` itself if it names a registered metric, and else the function that it points to."""
     where, _, name = spec.rpartition(":")
-    if not (where and name):
-        raise optap.ConfigError(f"--metric is file.py:function or package.module:function, not {spec!r}.")
-    return find_factory(where, name)
+    try:
+        optap.plugins.get("metric", spec.partition("(")[0].strip())
+    except optap.OptapError as error:
+        if where and name:
+            return find_factory(where, name)
+        raise optap.ConfigError(
+            f"--metric: {error} Your own function is file.py:function or package.module:function."
+        ) from error
+    return spec
 
 
 def _split(batches: list[Example], count: int | None) -> tuple[list[Example], list[Example]]:

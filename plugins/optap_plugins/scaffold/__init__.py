@@ -36,6 +36,7 @@ KINDS = {
         "it is: `optap report` shows `%s` for runs with its features",
     ),
     "statistic": KindTemplate("optap_plugins.testing.StatisticSuite", "`stats: [%s]` in a `stats` entry"),
+    "metric": KindTemplate("optap_plugins.testing.MetricSuite", "`optap tune --metric %s`"),
 }
 
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from optap._cli import main
 
-KINDS = ("feature", "dtype", "backend", "batch-strategy", "sink", "operator-rule", "statistic")
+KINDS = ("feature", "dtype", "backend", "batch-strategy", "sink", "operator-rule", "statistic", "metric")
 
 
 def new_plugin(*args):

@@ -104,6 +104,29 @@ def test_the_flags_reach_the_plan(optap_in):
     }
 
 
+SCALED = """
+import optap
+
+class Scaled:
+    def __init__(self, factor: float = 1.0):
+        self.factor = factor
+    def of_rows(self, rows, reference):
+        return self.factor * (rows != reference).any(-1).sum()
+
+@optap.hookimpl
+def optap_register_metrics(register):
+    register("scaled", Scaled)
+"""
+
+
+def test_a_plugins_metric_is_named_with_its_options(optap_in, tmp_path):
+    (tmp_path / "scaled_metric.py").write_text(SCALED)
+    result = optap_in("--plugin", "scaled_metric.py", *TUNE, "--metric", "scaled(factor=3)", "--json")
+    plan = json.loads(result.stdout)
+    assert (plan["metric"], plan["value"]) == ("scaled(factor=3)", 3)  # int8 changes every row
+    assert json.loads(optap_in(*TUNE, "--metric", "optap:kl", "--json").stdout)["metric"] == "kl"
+
+
 def test_one_batch_cannot_be_held_out_and_it_says_so(optap_in):
     result = optap_in("tune", "tuned_net.py:single", "-f", "int8", "--max-error", "0.1")
     assert result.exit_code == 0 and "none is held out" in result.stderr
@@ -118,6 +141,7 @@ def test_one_batch_cannot_be_held_out_and_it_says_so(optap_in):
         ("--holdout 1 --holdout-text tuned_net.py", "not both"),
         ("--select 7", "selects nothing"),
         ("--metric largest_change", "file.py:function"),
+        ("--metric relative_eror", "Did you mean 'relative_error'"),
         ("--metric tuned_net.py:broken", "KeyError"),
         ("-o tuned_net.py/run", "cannot be written"),
     ],

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import optap
-from optap_plugins.analysis.tuning.metrics import FunctionMetric, Kl, RelativeError, RowMetric
+from optap_plugins.analysis.tuning.metrics import FunctionMetric, Metric, RowMetric
 from optap_plugins.examples import Example
 
 
@@ -20,14 +20,13 @@ class Goal:
     """The budget and the metric that `tune` was asked for. `goal_of` makes it from the arguments."""
 
     budget: float | None
-    default_metric: type[RowMetric] | None
-    """The built-in metric that the budget is for."""
-    own: FunctionMetric | None
+    built_in: str | None
+    """``kl`` or ``relative_error``, if the user asked for one of them."""
+    own: Metric | None
+    """Any other metric that the user gave."""
 
 
-def goal_of(
-    max_kl: float | None, max_error: float | None, metric: Callable[..., Any] | None, max_metric: float | None
-) -> Goal:
+def goal_of(max_kl: float | None, max_error: float | None, metric: object, max_metric: float | None) -> Goal:
     budgets = {"max_kl": max_kl, "max_error": max_error, "max_metric": max_metric}
     given = {name: value for name, value in budgets.items() if value is not None}
     if len(given) > 1:
@@ -40,18 +39,21 @@ def goal_of(
             raise optap.ConfigError(f"{name} cannot be negative, and is {budget!r}.")
     if metric is None and name == "max_metric":
         raise optap.ConfigError("max_metric is the budget of your own metric. Give that too.")
-    if metric is not None:
-        if name in ("max_kl", "max_error"):
-            raise optap.ConfigError(f"The budget of your own metric is max_metric, not {name}.")
-        if not callable(metric) or _takes(metric, 3) is False:
-            raise optap.ConfigError(
-                f"A metric is a function (output, reference, batch) that returns a number, not {metric!r}."
-            )
-    return Goal(
-        None if budget is None else float(budget),
-        {"max_kl": Kl, "max_error": RelativeError}.get(name or ""),
-        None if metric is None else FunctionMetric(metric),
-    )
+    limit = None if budget is None else float(budget)
+    if metric is None:
+        return Goal(limit, {"max_kl": "kl", "max_error": "relative_error"}.get(name or ""), None)
+    if name in ("max_kl", "max_error"):
+        raise optap.ConfigError(f"The budget of your own metric is max_metric, not {name}.")
+    if isinstance(metric, str | Mapping):
+        named = RowMetric.create(metric)
+        # A built-in one gets the checks of max_kl and max_error, such as that the output holds logits.
+        return Goal(limit, named.built_in_name, None if named.built_in_name else named)
+    if not callable(metric) or _takes(metric, 3) is False:
+        raise optap.ConfigError(
+            "A metric is the name of a registered one, or a function (output, reference, batch) that "
+            f"returns a number, not {metric!r}."
+        )
+    return Goal(limit, None, FunctionMetric(metric))
 
 
 def check_model(model: object) -> None:

@@ -15,8 +15,9 @@ import attrs
 import torch
 
 from optap.tracing import Call, Run, map_tensors, tensors_in
-from optap_plugins.analysis.tuning.metrics import Reference, RowMetric
+from optap_plugins.analysis.tuning.metrics import RowMetric
 from optap_plugins.analysis.tuning.reasons import Reason, RoundingStats, explain
+from optap_plugins.analysis.tuning.references import Reference
 from optap_plugins.analysis.tuning.runner import Evaluator
 
 
@@ -86,7 +87,7 @@ class Estimator:
                 self._shape = reference.shape
                 try:
                     output = runner.call(reference.batch)
-                    rows = None if metric is None else metric.reader.rows(output, reference)
+                    rows = None if metric is None else reference.rows_of(output)
                     runner.advance()
                     if number == 0 and rows is not None and reference.rows is not None:
                         self._evaluator.repeats = torch.equal(rows.detach().cpu(), reference.rows)

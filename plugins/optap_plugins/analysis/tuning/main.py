@@ -16,11 +16,12 @@ from optap_plugins.analysis.tuning.arguments import check_count, check_model, go
 from optap_plugins.analysis.tuning.choosing import FormatChooser, count_kept
 from optap_plugins.analysis.tuning.formats import RoundingScope, candidates
 from optap_plugins.analysis.tuning.guard import evaluating
-from optap_plugins.analysis.tuning.metrics import OutputReader, Reference, distance_for
+from optap_plugins.analysis.tuning.metrics import FunctionMetric, Metric, built_in_for
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.plan import RankedOperator, TunePlan, check_folder
 from optap_plugins.analysis.tuning.ranking import default_draws, score_operators
-from optap_plugins.analysis.tuning.runner import Evaluator, Metric, Runner
+from optap_plugins.analysis.tuning.references import OutputReader, Reference
+from optap_plugins.analysis.tuning.runner import Evaluator, Runner
 from optap_plugins.analysis.tuning.search import Choice, Search
 from optap_plugins.analysis.tuning.switchable_quant import SwitchableQuant, attach_quant
 from optap_plugins.examples import Example
@@ -37,7 +38,7 @@ def tune(
     format: FormatSpec | Sequence[FormatSpec],
     max_kl: float | None = None,
     max_error: float | None = None,
-    metric: Callable[[Any, Any, Any], Any] | None = None,
+    metric: str | Mapping[str, Any] | Callable[[Any, Any, Any], Any] | None = None,
     max_metric: float | None = None,
     holdout: Example | Iterable[Example] | None = None,
     select: str | Iterable[str] = "*",
@@ -64,8 +65,9 @@ def tune(
         format: As for ``fake_quant``. With a list, each operator gets one of them, for the fewest bits.
         max_kl: The budget for the mean KL per position, for a model that gives logits.
         max_error: The budget for the relative L2 error of the output.
-        metric: ``metric(output, reference, batch)``: a number for one batch, where lower is better.
-        max_metric: The budget for the mean of `metric` over the batches.
+        metric: A registered metric, named as a format is. Or a function ``(output, reference, batch)``
+            that gives a number for one batch, of which the mean counts. Lower is better.
+        max_metric: The budget for `metric`.
         holdout: Batches that play no part in the choice, and on which the result is reported.
         select: The operators to round, as in a config. By default, the GEMMs that have a weight.
         exclude: Operators that are left as they are, and not ranked.
@@ -110,7 +112,7 @@ def tune(
         )
 
         bars.stage("Running in full precision", len(inputs) + len(held_inputs))
-        reader, whole = OutputReader(model, output, mask), goal.own is not None
+        reader, whole = OutputReader(model, output, mask), isinstance(goal.own, FunctionMetric)
         references = evaluator.references(inputs, reader, whole=whole, held_out=False)
         if not evaluator.operators:
             raise optap.ConfigError(
@@ -119,16 +121,12 @@ def tune(
                 "the selector names, as '*/matmul' does. `optap ops` lists them."
             )
         held = evaluator.references(held_inputs, reader, whole=whole, held_out=True) if held_inputs else []
-        default_metric = distance_for(reader, references[0], wanted=goal.default_metric)
+        default_metric = built_in_for(references[0], wanted=goal.built_in)
         budget_metric = _checked(goal.own or default_metric, references, held)
 
-        estimates = (
-            method == "estimate"
-            and default_metric is not None
-            and any(map(default_metric.weight, references))
-        )
-        score_metric = default_metric if estimates and default_metric is not None else budget_metric
-        draws = (draws or default_draws(references)) if estimates else 0
+        estimated = _estimable([budget_metric, default_metric], references) if method == "estimate" else None
+        score_metric = estimated or budget_metric
+        draws = (draws or default_draws(references)) if estimated else 0
         scored = score_operators(
             evaluator, references, score_metric, bars, formats=len(formats), draws=draws, seed=seed
         )
@@ -147,7 +145,11 @@ def tune(
         noise = 0.0 if default_metric is None else evaluator.noise(default_metric, references[0])
         budget = math.inf if goal.budget is None else goal.budget
         search = Search(
-            measure, budget_metric.reported_value, budget, predicts=goal.own is None, prune_runs=prune_runs
+            measure,
+            budget_metric.reported_value,
+            budget,
+            predicts=budget_metric.has_probe,
+            prune_runs=prune_runs,
         )
         chooser = FormatChooser(scored, evaluator.operators, formats, search)
         choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)
@@ -202,6 +204,11 @@ def _checked(metric: Metric | None, *sets: Sequence[Reference]) -> Metric:
             "Use other batches, or a metric= of your own."
         )
     return metric
+
+
+def _estimable(metrics: Iterable[Metric | None], references: Sequence[Reference]) -> Metric | None:
+    """The first of `metrics` that has a probe, and a value on these batches."""
+    return next((one for one in metrics if one and one.has_probe and any(map(one.weight, references))), None)
 
 
 def _ranked(

@@ -8,9 +8,10 @@ import attrs
 import optap
 from optap.provisional import warn
 from optap_plugins.analysis.tuning.estimate import Estimator
-from optap_plugins.analysis.tuning.metrics import FunctionMetric, Reference, RowMetric
+from optap_plugins.analysis.tuning.metrics import Metric, RowMetric
 from optap_plugins.analysis.tuning.reasons import Reason
-from optap_plugins.analysis.tuning.runner import Evaluator, Metric
+from optap_plugins.analysis.tuning.references import Reference
+from optap_plugins.analysis.tuning.runner import Evaluator
 from optap_plugins.progress import Bars
 
 
@@ -42,7 +43,7 @@ def score_operators(
     draws: int,
     seed: int,
 ) -> dict[str, OperatorScore]:
-    """The most harmed first. With no `draws`, or with the user's own `metric`, all are measured."""
+    """The most harmed first. `draws` needs a metric with a probe; with 0, every operator is measured."""
     estimator = None
     if draws and isinstance(metric, RowMetric):
         bars.stage("Ranking", len(references) * (1 + draws))
@@ -66,12 +67,8 @@ def score_operators(
     missing = sum(raw_losses.count(None) for raw_losses in estimates.values())
     if missing:
         bars.stage("Measuring one operator at a time", missing * len(references))
-    # The user's metric need not be zero where nothing is rounded.
-    baseline = (
-        evaluator.raw_loss({}, metric, references, unlisted=None)
-        if isinstance(metric, FunctionMetric)
-        else 0.0
-    )
+    # A metric without a probe need not be zero where nothing is rounded.
+    baseline = evaluator.raw_loss({}, metric, references, unlisted=None) if not metric.has_probe else 0.0
 
     def measure(address: str, level: int) -> float:
         raw_loss = evaluator.raw_loss({address: level}, metric, references, unlisted=None) - baseline

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import torch
@@ -14,11 +14,10 @@ import optap
 from optap.tracing import Call, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
 from optap_plugins.analysis.tuning.guard import StartingPoint
-from optap_plugins.analysis.tuning.metrics import FunctionMetric, OutputReader, Reference, RowMetric
+from optap_plugins.analysis.tuning.metrics import Metric, RowMetric
+from optap_plugins.analysis.tuning.references import OutputReader, Reference
 from optap_plugins.analysis.tuning.switchable_quant import RoundedOperator, SwitchableQuant
 from optap_plugins.examples import Example, split_example
-
-Metric: TypeAlias = RowMetric | FunctionMetric
 
 
 @attrs.define(eq=False)
