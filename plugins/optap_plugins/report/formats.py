@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import optap
-from optap_plugins.features.quantization.site_format import FormatSpec, SiteFormat
+from optap_plugins.plugin_specs import label_of, split_spec
 from optap_plugins.report.runs import Run
 
 _USUAL = "fp8_e4m3"
@@ -19,13 +19,13 @@ def format_ranges(runs: Sequence[Run]) -> list[dict[str, Any]]:
     for spec in (*_configured(runs), _USUAL, *optap.plugins.names("dtype")):
         # Not every dtype is a format with a range, and a run may name one that is not installed here.
         with contextlib.suppress(Exception):
-            made = SiteFormat.create(spec)
-            if made.label not in found:
-                found[made.label] = {"name": made.label, **_describe(made.format)}
+            name, options = split_spec(spec, "format")
+            if (label := label_of(name, options)) not in found:
+                found[label] = {"name": label, **_describe(optap.plugins.create("dtype", name, **options))}
     return list(found.values())
 
 
-def _configured(runs: Sequence[Run]) -> Iterator[FormatSpec]:
+def _configured(runs: Sequence[Run]) -> Iterator[Any]:
     for entry in (entry for run in runs for entry in run.entries):
         for value in filter(None, map(entry.get, ("format", "formats", "default_format"))):
             yield from value if isinstance(value, list) else [value]
