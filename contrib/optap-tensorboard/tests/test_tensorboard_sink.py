@@ -67,3 +67,11 @@ def test_a_path_that_is_a_file_is_refused_before_the_run(tmp_path):
     (tmp_path / "tensorboard").touch()
     with pytest.raises(optap.ConfigError, match="is a file"):
         optap.attach(torch.nn.ReLU(), {"sinks": "tensorboard"}, out=tmp_path)
+
+
+def test_findings_of_one_kind_are_one_text(tmp_path):
+    findings = [optap.Finding("dead", "# <b>", level="fault", address=f"{n}/relu/0") for n in range(2)]
+    found = write(tmp_path, *(finding.to_record() for finding in findings))
+    assert found.Tags()["tensors"] == ["findings/fault/dead"]
+    [text] = found.Tensors("findings/fault/dead")[0].tensor_proto.string_val
+    assert text.splitlines() == [b"    fault: 0/relu/0: # <b>", b"    fault: 1/relu/0: # <b>"]

@@ -17,7 +17,7 @@ from optap_plugins.report.cards import Card, make_card
 from optap_plugins.report.findings import LinkedFinding, link_finding, recorded_section
 from optap_plugins.report.protocol import RunData
 from optap_plugins.report.runs import OperatorIndex, OperatorLabels, Run, Variant
-from optap_plugins.report.sections import KIND, SectionRunner
+from optap_plugins.report.sections import SectionRunner
 from optap_plugins.report.tables import RecordTable, RecordTables, Row
 
 _ROWS_A_TABLE, _LARGEST_CHUNK = 512, 8192  # enough for NumPy to pay, few enough to stay in the cache
@@ -69,7 +69,8 @@ class _RunState:
 class ReportData:
     """All that a page shows. `report` has it `read` each run and then `conclude`, and renders it."""
 
-    def __init__(self, runs: Sequence[Run], record_filter: RecordFilter) -> None:
+    def __init__(self, runs: Sequence[Run], record_filter: RecordFilter, sections: Sequence[str]) -> None:
+        """`sections` has the names of the section plugins to run."""
         self.runs, self.filter = runs, record_filter
         self.labels = OperatorLabels(OperatorIndex(runs), [Variant()])
         self.tables = RecordTables()
@@ -83,7 +84,7 @@ class ReportData:
         """By feature, the records that a section could not read."""
         self.filtered_out = 0
         """The records that the filter leaves out."""
-        self._section_names = optap.plugins.names(KIND)
+        self._section_names = sections
         self._states: list[_RunState] = []
         self._variants = _Memo(self._add_variant)
         self._variants[None, None, None] = 0

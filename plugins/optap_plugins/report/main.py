@@ -15,6 +15,7 @@ from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
 from optap_plugins.report.data import RecordFilter, ReportData
 from optap_plugins.report.runs import find_runs
+from optap_plugins.report.sections import KIND
 from optap_plugins.report.tables import MOST_POINTS
 
 
@@ -83,7 +84,7 @@ def report(
     if out is not None:
         _checked(out)
 
-    data = ReportData(runs, record_filter)
+    data = ReportData(runs, record_filter, optap.plugins.names(KIND))
     with progress_bars(progress) as bars, gc_paused():
         for run in runs:
             bars.stage(f"Reading {run.name}", None)

@@ -7,7 +7,17 @@ from click.testing import CliRunner
 
 from optap._cli import main
 
-KINDS = ("feature", "dtype", "backend", "batch-strategy", "sink", "operator-rule", "statistic", "metric")
+KINDS = (
+    "feature",
+    "dtype",
+    "backend",
+    "batch-strategy",
+    "sink",
+    "operator-rule",
+    "statistic",
+    "report-section",
+    "metric",
+)
 
 
 def new_plugin(*args):

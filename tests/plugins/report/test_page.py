@@ -11,7 +11,7 @@ from torch import nn
 
 import optap
 from optap_plugins.analysis import compare, find_nan, tune
-from optap_plugins.report import report
+from optap_plugins.report import Chart, Mark, Operator, OperatorNote, Section, Series, Table, report
 from report_runs import stat, write_run
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -269,3 +269,27 @@ def test_a_run_without_records_still_opens(browser, tmp_path):
         path = report(write_run(tmp_path, [])).save(tmp_path / "page.html")
     with opened(browser, path) as page:
         assert "There are no records" in page.inner_text("#findings")
+
+
+def test_a_plugins_section_is_drawn_and_linked_and_its_text_stays_text(browser, register, tmp_path):
+    class Mine:
+        def findings(self):
+            return [optap.Finding("odd", MARKUP, title=MARKUP, advice=MARKUP, address=DOWN)]
+
+        def section(self):
+            series = [Series(MARKUP, [1.0, 4.0]), Series("limit", 3.0)]
+            chart = Chart(x=[0, 1], series=series, x_title=MARKUP, y_title=MARKUP, marks=[Mark(1, MARKUP)])
+            blocks = [Table([MARKUP], [[Operator(UP)]]), chart]
+            return Section(MARKUP, blocks, notes=[OperatorNote(Operator(UP), MARKUP, 0.25)], column=MARKUP)
+
+    register("report_sections", mine=Mine)
+    write_run(tmp_path, [stat(address, 0, feature="mine", x=1.0) for address in (UP, DOWN)])
+    with opened(browser, report(tmp_path).save(tmp_path / "page.html")) as page:
+        page.click("#findings a")
+        assert page.inner_text("#operator-name") == DOWN
+        page.click("[data-section=mine] td a")
+        assert (page.inner_text("#operator-name"), page.text_content("#operator-facts dd")) == (UP, MARKUP)
+        assert [line["y"] for line in traces(page, "[data-section=mine] .chart")] == [[1, 4], [3, 3]]
+        for part in (".annotation-text", ".xtitle", ".ytitle", ".legendtext"):
+            assert page.text_content(f"[data-section=mine] {part}") == MARKUP
+        assert page.locator("#bold, img, svg a").count() == 0
