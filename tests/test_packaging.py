@@ -2,9 +2,12 @@ import subprocess
 import sys
 from importlib import metadata
 
+import pytest
+
 OPTIONAL = "onnx onnxruntime onnxscript openvino transformers tensorboard pandas pytest plotly jinja2 rich"
 
 
+@pytest.mark.slow
 def test_importing_optap_and_finding_plugins_loads_nothing_optional_or_heavy(tmp_path):
     code = f"""
 import sys, torch

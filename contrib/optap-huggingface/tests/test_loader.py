@@ -24,6 +24,7 @@ def saved(model, folder):
     return f"hf:{folder}"
 
 
+@pytest.mark.slow
 def test_finding_the_plugin_does_not_import_transformers():
     code = "import optap, sys; print(optap.plugins.names('model_loader'), 'transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['hf'] False"

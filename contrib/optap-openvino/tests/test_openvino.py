@@ -106,6 +106,7 @@ def test_a_timeout_cancels_and_many_threads_go_on(net):
     check(results, [net(x) for x in inputs])
 
 
+@pytest.mark.slow
 def test_loading_the_backend_never_touches_the_telemetry_package(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('imported')")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))

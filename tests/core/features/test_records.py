@@ -127,6 +127,7 @@ def test_a_copy_without_the_step_count_resumes_after_its_last_record(tmp_path):
     assert steps_in(tmp_path) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and file locks")
 def test_a_live_run_reads_and_is_locked_and_after_kill_9_reads_and_resumes(tmp_path):
     script = (

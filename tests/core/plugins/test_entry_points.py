@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HOOK = "import optap\n@optap.hookimpl\ndef optap_register_features(register):\n    register({!r}, {})\n"
 MODULES = {
     "good-one": "loads = []\nloads.append(1)\n" + HOOK.format("good", "lambda: loads"),

@@ -310,6 +310,7 @@ def test_gradients_that_come_too_late_get_a_warning():
         out.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_tap_that_is_never_stepped_or_detached_writes_at_exit(tmp_path):
     script = """
 import optap, torch

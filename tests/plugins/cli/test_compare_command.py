@@ -58,6 +58,7 @@ def test_a_config_is_a_candidate(run, words):
     assert "1/layer_norm/0" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_run_saved_by_another_process_is_a_candidate(run):
     words = "compare compared.py:ported --dtype bf16 --save there".split()  # noqa: SIM905
     subprocess.run([sys.executable, "-m", "optap", *words], check=True, timeout=120, capture_output=True)

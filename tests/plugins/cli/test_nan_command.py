@@ -9,6 +9,8 @@ import optap
 from nan_cases import brief, line_at
 from optap_plugins.analysis import replay_call
 
+pytestmark = pytest.mark.slow
+
 TRAINING = """
     import os, sys, torch
     from torch import nn

@@ -55,6 +55,7 @@ def recorded_steps(folder="out"):
     return [record["step"] for record in optap.read_records(folder)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "target"),
     [(OPTAP, ["pkg/__main__.py"]), (MODULE, ["pkg/__main__.py"]), (OPTAP, ["-m", "pkg"]), (OPTAP, ["pkg"])],
@@ -68,6 +69,7 @@ def test_the_script_sees_what_it_sees_under_python(command, target):
     assert "called no torch.nn.Module" in tapped.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["def fail(): raise ValueError('mine')\nfail()", "sys.exit('a message')"])
 def test_a_failure_reads_as_under_python_and_keeps_the_records(ending):
     write("script.py", FORWARD + ending)
@@ -77,6 +79,7 @@ def test_a_failure_reads_as_under_python_and_keeps_the_records(ending):
     assert recorded_steps() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_ctrl_c_keeps_the_records_and_resume_goes_on_from_them():
     write("script.py", FORWARD + "signal.signal(2, signal.default_int_handler); signal.raise_signal(2)")
@@ -88,6 +91,7 @@ def test_ctrl_c_keeps_the_records_and_resume_goes_on_from_them():
     assert recorded_steps() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs fork")
 def test_workers_late_threads_and_a_change_of_folder_do_no_harm():
     ending = """
@@ -109,6 +113,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), model(torch.one
     assert "tapped Linear. 3 steps" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_selector_that_matched_nowhere_fails_after_the_script_has_finished():
     write("stats.yaml", "features:\n- {use: stats, tensors: output}\n- {use: stats, select: nowhere}")
     write("script.py", FORWARD + "print('finished')")
@@ -181,6 +186,7 @@ if sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_fine_tuning_distilgpt2_gives_float64s_statistics_and_the_same_losses():
     pytest.importorskip("transformers")

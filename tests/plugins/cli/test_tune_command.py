@@ -163,6 +163,7 @@ def test_the_demo_finds_the_channel_that_it_planted(tmp_path, capsys):
     torch.testing.assert_close(demo.model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_progress_goes_to_a_terminal_and_not_into_the_json(optap_in):
     assert "Ranking" not in optap_in(*TUNE).stderr

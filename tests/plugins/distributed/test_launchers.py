@@ -12,6 +12,8 @@ from optap.features import RunFolder
 from parallel_models import STATS, stats_of
 from ranks import free_port, run
 
+pytestmark = pytest.mark.slow
+
 # It starts the group after optap has begun, and destroys it before optap has ended.
 SCRIPT = """
 import sys, torch, torch.distributed as dist

@@ -20,6 +20,8 @@ from optap_plugins.features.nonfinite.findings import births_first
 from parallel_models import STATS, batch, by_site, loss_of, mesh_of, net, spread, stats_of, tensors_of
 from ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 TENSORS = ["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
 CONFIG = {
     "features": [

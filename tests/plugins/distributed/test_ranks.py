@@ -21,6 +21,8 @@ from optap_plugins.distributed.rank_group import RankGroup
 from parallel_models import STATS, batch, by_site, mesh_of, net, stats_of
 from ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def stats(**more):
     return {"features": [{"use": "stats", "stats": STATS, "tensors": ["activation"], **more}]}

@@ -14,6 +14,8 @@ from parallel_models import batch, by_site, loss_of, mesh_of, net, spread
 from ranks import on_ranks
 from stats_oracle import expected_stats
 
+pytestmark = pytest.mark.slow
+
 
 class Twice(nn.Module):
     def forward(self, x):

@@ -77,6 +77,7 @@ def test_every_provisional_name_resolves():
     assert not hasattr(provisional, "nothing")
 
 
+@pytest.mark.slow
 def test_the_runtime_and_the_engine_are_imported_only_when_needed():
     code = """
 import sys, optap, optap.provisional

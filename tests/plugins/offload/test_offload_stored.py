@@ -56,6 +56,7 @@ def test_a_submodule_knows_its_place():
     assert type(original) is torch.nn.Linear
 
 
+@pytest.mark.slow
 def test_it_loads_in_a_process_that_has_not_imported_optap():
     code = f"""
 import pickle, sys, torch

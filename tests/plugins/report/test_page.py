@@ -16,7 +16,7 @@ from report_runs import stat, write_run
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 
 UP, DOWN, HEAD = "net.0.up/linear/0", "net.0.down/linear/0", "head/linear/0"
 MARKUP = '<b id="bold">&amp;\'{{x}}<img src=x><!--<script>'

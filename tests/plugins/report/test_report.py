@@ -223,6 +223,7 @@ def test_a_run_without_records_is_not_silent(tmp_path):
         assert "There are no records." in report(write_run(tmp_path, [])).html
 
 
+@pytest.mark.slow
 def test_plotly_is_imported_only_when_a_page_is_made():
     code = "import sys, optap_plugins.cli.report; sys.exit('plotly' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0
