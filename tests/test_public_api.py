@@ -25,6 +25,7 @@ MODULES = [
         f"optap_plugins.{name}"
         for name in ("analysis", "capture", "report", "testing", "dtypes.affine", "dtypes.external")
     ),
+    "optap_plugins.backends.onnx_graph",
 ]
 
 # Objects that the manual shows, of classes that are not exported: their attributes are promised, and their

@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ ANALYSIS_COPY_MB = 16.0
 """The `copy_mb` of optap's own analyses, which must not double the memory that a large model takes."""
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+_CLEARABLE = frozenset({dict, OrderedDict, set})
 _ABSENT: Any = object()
 # These modules keep state elsewhere too, as in a compiled cache, so putting back a part would corrupt it.
 _WRAPPERS = ("optap.", "optap_plugins.offload.", "torch._dynamo.", "torch.distributed.", "torch.nn.parallel.")
@@ -65,6 +66,7 @@ class ModelState:
         self._model = model
         self._undo: list[Callable[[], object]] = []
         self._tensors: list[SavedTensor] = []
+        self._empty: list[Any] = []  # containers that were empty
         self._seen: dict[int, object] = {}  # holding the objects keeps their ids unique
         self._own_packages = {_package_of(type(module)) for module in model.modules()} - {"torch", "optap"}
         sharded = {id(it) for part in model.modules() if _is_sharded(part) for it in part.modules()}
@@ -82,6 +84,8 @@ class ModelState:
     def restore(self) -> None:
         """Go back to the start of the block, so that the model can be run again from the same state."""
         with optap.untraced():
+            for container in filter(None, self._empty):
+                container.clear()
             for action in self._undo:
                 action()
             for saved in self._tensors:
@@ -116,7 +120,10 @@ class ModelState:
             attributes = vars(module)
             self._undo.append(partial(_restore_attributes, module, dict(attributes)))
             for value in attributes.values():
-                self._save(value)
+                if type(value) in _CLEARABLE and not value:  # every module has a dozen, for its hooks
+                    self._empty.append(value)
+                else:
+                    self._save(value)
 
     def _save_gradient(self, parameter: nn.Parameter) -> None:
         """For a parameter whose memory is not the model's to keep, as under FSDP or in a lazy module."""
@@ -198,6 +205,8 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _restore_attributes(module: nn.Module, saved: dict[str, Any]) -> None:
     attributes = vars(module)
+    if _is_same(attributes, list(saved)) and _is_same(attributes.values(), list(saved.values())):
+        return
     for name in [*saved, *(attributes.keys() - saved.keys())]:
         before, now = saved.get(name, _ABSENT), attributes.get(name, _ABSENT)
         if now is before or _may_belong_to_a_tap(module, name, before, now):
