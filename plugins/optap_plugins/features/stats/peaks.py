@@ -48,7 +48,8 @@ class RecordedValue:
     ) -> Finding:
         """A finding about this point, whose link in the report opens its curve."""
         record = self.record
-        place = {name: record.get(name) for name in ("feature", "model", "address", "tensor", "gemm", "step")}
+        labels = ("feature", "model", "address", "tensor", "gemm", "step")
+        place: dict[str, Any] = {name: record.get(name) for name in labels}
         place |= {name: record[name] for name in ("rank", "visit") if isinstance(record.get(name), int)}
         statistic = self.column.name
         return Finding(kind, message, level=level, title=title, advice=advice, statistic=statistic, **place)
