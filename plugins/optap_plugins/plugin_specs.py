@@ -47,7 +47,7 @@ def _brief(value: object) -> str:
     return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value).lower()
 
 
-class RegisteredName(NewType):  # type: ignore[misc,valid-type]
+class RegisteredName(NewType):
     """The annotation of an option that names a plugin of one kind: a `Literal` of the names usable now.
 
     The core reads ``__supertype__`` whenever it checks or describes the option. So a config's errors,
@@ -59,7 +59,7 @@ class RegisteredName(NewType):  # type: ignore[misc,valid-type]
         self.__name__ = self.__qualname__ = f"{kind}_name"
 
     @property
-    def __supertype__(self) -> Any:
+    def __supertype__(self) -> Any:  # type: ignore[override]
         usable = optap.plugins.names(self._kind)
         # A name that two plugins claim passes too, so that the look-up can say who they are.
         claimed_twice = [name.rpartition(":")[2] for name in usable if ":" in name]

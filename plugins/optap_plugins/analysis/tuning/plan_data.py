@@ -9,7 +9,7 @@ _METRIC_WORDS = {"kl": "KL", "relative_error": "relative error"}
 
 @attrs.frozen(kw_only=True)
 class RankedOperator:
-    """One operator. All but `scores` and `format` describe the narrowest of the formats."""
+    """One row of a plan's `operators`. All but `scores` and `format` describe the narrowest format."""
 
     address: str
     source: str | None
@@ -29,7 +29,7 @@ class RankedOperator:
 
 @attrs.frozen(kw_only=True)
 class CurvePoint:
-    """One choice of formats: its cost, and its quality as estimated and as run."""
+    """One point of a plan's `curve`: a choice of formats, its cost, and its estimated and measured value."""
 
     kept: int
     bits: float | None

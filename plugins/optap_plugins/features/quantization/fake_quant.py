@@ -18,7 +18,7 @@ from optap_plugins.features.quantization.site_format import (
     SiteFormat,
     is_quantized_by_default,
 )
-from optap_plugins.features.quantization.unrounded import Unrounded
+from optap_plugins.features.quantization.unrounded import send_unrounded
 from optap_plugins.features.quantization.weight_cache import WeightCache
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class FakeQuant:
 
     def __attrs_post_init__(self) -> None:
         self._states = FormatStates(SiteFormat.create(self.format))
-        # A random format draws anew for each micro-batch, and alike when checkpointing recomputes one.
+        # A random format rounds a weight differently for each micro-batch, so its results are not cached.
         self._cache = WeightCache(0 if self._states.template.is_random else self.cache_mb * 1e6)
 
     @property
@@ -63,13 +63,13 @@ class FakeQuant:
             site.notes[IN_USE_GEMM] = site.gemm
 
     def modify_tensor_enabled(self, site: "Site", step: int) -> bool:
-        # For one step only: an exemption has its own schedule, and a later branch may bring a GEMM.
+        # The answer holds for one step: keep_precision has its own schedule, and a GEMM may appear later.
         return self._takes(site) and not site.notes.get(EXEMPT)
 
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         format = self._states.at(site)
         if not site.recomputing and site.notes.get(IN_USE) is format:
-            Unrounded.leave(site, tensor)
+            send_unrounded(site, tensor)
         if hasattr(tensor, "placements"):
             return round_distributed(format, site, tensor, reduces=self.reduce_scales)
         if site.tensor == "weight" and site.is_gemm and not tensor.requires_grad:
@@ -79,20 +79,20 @@ class FakeQuant:
         return format.round_trip(site, tensor)
 
     def end_step(self, step: int) -> None:
-        self._forget()
+        self._clear_caches()
         self._states.end_step()
 
     def detach(self) -> None:
-        self._forget()
+        self._clear_caches()
 
     def state_dict(self) -> dict[str, Any]:
         return self._states.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._forget()
+        self._clear_caches()
         self._states.load_state_dict(state)
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         self._cache.clear()
         self._last.clear()
 

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 @attrs.define
 class FormatStates:
+    """Gives each site its own copy of a format that keeps state, such as a history of amax values.
+
+    ``fake_quant`` and ``quant_stats`` hold one for each format. A format without state is not copied.
+    """
+
     template: SiteFormat
     _forks: dict[str, SiteFormat] = attrs.field(init=False, factory=dict)
 
@@ -35,7 +40,7 @@ class FormatStates:
             return
         for key in state:
             self._fork(key)
-        # In place, because this step's notes hold the forks.
+        # The copies are updated in place, because this step's site notes refer to them.
         fresh: Any = self.template.format
         for key, format in self._formats().items():
             format.load_state_dict(state[key] if key in state else fresh.state_dict())

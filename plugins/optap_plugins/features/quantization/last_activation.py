@@ -17,9 +17,10 @@ _MOST_BYTES = 1 << 22
 
 @attrs.define(eq=False)
 class LastActivation:
-    """It compares every byte, since a collective or a custom kernel writes without leaving a trace.
+    """``fake_quant``'s cache of one rounded activation, for the next GEMM that gets the same input.
 
-    So it serves the CPU alone, where comparing waits for no device.
+    It compares every byte, since a collective or a custom kernel can write to a tensor without raising its
+    version counter. It is used on the CPU only: on a device, the comparison would be a host sync.
     """
 
     _last: tuple[object, torch.Tensor, torch.Tensor] | None = None
@@ -43,6 +44,7 @@ class LastActivation:
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor's bytes as int64, which compare quickly, or None if it is not to be cached."""
     if not (tensor.is_cpu and storage_pointer(tensor) and tensor.is_contiguous()):
         return None
     aligned = not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)

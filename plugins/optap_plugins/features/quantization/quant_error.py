@@ -25,14 +25,17 @@ _MERGE = {"scale_inv_min": torch.minimum, "scale_inv_max": torch.maximum}
 
 @attrs.frozen
 class QuantError:
-    """One site's totals for each format. A total that a format cannot give is absent."""
+    """The partial result of ``quant_stats``: one site's totals for each format, which the core merges.
+
+    A total that a format cannot give is absent.
+    """
 
     stats: tuple[QuantStat, ...]
     count: int
     totals: dict[str, Totals]
-    """By the prefix of the format's values."""
+    """For each format, by the prefix that its values get in the record, such as ``mxfp4.``."""
     in_use: frozenset[str]
-    """More than one where the visits of an operator have different formats."""
+    """The labels of the formats that ``fake_quant`` applied: several, if the visits differ."""
 
     def merge(self, other: Self) -> Self:
         totals = {prefix: _merged(mine, other.totals[prefix]) for prefix, mine in self.totals.items()}
@@ -94,7 +97,7 @@ def _limits(format: SiteFormat, encoded: Encoded) -> _Limits | None:
     if limits is None:
         return None
     if encoded.zero_points is not None:
-        # The codes run from -largest - 1 to largest. Rounding the zero point moves the ends by half a step.
+        # The codes run from -largest - 1 to largest. Rounding the zero point moves the ends by half a code.
         end = (limits.largest + 1) * (1 + 2**-20)
         return -end, end
     # amax / (amax / largest) may come out an ulp or two above largest. Powers of two divide exactly.
@@ -126,9 +129,9 @@ def _measure_piece(
         totals["error"] = torch.linalg.vector_norm(wide.sub_(rounded)).square()
     if "overflows%" in stats and limits is not None:
         # An inf counts also where it has made its block's scale NaN.
-        steps = tensor.float() if scales is None else tensor.float() / scales.nan_to_num(3e38)
-        steps = steps if zero_points is None else steps + (zero_points + 0.5)
-        totals["overflows%"] = torch.count_nonzero((steps < limits[0]) | (steps > limits[1]))
+        scaled = tensor.float() if scales is None else tensor.float() / scales.nan_to_num(3e38)
+        scaled = scaled if zero_points is None else scaled + (zero_points + 0.5)
+        totals["overflows%"] = torch.count_nonzero((scaled < limits[0]) | (scaled > limits[1]))
     if scales is not None and any(stat in _MERGE for stat in stats):
         within = [axis for axis, size in enumerate(scales.shape) if size == 1]
         counted = (nonzero.any(within, keepdim=True) if within else nonzero) & (scales > 0)

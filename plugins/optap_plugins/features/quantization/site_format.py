@@ -20,7 +20,7 @@ FormatSpec: TypeAlias = str | dict[str, Any]
 IN_USE = "format"
 """The note that holds the `SiteFormat` of ``fake_quant``. It is absent where the site is exempt."""
 IN_USE_GEMM = "format_gemm"
-"""The GEMM in which it is applied, which an inspector's site may leave unnamed."""
+"""The note that names the GEMM in which that format is applied. An inspector's site may have no GEMM."""
 EXEMPT = "keep_precision"
 """The note that ``keep_precision`` sets."""
 
@@ -34,7 +34,10 @@ def is_quantized_by_default(site: "Site") -> bool:
 
 @attrs.frozen(eq=False)
 class SiteFormat:
-    """A format whose blocks and rows run along the axes that a site's GEMM sums over, else the last."""
+    """A number format with its label, as ``fake_quant``, ``quant_stats``, ``dump`` and ``tune`` apply it.
+
+    Its blocks and rows run along the axes that a site's GEMM sums over, or else along the last axis.
+    """
 
     label: str
     """``int8``, or ``int8(scaling=row)``."""
@@ -55,7 +58,7 @@ class SiteFormat:
         return hasattr(self.format, "end_step")
 
     def fork(self) -> "SiteFormat":
-        """The format as it is now. What the fork sees, this one does not learn."""
+        """A copy with the present state. Rounding with the copy leaves this format's state as it is."""
         return SiteFormat(self.label, copy.deepcopy(self.format)) if self.learns else self
 
     @property
@@ -87,7 +90,7 @@ class SiteFormat:
         format: Any = self.format
         if not self.is_random:
             return format
-        # An inspector gets the draws of the modifier.
+        # The seed depends on the GEMM, and an inspector must draw the same numbers as fake_quant.
         as_applied = copy.copy(site)
         as_applied.gemm = site.notes.get(IN_USE_GEMM, site.gemm)
         return format.seeded(as_applied.seed)

@@ -19,7 +19,9 @@ _SAMPLES = 61
 
 
 @attrs.frozen
-class _Kept:
+class _CachedWeight:
+    """A rounded weight in `WeightCache`, with what is needed to tell whether the weight has changed."""
+
     # Not the parameter: torch refuses to swap a tensor that has a weak reference, as Module.to may do.
     storage: "weakref.ref[torch.UntypedStorage]"
     identity: Hashable
@@ -34,10 +36,13 @@ class _Kept:
 
 @attrs.define(eq=False)
 class WeightCache:
-    """It fills up and then takes no more: a model reads its weights in a cycle, so evicting gains nothing."""
+    """``fake_quant``'s rounded weights, reused until they change, within `budget` bytes.
+
+    Once full, it takes no more: a model reads its weights in a cycle, so evicting would gain nothing.
+    """
 
     budget: float
-    _kept: dict[Hashable, _Kept] = attrs.field(init=False, factory=dict)
+    _kept: dict[Hashable, _CachedWeight] = attrs.field(init=False, factory=dict)
     _used: int = attrs.field(init=False, default=0)
     _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
 
@@ -62,14 +67,14 @@ class WeightCache:
         result = compute()
         # Skipping a format's draws would shift those of a dropout that checkpointing recomputes.
         if storage_pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
-            self._keep(key, _Kept(weakref.ref(storage), identity, sample, result, is_copy))
+            self._keep(key, _CachedWeight(weakref.ref(storage), identity, sample, result, is_copy))
         return result
 
     def clear(self) -> None:
         with self._lock:
             self._kept, self._used = {}, 0
 
-    def _keep(self, key: Hashable, kept: _Kept) -> None:
+    def _keep(self, key: Hashable, kept: _CachedWeight) -> None:
         with self._lock:
             if stale := self._kept.pop(key, None):
                 self._used -= stale.size
@@ -90,7 +95,7 @@ def _after_step(*_: object) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    # Once, and for good: adding or removing a hook fails inside another, where a tap may well step.
+    # The hook is never removed. Changing torch's hooks fails inside one, which is where a tap may step.
     register_optimizer_step_post_hook(_after_step)
 
 

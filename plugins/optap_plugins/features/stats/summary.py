@@ -58,7 +58,10 @@ _MERGE: dict[str, Callable[[Sequence[Number]], Number]] = {
 
 @attrs.define(eq=False)
 class Summary:
-    """What is known of `count` elements. A part that no statistic in `stats` needs is None."""
+    """The partial result of the built-in statistics over `count` elements.
+
+    `summarize` makes it, and the core merges it. A field that no statistic in `stats` needs is None.
+    """
 
     stats: tuple[Stat, ...]
     count: int
