@@ -152,7 +152,7 @@ class BatchPlan:
     def _differs_in_torch(self, parts: Parts) -> str | None:
         """The name of an output that differs when PyTorch runs the pieces in place of the whole call."""
         scratch = self.compilation.flat.isolated()
-        got = self._run_pieces(parts, lambda executable, inputs: scratch.probe(inputs)[1], None)
+        got = self._run_pieces(parts, lambda executable, inputs, *_: scratch.probe(inputs)[1], None, None)
         index = first_difference(got, scratch.probe(parts)[1])
         return None if index is None else self.compilation.output_names[index]
 
@@ -161,9 +161,7 @@ class BatchPlan:
             return self.direct.run(parts, cancel, override)
         if not self._pieces:
             return self._run_empty(parts)
-        return self._run_pieces(
-            parts, lambda executable, inputs: executable.run(inputs, cancel, override), cancel
-        )
+        return self._run_pieces(parts, BoundExecutable.run, cancel, override)
 
     def _check_unsplit(self, results: Sequence[Parts]) -> None:
         """Raise if the pieces disagree on an output without a batch axis, which is taken from the first.
@@ -178,8 +176,13 @@ class BatchPlan:
                 raise strategy_error(self.compilation, "split the batch", reason, _SPLIT_ADVICE)
 
     def _run_pieces(
-        self, parts: Parts, run: Callable[[BoundExecutable, Parts], Parts], cancel: Cancellation | None
+        self,
+        parts: Parts,
+        run: Callable[[BoundExecutable, Parts, Cancellation | None, RunOverride | None], Parts],
+        cancel: Cancellation | None,
+        override: RunOverride | None,
     ) -> list[torch.Tensor]:
+        """Cut and pad the inputs, give each piece to `run`, and trim and join its outputs."""
         input_axes, results = self.compilation.input_axes, []
         if self._length:
             parts = pad(parts, input_axes.seq, self._length, self._fills)
@@ -189,7 +192,9 @@ class BatchPlan:
             inputs = pad(
                 cut(parts, input_axes.batch, piece.start, piece.rows), input_axes.batch, piece.size, {}
             )
-            results.append(list(map(trim, run(piece.executable, inputs), piece.trimmed, self._rows)))
+            results.append(
+                list(map(trim, run(piece.executable, inputs, cancel, override), piece.trimmed, self._rows))
+            )
         if len(results) == 1:
             return results[0]
         if self.compilation.options.probe:
