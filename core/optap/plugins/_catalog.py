@@ -92,11 +92,13 @@ def _unblocked() -> list[Plugin]:
 
 def _kinds_of(plugins: Iterable[Plugin]) -> dict[str, Kind]:
     found = dict(CORE_KINDS)
+    hooks = {kind.hook for kind in found.values()}
     for plugin in plugins:
         for kind in plugin.load():
             # The first claim stands, and the plugin that makes a second one fails.
-            if all(kind.hook != other.hook for other in found.values()):
-                found.setdefault(kind.name, kind)
+            if kind.name not in found and kind.hook not in hooks:
+                found[kind.name] = kind
+                hooks.add(kind.hook)
     return found
 
 

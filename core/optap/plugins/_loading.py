@@ -5,6 +5,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -121,6 +122,8 @@ class Plugin:
         self._kinds: list[Kind] = []
         self._hooks: dict[str, pluggy.HookCaller] = {}
         self._registered: dict[Kind, list[Registration]] = {}
+        self._checked_against: Mapping[str, Kind] | None = None
+        self._usable: list[list[Registration]] = []  # what is registered for the kinds in `_checked_against`
 
     def load(self) -> list[Kind]:
         """Import the plugin, if that has not been tried, and return the kinds that it declares."""
@@ -130,13 +133,17 @@ class Plugin:
             with self._catching():
                 self.target = importer()
                 self._read_hooks()
+            self._checked_against = None  # a look-up during the import has seen none of its hooks
         return [] if self._is_broken else self._kinds
 
     def registrations(self, kinds: Mapping[str, Kind]) -> list[Registration]:
         """What the plugin registers for `kinds`. Nothing, with the reason in `error`, if it is unusable."""
-        if self._is_broken:
-            return []
-        # This is asked anew each time, as the plugin that declares a missing hook may be registered later.
+        # The plugin that declares a missing hook may be registered later, so new kinds mean a new check.
+        if not self._is_broken and kinds != self._checked_against:
+            self._usable, self._checked_against = self._call_hooks(kinds), kinds
+        return [] if self._is_broken else list(itertools.chain.from_iterable(self._usable))
+
+    def _call_hooks(self, kinds: Mapping[str, Kind]) -> list[list[Registration]]:
         self._set_error(self._mismatch(kinds))
         implemented = [] if self.error else [kind for kind in kinds.values() if kind.hook in self._hooks]
         for kind in implemented:
@@ -144,7 +151,7 @@ class Plugin:
                 self._registered[kind] = []
                 with self._catching():
                     self._hooks[kind.hook](register=partial(self._add, kind))
-        return [] if self._is_broken else [item for kind in implemented for item in self._registered[kind]]
+        return [] if self._is_broken else [self._registered[kind] for kind in implemented]
 
     @contextlib.contextmanager
     def _catching(self) -> Iterator[None]:
