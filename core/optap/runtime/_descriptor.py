@@ -190,6 +190,19 @@ class Descriptor:
                 parts.append(Descriptor.of_tensor(tensor, f"{self.name}.{field}"))
         return parts
 
+    def __copy__(self) -> "Descriptor":
+        return attrs.evolve(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = attrs.asdict(self, recurse=False)
+        # Only the place of the owner's own first element can be found again in a copy of the owner.
+        is_at_owner = all(fields[name] == value for name, value in _place_of_owner(fields).items())
+        return fields if is_at_owner else fields | {"pointer": 0}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle or a deep copy has an owner of its own, so the stored address is that of other memory."""
+        Descriptor.__init__(self, **(fields | _place_of_owner(fields)))
+
     def _bytes(self, count: int) -> torch.Tensor:
         # The tensor holds the buffer object, and that holds the owner.
         if self.memory == "cpu":
@@ -198,6 +211,24 @@ class Descriptor:
         if self.memory == "cuda":
             return torch.as_tensor(_CudaBytes(self.pointer, count, self.owner), device=self.device)
         raise OptapError(f"The descriptor {self.name!r} points into {self.memory} memory, which is unknown.")
+
+
+def _place_of_owner(fields: dict[str, Any]) -> dict[str, Any]:
+    """A descriptor's fields that say where its owner's data is; a null pointer if that is unknown."""
+    owner = fields["owner"]
+    if fields["pointer"] and isinstance(owner, torch.Tensor):
+        return {
+            "pointer": owner.data_ptr(),
+            "memory": owner.device.type,
+            "device_index": owner.device.index or 0,
+        }
+    if fields["pointer"] and isinstance(owner, numpy.ndarray) and owner.shape == fields["shape"]:
+        # A copy of an array is laid out anew, whereas that of a tensor keeps its strides.
+        return {
+            "pointer": owner.ctypes.data,
+            "strides": tuple(size // owner.itemsize for size in owner.strides),
+        }
+    return {"pointer": 0}
 
 
 @attrs.frozen
