@@ -10,6 +10,7 @@ from optap._files import atomic_write
 from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
 from optap._log import get_logger, warn
+from optap._pickles import loads_old_fields, moved_classes
 from optap._torch import is_transformed
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import Folder, RankTransport, Reducer
@@ -78,6 +79,8 @@ __all__ = [
     "is_symbolic",
     "is_transformed",
     "launched_rank",
+    "loads_old_fields",
     "mentions",
+    "moved_classes",
     "warn",
 ]

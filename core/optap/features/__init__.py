@@ -1,5 +1,6 @@
 """The feature protocol, configs and records."""
 
+from optap._pickles import moved_classes
 from optap._torch import version_of
 from optap.features._feature_tap import FeatureTap
 from optap.features._json import to_json
@@ -33,3 +34,18 @@ __all__ = [
     "to_json",
     "version_of",
 ]
+
+moved_classes(
+    "optap.features._config",
+    Config="optap.features:Config",
+    Entry="optap.features.config._config:Entry",
+    Use="optap.features.config._config:PluginSpec",
+)
+moved_classes(
+    "optap.features._config_places",
+    Places="optap.features.config._source_map:SourceMap",
+    _UnusableName="optap.features.config._source_map:_UnusableName",
+)
+moved_classes("optap.features._run_folder", RunFolder="optap.features:RunFolder")
+moved_classes("optap.features._schedule", Schedule="optap.features.config._schedule:Schedule")
+moved_classes("optap.features._shards", Shard="optap.features:Shard")

@@ -10,6 +10,7 @@ How a hook comes to run:
    looks that up in the module's table, and calls the hooks (`_hooks`) with a `Call` (`_call`).
 """
 
+from optap._pickles import moved_classes
 from optap._torch import after_backward, eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
@@ -44,3 +45,11 @@ __all__ = [
     "trace",
     "untraced",
 ]
+
+moved_classes("optap.tracing._graph", Graph="optap.tracing:Graph")
+moved_classes(
+    "optap.tracing._nodes",
+    Edge="optap.tracing:Edge",
+    Node="optap.tracing:Node",
+    TensorInfo="optap.tracing:TensorInfo",
+)

@@ -10,6 +10,7 @@ from torch import nn
 
 from optap import _torch, plugins
 from optap._errors import PluginError, suggest
+from optap._pickles import loads_old_fields
 from optap.plugins._catalog import registrations
 from optap.tracing import _names
 from optap.tracing._selectors import escape
@@ -38,6 +39,7 @@ class GemmAxes:
     right_grad: tuple[Axes, Axes]  # of left, of the gradient
 
 
+@loads_old_fields()
 @attrs.frozen
 class OperatorRule:
     """Facts about one operator. A later rule overrides the fields that it sets.
@@ -82,13 +84,6 @@ class OperatorRule:
     gemm: Callable[[int, int], GemmAxes] | None = attrs.field(default=None, kw_only=True)
     keeps_weight: bool | None = attrs.field(default=None, kw_only=True)
     category: Category | None = attrs.field(default=None, kw_only=True, validator=_check_category)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A rule that an earlier release pickled gets the defaults of the fields that it lacks."""
-        OperatorRule.__init__(self, **fields)
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 import optap
 from optap.hookspecs import Register
+from optap.provisional import moved_classes
 
 _STATISTICS = (
     *("min", "max", "mean", "std", "l1_norm", "l2_norm", "amax", "dynamic_range"),
@@ -24,3 +25,12 @@ def optap_register_features(register: Register) -> None:
 def optap_register_statistics(register: Register) -> None:
     for name in _STATISTICS:
         register(name, f"optap_plugins.features.stats.builtin:{name.title().replace('_', '')}")
+
+
+# A pickled config names the classes of its features.
+moved_classes(
+    f"{__name__}.fake_quant",
+    FakeQuant=f"{__name__}.quantization.fake_quant:FakeQuant",
+    KeepPrecision=f"{__name__}.quantization.fake_quant:KeepPrecision",
+)
+moved_classes(f"{__name__}.quant_stats", QuantStats=f"{__name__}.quantization.quant_stats:QuantStats")

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 import optap
-from optap.provisional import atomic_write, gc_paused
+from optap.provisional import atomic_write, gc_paused, loads_old_fields
 from optap.tracing import Selector
 from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
@@ -19,6 +19,7 @@ from optap_plugins.report.sections import KIND
 from optap_plugins.report.tables import MOST_POINTS
 
 
+@loads_old_fields()
 @attrs.frozen(repr=False)
 class Report:
     """One self-contained page, which `report` returns. A notebook shows it as the value of a cell."""

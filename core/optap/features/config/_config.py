@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from optap._errors import ConfigError, OptapError, PluginError
+from optap._pickles import loads_old_fields
 from optap.features.config._layers_only import LayersOnly
 from optap.features.config._schedule import Schedule
 from optap.features.config._source_map import Keys, SourceMap, copy_data, located
@@ -53,6 +54,7 @@ class GivenInstance:
         return self.instance
 
 
+@loads_old_fields(_source_map="_places")
 @attrs.frozen(kw_only=True)
 class PluginSpec:
     """A plugin that a config names, with its options: an item of ``sinks:``, or the base of `Entry`."""
@@ -99,10 +101,12 @@ class PluginSpec:
         return {"use": self._name, **plain(self._written)}
 
 
+@loads_old_fields(_source_map="_places")
 @attrs.frozen(kw_only=True)
 class Entry(PluginSpec):
-    """One item of ``features:``: a feature with its options, and the calls, tensors and steps that it
-    takes.
+    """One item of ``features:``: a feature with its options, and the calls, tensors and steps that it takes.
+
+    `load_config` makes it, and a tap calls `create` once for each of its models.
     """
 
     selector: Selector = attrs.field(eq=lambda selector: (selector.select, selector.exclude))

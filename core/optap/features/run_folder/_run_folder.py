@@ -44,11 +44,11 @@ class RunFolder:
 
     path: Path
     manifest: Mapping[str, Any]
+    _log: RecordLog | None = None  # set while this object writes the run
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest = read_manifest(self.path)
-        self._log: RecordLog | None = None
         self._steps = 0
 
     @classmethod
