@@ -69,6 +69,21 @@ except AttributeError as error:
         f"optap does not work with torch {torch.__version__}: {error}. Upgrade optap."
     ) from error
 
+# Frames on the stack
+
+# torch's checkpointing, hooks and transforms, whose calls of `clone` and the like are not the model's.
+BOOKKEEPING_MODULES = (
+    "torch.utils.checkpoint",
+    "torch.utils.hooks",
+    "torch.autograd",
+    "torch.random",
+    "torch.cuda.random",
+    "torch.nn.modules._functions",
+    "torch.distributed.fsdp",
+)
+# The modules whose frames lie between the caller of an operator and a mode.
+DISPATCH_MODULES = ("torch.overrides", "torch.utils._device")
+
 # Modules
 
 CALL = "_call_impl"  # what Module.__call__ looks up on the instance; it runs the hooks and forward

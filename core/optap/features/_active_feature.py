@@ -139,7 +139,7 @@ class ActiveFeature:
             return None
         selected = index.match(self.config.selector)
         first = min(self._due_from.values(), default=step)
-        # A module that has shown no site so far may yet: it is watched whenever the entry is due.
+        # A module without sites so far may have some later, so it is tapped whenever the entry is due.
         idle = frozenset(key for key in self._answers if step < self._due_from.get(key, first))
         self._watched = [key for key in selected if key not in idle]
         self._all_idle = None if self._watched else (index, first)

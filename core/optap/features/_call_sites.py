@@ -10,7 +10,7 @@ from optap.tracing._rules import Axes, GemmAxes
 SiteKey: TypeAlias = tuple[str, str | None]  # tensor, gemm
 
 GRADIENT_OF = {"activation": "dgrad", "weight": "wgrad", "other": "other_grad"}
-GEMM_OF = {"activation": "dgrad", "weight": "wgrad", "other": "wgrad"}  # that makes its gradient
+GEMM_OF = {"activation": "dgrad", "weight": "wgrad", "other": "wgrad"}  # the GEMM of its gradient
 BACKWARD = frozenset({"gradient", *GRADIENT_OF.values()})
 _GEMM_INPUTS = ("activation", "weight", "other", "gradient")
 # The GEMMs in which each tensor is modified if the entry names none.
@@ -23,7 +23,10 @@ _OWN_GEMMS = {
 
 @attrs.frozen(cache_hash=True)
 class CallSites:
-    """The sites that a call has, which follow from its inputs and from whether it is a GEMM."""
+    """The sites that a call has, which follow from its inputs and from whether it is a GEMM.
+
+    The `Planner` makes one for each address, and `selected_sites` picks an entry's sites from it.
+    """
 
     inputs: tuple[str, ...]  # for a GEMM, left and right
     axes: GemmAxes | None  # None unless it is a GEMM

@@ -18,7 +18,7 @@ from optap.tracing._tracer import Tracer
 
 @attrs.frozen
 class _Both:
-    """Matches an operator of a module if both the entry's selector and the hook's own do."""
+    """The matcher of a `FeatureTap` hook: both the entry's selector and the hook's own must match."""
 
     first: Match
     second: Match

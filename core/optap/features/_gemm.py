@@ -166,7 +166,7 @@ class _Product:
 
 
 class _GraphOnly(_torch.PlainDispatchMode):
-    """Lets autograd record a product without computing it: the derivatives never read the result."""
+    """A mode in which `_Product` has autograd record a product without computing its unused result."""
 
     def __init__(self, shape: torch.Size) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ def _tagged(value: Any, depth: int = 0) -> Any:
         return value if math.isfinite(value) else {TAG: repr(float(value))}
     if value is None or isinstance(value, str | int):
         return value
-    if depth > 64:  # it holds itself
+    if depth > 64:  # it probably contains itself
         raise ValueError("a value is nested more than 64 levels deep")
     if isinstance(value, Mapping):
         result = {str(key): _tagged(item, depth + 1) for key, item in value.items()}

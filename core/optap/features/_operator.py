@@ -115,7 +115,10 @@ def _modify_gradient(runner: SiteRunner, key: SiteKey, index: int, gradients: An
 
 
 class _MappedGradient(torch.autograd.Function):
-    """Under vmap a tensor shows neither that it needs a gradient nor its node, so no hook can go there."""
+    """An autograd node through which `run_operator` lets features modify a tensor's gradient under vmap.
+
+    There a tensor shows neither that it needs a gradient nor its node, so no hook can be put on it.
+    """
 
     generate_vmap_rule = True
 

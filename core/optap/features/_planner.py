@@ -23,7 +23,7 @@ _Due: TypeAlias = dict[ActiveFeature, frozenset[int]]
 
 @attrs.frozen
 class _GemmsOf:
-    """Narrows what a selector matches in a module to GEMMs and to the operators that it names."""
+    """The matcher of a ``gemms_only`` feature: the selected GEMMs, and operators that the selector names."""
 
     match: Match
     rules: Rules
@@ -41,7 +41,7 @@ class _GemmsOf:
 
 @attrs.frozen
 class _AnyOf:
-    """Matches an operator of a module if the selector of any due feature does."""
+    """The matcher of the `Planner`'s hook: it takes an operator if the selector of any due feature does."""
 
     matches: list[Matcher]
 

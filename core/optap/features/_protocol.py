@@ -24,10 +24,13 @@ class Feature(Protocol):
         """Write to ``site.notes``. All due entries do so, once a step, before any is asked or called."""
 
     def accepts(self, tensor: torch.Tensor) -> bool:
-        """Else: dense floating-point tensors with elements and, for inspectors, integer ones too."""
+        """Whether to take `tensor`. Default: dense, non-empty floats and, for inspectors, integers too."""
 
     def inspect_tensor_enabled(self, site: Site, step: int) -> Answer:
-        """A bool holds for this step, ``(answer, n)`` until step n, ``(answer, None)`` for good."""
+        """Whether to call `inspect_tensor` at this site.
+
+        A bool holds for this step, ``(answer, n)`` until step n, and ``(answer, None)`` for all later steps.
+        """
 
     def inspect_tensor(self, site: Site, tensor: torch.Tensor) -> None:
         """Look at a detached tensor. It may change later: clone what you keep.

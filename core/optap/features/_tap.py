@@ -306,7 +306,7 @@ class Tap:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object = None, *_: object) -> None:
-        # After an error, that things never fired is no news.
+        # After an error it is expected that some entries never fired, so there is no warning.
         self._detach(quiet=kind is not None, failing=_is_failure(error or kind))
 
     # Checkpoints
@@ -333,7 +333,7 @@ class Tap:
         self._start_step(state["step"])
 
     def _keep_states(self, session: ModelSession) -> None:
-        """For a model that comes back under its name."""
+        """Keep the features' state of a removed model, in case a model is added under its name again."""
         self._states |= session.states()
 
     def _load_states(self, session: ModelSession) -> None:

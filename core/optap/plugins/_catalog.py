@@ -35,7 +35,7 @@ _scope: ContextVar[tuple[tuple[Plugin, ...], tuple[str, ...]]] = ContextVar("opt
 
 @attrs.frozen
 class Status:
-    """One registered name, or one plugin that registered none (its `kind` is then ``"plugin"``)."""
+    """A row of `status`: a registered name, or a plugin that registered none (of the kind ``"plugin"``)."""
 
     kind: str
     name: str

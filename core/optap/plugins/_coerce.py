@@ -33,7 +33,7 @@ _SWITCHES = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
 class OptionError(ConfigError):
-    """A wrong value or key, and the keys that lead to it."""
+    """A wrong value or key among options. The config reader finds its line from the keys that lead to it."""
 
     def __init__(self, message: str, path: tuple[Key, ...] = (), *, wrong_type: bool = False) -> None:
         super().__init__(message)

@@ -22,7 +22,7 @@ _ITEM = re.compile(r"^(\w+(?:, *\w+)*):(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
 
 @attrs.frozen
 class Option:
-    """One keyword argument of a factory."""
+    """One keyword argument of a factory, as its `Description` lists it."""
 
     name: str
     type: Any
@@ -41,7 +41,7 @@ class Option:
 
 @attrs.frozen
 class Description:
-    """What a factory says of itself."""
+    """A factory's text and options. `describe` makes it, for ``optap plugins`` and the config's schema."""
 
     text: str
     """Its docstring, without the ``Options:`` section."""

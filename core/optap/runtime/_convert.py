@@ -9,7 +9,7 @@ from optap.runtime._descriptor import Descriptor, ValueType
 
 
 class UnsupportedTypeError(OptapError, TypeError):
-    """No dtype plugin describes a value."""
+    """What `describe` raises for a value that no dtype plugin knows."""
 
 
 def _value_types(failures: list[str]) -> Iterator[tuple[str, ValueType]]:

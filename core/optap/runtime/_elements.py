@@ -6,7 +6,7 @@ import torch
 
 
 class ElementType(enum.IntEnum):
-    """What one element is. The value is its ONNX code; `OPAQUE` has no layout that optap knows."""
+    """The ``dtype`` of a `Descriptor`. The value is its ONNX code; `OPAQUE` has no known layout."""
 
     OPAQUE = 0
     FLOAT32 = 1

@@ -58,7 +58,7 @@ class Computation:
 
 
 class Executable(Protocol):
-    """A compiled graph. It may run in several threads at once.
+    """A compiled graph, as `Backend.compile` returns it. It may run in several threads at once.
 
     Optional: ``precision``, and the methods ``intermediates`` and ``profile``: docs/extending/runtime.md.
     """
@@ -74,7 +74,10 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    """A runtime. It may also have ``translate(program) -> bytes`` and flags: docs/extending/runtime.md."""
+    """What a ``backend`` plugin implements, for the offload engine: a runtime that compiles a module.
+
+    It may also have ``translate(program) -> bytes`` and flags: docs/extending/runtime.md.
+    """
 
     @property
     def dynamic_shapes(self) -> bool:
@@ -85,7 +88,10 @@ class Backend(Protocol):
 
 
 class BatchStrategy(Protocol):
-    """Decides at which sizes a call runs. It may also have ``length(length, max_seq) -> int``."""
+    """What a ``batch_strategy`` plugin implements: it tells the offload engine at which sizes a call runs.
+
+    It may also have ``length(length, max_seq) -> int``.
+    """
 
     @property
     def needs_dynamic_shapes(self) -> bool:

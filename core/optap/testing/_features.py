@@ -25,7 +25,9 @@ from optap.testing._models import Sample, awkward_tensors, example, train
 from optap.testing._suite import Suite, alike, assert_close, assert_same
 
 
-class _Through(nn.Module):
+class _Clone(nn.Module):
+    """A model that takes a tensor of any shape and dtype, for `FeatureSuite` to show it to a feature."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.clone()
 
@@ -81,7 +83,7 @@ class FeatureSuite(Suite):
 
     def test_it_takes_every_shape_layout_dtype_and_value(self) -> None:
         extremes = [torch.zeros(4, 40), torch.tensor([torch.nan, torch.inf, -torch.inf, 1]), torch.arange(5)]
-        model = _Through()
+        model = _Clone()
         for tensor in (*awkward_tensors(), *extremes):
             with self._tapped(model):
                 train(model, tensor.detach().requires_grad_(tensor.is_floating_point()))

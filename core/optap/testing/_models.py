@@ -21,6 +21,8 @@ def seeded(seed: int = 0) -> Iterator[None]:
 
 
 class Block(nn.Module):
+    """The residual branch of `Sample`, with an in-place operator and dropout."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
@@ -35,7 +37,10 @@ class Block(nn.Module):
 
 
 class Sample(nn.Module):
-    """A residual branch, an in-place operator, dropout, a shared module and a product of activations."""
+    """The model on which `FeatureSuite` and the fixtures try a plugin.
+
+    It has a residual branch, an in-place operator, dropout, a shared module and a product of activations.
+    """
 
     def __init__(self, reentrant: bool | None = None) -> None:
         super().__init__()

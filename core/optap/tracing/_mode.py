@@ -249,19 +249,22 @@ def _remove_mode() -> None:
         push_mode(above.pop())
 
 
+_PASSED_THROUGH = ("optap.tracing", *_torch.DISPATCH_MODULES)
+
+
 def _callers() -> Iterator[str]:
     """The names of the Python modules on the stack, from the operator's caller out to `run_in`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not run_in.__code__:
         name = frame.f_globals.get("__name__", "")
-        if not name.startswith(("optap.tracing", "torch.overrides", "torch.utils._device")):
+        if not name.startswith(_PASSED_THROUGH):
             yield name
         frame = frame.f_back
 
 
 def _called_by_torch() -> bool:
     """Whether torch makes this call for its own bookkeeping, so that it is not the model's."""
-    return next(_callers(), "").startswith(_names.BOOKKEEPERS)
+    return next(_callers(), "").startswith(_torch.BOOKKEEPING_MODULES)
 
 
 def _in_debugger() -> bool:

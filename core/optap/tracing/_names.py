@@ -88,17 +88,8 @@ _RESHAPING_IN_PLACE = frozenset(
     "as_strided_ detach_ rename_ resize_ resize_as_ set_ squeeze_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
 )
 
-# torch's checkpointing, hooks and transforms make these calls for their own purposes.
+# The modules in `_torch.BOOKKEEPING_MODULES` make these calls for their own purposes.
 BOOKKEEPING = frozenset({"clone", "detach", "empty", "tensor", "view_as"})
-BOOKKEEPERS = (
-    "torch.utils.checkpoint",
-    "torch.utils.hooks",
-    "torch.autograd",
-    "torch.random",
-    "torch.cuda.random",
-    "torch.nn.modules._functions",
-    "torch.distributed.fsdp",
-)
 
 
 def name_of(func: Callable[..., Any]) -> tuple[str, bool]:

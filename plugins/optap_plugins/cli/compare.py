@@ -13,7 +13,7 @@ import optap
 from optap.features import to_json
 from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
-from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, blamed, check_device, model_options
+from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, as_usage_error, check_device, model_options
 from optap_plugins.cli.offload import backend_options
 from optap_plugins.examples import move_example
 
@@ -112,7 +112,7 @@ def compare(
         )
     reference = _load(model)
     # What the models print must not end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr), blamed("The comparison", "failed"):
+    with contextlib.redirect_stdout(sys.stderr), as_usage_error("The comparison", "failed"):
         if save is not None:
             folder = analysis.save_run(reference.model, reference.example, save, **shared)
         else:

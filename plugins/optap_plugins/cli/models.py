@@ -76,7 +76,7 @@ class ModelSource:
             )
         loaders = {known.rpartition(":")[2].casefold() for known in optap.plugins.names("model_loader")}
         # What the user's code prints must not end up in a command's JSON.
-        with contextlib.redirect_stdout(sys.stderr), blamed(self.spec):
+        with contextlib.redirect_stdout(sys.stderr), as_usage_error(self.spec):
             if loader.casefold() in loaders:
                 model, example, batches = self._from_loader(loader, what, texts)
             else:
@@ -136,7 +136,7 @@ def load_model(
 
 
 @contextlib.contextmanager
-def blamed(spec: str, outcome: str = "did not load") -> Iterator[None]:
+def as_usage_error(spec: str, outcome: str = "did not load") -> Iterator[None]:
     """Turn an exception in the user's model code into a `ConfigError` that shows the user's frames.
 
     The command then exits with status 2. A crash would exit with 1, which means that it found something.

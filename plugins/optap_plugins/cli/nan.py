@@ -45,7 +45,7 @@ def nan(
         raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
     if save and job.out is None and not job.resume:
         job.choose_folder()
-    # tap.records keeps only the latest: repeats, on many ranks, would push the birth out of it.
+    # tap.records keeps only the latest: on many ranks, repeats would push the first finding out.
     entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save, "repeats": 1}
     config = {"features": [entry | {"ignore": list(ignore), "loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout

@@ -9,7 +9,7 @@ from optap_plugins.scaffold import KINDS, write_package
 
 
 class _Kind(click.Choice[str]):
-    """Also takes ``batch-strategy``, ``operator rule`` and ``features``."""
+    """The type of ``--kind``. It also takes spellings such as ``batch-strategy`` and ``features``."""
 
     def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
         word = str(choice).lower().replace("-", "_").replace(" ", "_")

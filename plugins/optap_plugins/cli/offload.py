@@ -194,7 +194,7 @@ def offload(
         tolerance = max(1e-4, 8 * max(epsilons, default=0))
     click.echo("Compiling...", err=True)
     # What the model prints must not end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr), _as_usage_error(model.spec):
+    with contextlib.redirect_stdout(sys.stderr), _explaining_failure(model.spec):
         start = time.perf_counter()
         fast = optap.offload(
             module,
@@ -249,8 +249,8 @@ def _profile(
 
 
 @contextlib.contextmanager
-def _as_usage_error(spec: str) -> Iterator[None]:
-    """A crash exits with 1, which would claim a finding."""
+def _explaining_failure(spec: str) -> Iterator[None]:
+    """Turn the model's exception into an `OptapError`. A crash would exit with 1, which means a finding."""
     try:
         yield
     except optap.OptapError:

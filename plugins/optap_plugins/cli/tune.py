@@ -95,7 +95,7 @@ def tune(
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
             found = None if metric is None else _find_metric(metric)
-            # All that can be checked without the model is, since that may take minutes to load.
+            # The options are checked first, since the model may take minutes to load.
             goal_of(options["max_kl"], options["max_error"], found, options["max_metric"])
             candidates(options["format"])
             check_folder(out or default_folder("tune"))

@@ -1,4 +1,4 @@
-"""What each Transformer Engine feature is here."""
+"""Translate each feature of Transformer Engine into entries of optap's own features."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -131,8 +131,12 @@ def _probe(target: Target) -> Iterator[Entry]:
 
 
 @attrs.frozen
-class Feature:
-    """How to translate one feature."""
+class FeatureTranslation:
+    """How the dialect translates one feature of Transformer Engine. `FEATURES` has one for each.
+
+    `entries` makes optap's entries for one `Target`, and `options` are the keys that it reads. `per_gemm` and
+    `per_tensor` say whether the feature lists GEMMs and tensors, each of which is then a target.
+    """
 
     entries: Callable[[Target], Iterator[Entry]]
     options: tuple[str, ...] = ()
@@ -140,21 +144,21 @@ class Feature:
     per_tensor: bool = True
 
 
-_FAKE_QUANT = Feature(_fake_quant, ("quant_format", "margin"), per_gemm=True)
-_KEEP_LAYER = Feature(lambda target: iter([{"use": "keep_precision"}]), per_tensor=False)
+_FAKE_QUANT = FeatureTranslation(_fake_quant, ("quant_format", "margin"), per_gemm=True)
+_KEEP_LAYER = FeatureTranslation(lambda target: iter([{"use": "keep_precision"}]), per_tensor=False)
 _KEEP_GEMM = attrs.evolve(_KEEP_LAYER, per_gemm=True)
 
 FEATURES = {
-    "LogTensorStats": Feature(_stats, ("stats",)),
-    "LogFp8TensorStats": Feature(_quant_stats, ("stats",)),
-    "LogNvfp4TensorStats": Feature(lambda target: _quant_stats(target, "nvfp4"), ("stats",)),
+    "LogTensorStats": FeatureTranslation(_stats, ("stats",)),
+    "LogFp8TensorStats": FeatureTranslation(_quant_stats, ("stats",)),
+    "LogNvfp4TensorStats": FeatureTranslation(lambda target: _quant_stats(target, "nvfp4"), ("stats",)),
     "FakeQuant": _FAKE_QUANT,
     "FakeQuantFp8": _FAKE_QUANT,
-    "PerTensorScaling": Feature(_per_tensor_scaling, ("margin",), per_gemm=True),
+    "PerTensorScaling": FeatureTranslation(_per_tensor_scaling, ("margin",), per_gemm=True),
     "DisableQuantizationGEMM": _KEEP_GEMM,
     "DisableFP8GEMM": _KEEP_GEMM,
     "DisableQuantizationLayer": _KEEP_LAYER,
     "DisableFP8Layer": _KEEP_LAYER,
-    "DumpTensors": Feature(_dump, ("high_precision_tensor", "quantized_tensor")),
-    "TestDummyFeature": Feature(_probe, ("inspect_only_once",)),
+    "DumpTensors": FeatureTranslation(_dump, ("high_precision_tensor", "quantized_tensor")),
+    "TestDummyFeature": FeatureTranslation(_probe, ("inspect_only_once",)),
 }

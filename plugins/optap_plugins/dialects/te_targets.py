@@ -18,7 +18,10 @@ TENSORS = ("activation", "weight", "gradient", "output", "dgrad", "wgrad")
 
 @attrs.frozen
 class Target:
-    """One GEMM and tensor, where the feature has these, with the options that hold there."""
+    """One GEMM and tensor that a Transformer Engine feature acts on, with the options that apply to it.
+
+    The dialect starts with one for the whole feature, and `spread` divides that by GEMM and by tensor.
+    """
 
     source: Value
     options: dict[str, Value]
@@ -38,7 +41,7 @@ class Target:
         """One target for each ``gemm`` or ``tensor``, as `axis` says. Inner keys win."""
         options = dict(self.options)
         plain, struct = options.pop(f"{axis}s", None), options.pop(f"{axis}s_struct", None)
-        # A list within an item of gemms_struct is nearer than a struct outside it.
+        # The more deeply nested one wins, such as a list within an item of gemms_struct.
         if plain and struct and len(plain.keys) > len(struct.keys):
             struct = None
         elif plain and struct and len(plain.keys) == len(struct.keys):
@@ -63,7 +66,7 @@ class Target:
                 yield Target(item if struct else self.source, options | inner, gemm, tensor)
 
     def schedule(self) -> dict[str, Any]:
-        """The schedule's keys of an entry."""
+        """This target's schedule, as the keys ``every``, ``start``, ``stop`` and ``windows`` of an entry."""
         options, keys = {key: value for key, value in self.options.items() if value.data is not None}, {}
         if "freq" in options:
             keys["every"] = options["freq"].number(1)

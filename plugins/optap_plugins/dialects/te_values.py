@@ -12,7 +12,11 @@ SCHEDULE_KEYS = ("freq", "start_step", "end_step", "start_end_list")
 
 @attrs.frozen
 class Value:
-    """A value, and the keys that lead to it."""
+    """One value of a Transformer Engine config, with the keys that lead to it.
+
+    The dialect reads the whole config through these, so that each error and warning can name its line.
+    `locate` turns keys into that place, and `notices` collects the warnings of the whole config.
+    """
 
     data: Any
     keys: tuple[str | int, ...]

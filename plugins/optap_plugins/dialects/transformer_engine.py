@@ -7,18 +7,18 @@ from typing import Any
 import attrs
 
 import optap
-from optap_plugins.dialects.te_features import FEATURES, Entry, Feature
+from optap_plugins.dialects.te_features import FEATURES, Entry, FeatureTranslation
 from optap_plugins.dialects.te_layers import select_layers
 from optap_plugins.dialects.te_targets import GEMMS, TENSORS, Target
 from optap_plugins.dialects.te_values import SCHEDULE_KEYS, Value
 
 NAMESPACE = "transformer_engine"
 WHERE = "__where__"
-# The other features keep to GEMMs with a weight by themselves.
+# These need ``layers_only``. The other features take only GEMMs with a weight anyway.
 _TAKE_ALL_OPERATORS = ("stats", "dump", "probe")
 
 
-def _targets(feature: Feature, whole: Target) -> list[Target]:
+def _targets(feature: FeatureTranslation, whole: Target) -> list[Target]:
     targets = list(whole.spread("gemm", GEMMS)) if feature.per_gemm else [whole]
     if feature.per_tensor:
         targets = [inner for target in targets for inner in target.spread("tensor", TENSORS)]
@@ -58,8 +58,11 @@ def _merged(entries: list[Entry], key: str) -> list[Entry]:
     return list(result.values())
 
 
-def _give_way(entries: list[Entry], section: Value) -> Iterator[Entry]:
-    """An exemption always wins here. In Transformer Engine it loses to the section's own quantization."""
+def _drop_overruled_exemptions(entries: list[Entry], section: Value) -> Iterator[Entry]:
+    """Take the GEMMs that a section quantizes out of its own ``keep_precision`` entries.
+
+    In optap such an entry always wins. In Transformer Engine the section's own quantization does.
+    """
     rounded = {gemm for entry in entries if entry["use"] == "fake_quant" for gemm in entry["gemms"]}
     for entry in entries:
         gemms = entry.get("gemms", GEMMS)
@@ -88,7 +91,9 @@ def _section(section: Value) -> list[Entry]:
     ]
     if not features:
         section.notice(f"{section.name!r} is enabled, and has no feature.")
-    entries = list(_give_way([entry for feature in features for entry in _entries(feature)], section))
+    entries = list(
+        _drop_overruled_exemptions([entry for feature in features for entry in _entries(feature)], section)
+    )
     return [
         entry | {"select": select, "layers_only": entry["use"] in _TAKE_ALL_OPERATORS}
         for entry in _merged(_merged(entries, "tensors"), "gemms")
@@ -114,7 +119,7 @@ class TransformerEngine:
             if not entries:
                 whole.notice("nothing is enabled in this config.")
         finally:
-            # An option that holds for several tensors is met once for each.
+            # An option that applies to several tensors has given its notice once for each.
             for notice in dict.fromkeys(notices):
                 warnings.warn(notice, optap.OptapWarning, stacklevel=2)
         return {"features": entries}

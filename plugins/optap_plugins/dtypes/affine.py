@@ -34,7 +34,7 @@ def _as_tensor(value: "torch.Tensor | float") -> torch.Tensor:
 
 @attrs.frozen(eq=False)
 class AffineTensor:
-    """Integers that stand for ``(data - zero_points) * scales``.
+    """A quantized input or result of an offloaded module, standing for ``(data - zero_points) * scales``.
 
     There is one scale and zero point for the tensor, or one for each index along `axis`.
     """

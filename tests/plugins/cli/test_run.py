@@ -142,7 +142,7 @@ def test_a_mistake_is_refused_before_anything_runs_or_is_written(arguments, mess
 
 
 def test_the_demo_trains_and_reports_what_it_recorded(monkeypatch):
-    monkeypatch.setattr("optap_plugins.cli.demo.STEPS", ["training"])
+    monkeypatch.setattr("optap_plugins.cli.demo.STAGES", ["training"])
     result = CliRunner().invoke(demo, "-o out --steps 40", catch_exceptions=False)
     text = " ".join(result.stdout.split())
     first, last = text.split("loss went from ")[1].split(". It")[0].split(" to ")

@@ -230,10 +230,10 @@ def test_plotly_is_imported_only_when_a_page_is_made():
 
 
 def test_the_demo_ends_with_a_page_of_its_findings(tmp_path, monkeypatch):
-    from optap_plugins.cli.demo import STEPS
+    from optap_plugins.cli.demo import STAGES
 
-    assert STEPS[-1] == "report"
-    monkeypatch.setattr("optap_plugins.cli.demo.STEPS", ["training", "nan", "report"])
+    assert STAGES[-1] == "report"
+    monkeypatch.setattr("optap_plugins.cli.demo.STAGES", ["training", "nan", "report"])
     result = CliRunner().invoke(main, ["demo", "-o", str(tmp_path), "--steps", "4"], catch_exceptions=False)
     assert str(tmp_path / "report.html") in result.stdout
     html = (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ from optap.plugins._coerce import OptionError
 
 @attrs.frozen(kw_only=True)
 class Schedule:
-    """A step is due if it meets all the conditions.
+    """The steps on which an entry is due: those that meet all the conditions.
 
     Options:
         every: due when the step is a multiple of this

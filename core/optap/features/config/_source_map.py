@@ -64,7 +64,10 @@ def copy_data(data: Any, source_map: SourceMap) -> Any:
 
 
 class _UnusableName(ConfigError, PluginError):
-    """The config names a plugin that is missing, broken or blocked: either may be at fault."""
+    """What `load_config` raises for a plugin that is missing, broken or blocked.
+
+    The config or the plugin may be at fault, so it is both kinds of error.
+    """
 
 
 def located(error: OptapError, where: str) -> ConfigError:

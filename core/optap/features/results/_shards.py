@@ -21,7 +21,7 @@ _grids: "weakref.WeakKeyDictionary[Any, numpy.ndarray[Any, Any]]" = weakref.Weak
 
 @attrs.frozen(kw_only=True)
 class Shard:
-    """Where this rank's part of a DTensor lies in the whole."""
+    """Where this rank's part of a DTensor lies in the whole. A feature reads it as ``site.shard``."""
 
     shape: tuple[int, ...]
     """That of the whole tensor."""

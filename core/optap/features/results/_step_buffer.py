@@ -70,7 +70,7 @@ class StepBuffer:
         return (key, weight) in self._weights
 
     def replica_key(self, model: nn.Module, name: str, tensor: torch.Tensor) -> ReplicaKey | None:
-        """Who else may see these values. None if nobody does, so that the ranks' results add up."""
+        """A key for values that other ranks may see too. None if none does, so that all results add up."""
         if not self._merges_with:
             return None
         distributed = _shards.is_distributed(tensor)

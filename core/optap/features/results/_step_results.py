@@ -25,7 +25,10 @@ class Partial(Protocol):
 
 
 class RecordKey(NamedTuple):
-    """The fields of a record beside its values, in their order. A field that is None is left out."""
+    """The fields of a record beside its values, in their order. Partials are merged under this key.
+
+    A field that is None is left out of the record.
+    """
 
     step: int
     feature: str

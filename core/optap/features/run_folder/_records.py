@@ -98,7 +98,7 @@ def _of_features(records: Iterator[dict[str, Any]], names: set[str]) -> Iterator
             seen[name] = str(name).casefold() in wanted
         if seen[name]:
             yield record
-    # To ask for a feature that did not run is ordinary. A slip of the keys is worth a word.
+    # Asking for a feature that did not run is normal, so only a likely typo gets a warning.
     present = {str(name).casefold() for name in seen}
     for name in sorted(wanted - present):
         if near := difflib.get_close_matches(name, present - wanted, n=1, cutoff=0.8):

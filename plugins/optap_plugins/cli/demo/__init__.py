@@ -1,4 +1,4 @@
-"""``optap demo``. To add a step, write a module here with ``run(demo: Demo)`` and list it in `STEPS`."""
+"""``optap demo``. To add a stage, write a module here with ``run(demo: Demo)`` and list it in `STAGES`."""
 
 import importlib
 import inspect
@@ -10,7 +10,7 @@ import torch
 from optap_plugins.cli.demo.stage import Demo
 from optap_plugins.cli.run import default_folder
 
-STEPS = [
+STAGES = [
     "training",
     "nan",
     "compare",
@@ -32,10 +32,10 @@ STEPS = [
 def demo(out: Path | None, steps: int) -> None:
     """Train a small transformer for a few seconds, offline, and show what optap finds in it."""
     torch.manual_seed(0)
-    stage = Demo(out or default_folder("demo"), steps)
-    for number, name in enumerate(STEPS, start=1):
-        step = importlib.import_module(f"{__name__}.{name}").run
-        click.secho(f"{number}. {(inspect.getdoc(step) or name).splitlines()[0]}\n", bold=True)
-        step(stage)
+    state = Demo(out or default_folder("demo"), steps)
+    for number, name in enumerate(STAGES, start=1):
+        stage = importlib.import_module(f"{__name__}.{name}").run
+        click.secho(f"{number}. {(inspect.getdoc(stage) or name).splitlines()[0]}\n", bold=True)
+        stage(state)
         click.echo()
-    click.echo(f"The records are in {click.format_filename(stage.folder)}")
+    click.echo(f"The records are in {click.format_filename(state.folder)}")

@@ -1,4 +1,4 @@
-"""The demo's step on `compare`: a fault that hides in the rounding of bfloat16."""
+"""The demo's stage on `compare`: a fault that hides in the rounding of bfloat16."""
 
 import copy
 

@@ -17,6 +17,8 @@ CONTEXT = 32
 
 
 class Attention(nn.Module):
+    """Causal self-attention, the first half of a `Block`."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -31,6 +33,8 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+    """A gated feed-forward layer, the second half of a `Block`."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gate = nn.Linear(width, 2 * width)
@@ -43,6 +47,8 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
+    """One layer of `TinyTransformer`."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attn_norm = nn.LayerNorm(width)
@@ -57,7 +63,7 @@ class Block(nn.Module):
 
 
 class TinyTransformer(nn.Module):
-    """Predicts the next letter: from ids of shape (batch, length) to logits."""
+    """The demo's model. It predicts the next letter: from ids of shape (batch, length) to logits."""
 
     def __init__(self, width: int = 64, heads: int = 4, layers: int = 2) -> None:
         super().__init__()

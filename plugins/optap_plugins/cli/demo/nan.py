@@ -1,4 +1,4 @@
-"""The demo's step on NaNs: overflow one layer in float16, and find it."""
+"""The demo's stage on NaNs: overflow one layer in float16, and find it."""
 
 import copy
 

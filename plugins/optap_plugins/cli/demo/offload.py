@@ -1,4 +1,4 @@
-"""The demo's step on another runtime."""
+"""The demo's stage on another runtime."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The last step of the demo: all its runs on one page."""
+"""The last stage of the demo: all its runs on one page."""
 
 import click
 import torch

@@ -1,4 +1,4 @@
-"""What the steps of the demo share."""
+"""What the stages of the demo share."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,13 +13,16 @@ from optap_plugins.terminal import print_table
 
 @attrs.define
 class Demo:
-    """A step is a function ``run(demo)``. The first line of its docstring is its heading."""
+    """The model, the run folder and the printing helpers that ``optap demo`` passes to each of its stages.
+
+    A stage is a function ``run(demo)``. The first line of its docstring is its heading.
+    """
 
     folder: Path
-    """The run folder of the training. A step with a run of its own puts it in a subfolder."""
+    """The run folder of the training. A stage with a run of its own puts it in a subfolder."""
     steps: int
     model: TinyTransformer = attrs.Factory(TinyTransformer)
-    """After the first step: trained, in eval mode, with no tap. Spoil only copies of it."""
+    """After the first stage it is trained, in eval mode and untapped. Later stages change only copies."""
 
     def batches(self, count: int, *, seed: int = 1) -> list[torch.Tensor]:
         """Inputs for the model, each of 16 rows. Another seed gives others."""

@@ -1,4 +1,4 @@
-"""The first step of the demo: train the model with statistics on its linears."""
+"""The first stage of the demo: train the model with statistics on its linears."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""A step of the demo: find the operators that int8 must leave alone."""
+"""A stage of the demo: find the operators that int8 must leave alone."""
 
 import copy
 

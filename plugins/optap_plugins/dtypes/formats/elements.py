@@ -29,7 +29,10 @@ def _to_integers(values: torch.Tensor, noise: torch.Tensor | None) -> torch.Tens
 
 @attrs.frozen(slots=False)
 class FloatElement:
-    """A sign, an exponent and a mantissa, with subnormals. float32 holds all of its values."""
+    """The `element` of a floating-point `Format`: a sign, an exponent and a mantissa, with subnormals.
+
+    float32 holds all of its values.
+    """
 
     exponent_bits: int
     mantissa_bits: int
@@ -109,7 +112,7 @@ class FloatElement:
 
 @attrs.frozen(slots=False)
 class IntElement:
-    """The integers from `lowest` to `highest`, each worth `unit`."""
+    """The `element` of an integer `Format`: the integers from `lowest` to `highest`, each worth `unit`."""
 
     bits: int
     lowest: int

@@ -28,13 +28,16 @@ _OPTIONS = """
 
 @attrs.define
 class _AmaxHistory:
-    """The largest magnitudes of past training steps and of the current one, for delayed scaling."""
+    """The largest magnitudes of past training steps and of the current one, for delayed scaling.
+
+    A format with ``scaling: delayed`` keeps one as its state.
+    """
 
     past: torch.Tensor | None = None
     current: torch.Tensor | None = None
 
     def observe(self, amax: torch.Tensor) -> torch.Tensor:
-        """The amax to scale by. This step's own counts from the next, so a recomputation scales alike."""
+        """The amax to scale by. `amax` counts only from the next step, so a recomputation scales alike."""
         seen = amax.reshape(1)
         self.current = seen if self.current is None else torch.maximum(self.current.to(seen.device), seen)
         if self.past is None:

@@ -19,7 +19,10 @@ from optap_plugins.offload.export.formulas import Formulas
 
 @attrs.frozen(eq=False)
 class Translation:
-    """What a backend's ``translate`` made of an exported program, and the shapes for which it is right."""
+    """What a backend's ``translate`` made of an exported program, and the shapes for which it is right.
+
+    `translation` makes it, and each `Compilation` that uses it keeps it alive.
+    """
 
     key: str
     formulas: Formulas
