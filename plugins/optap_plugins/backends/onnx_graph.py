@@ -60,10 +60,10 @@ class OnnxBackend:
     transform: "Callable[[onnx.ModelProto], onnx.ModelProto | None] | None" = None
 
     def __attrs_post_init__(self) -> None:
-        require("onnx", "'optap[onnx]'")
+        require("onnx", "onnx onnxscript")
         # onnxscript takes a second to import, which a start from the cache can do without.
         if importlib.util.find_spec("onnxscript") is None:
-            raise optap.PluginError("onnxscript is not installed. Run: pip install 'optap[onnx]'")
+            raise optap.PluginError("onnxscript is not installed. Run: pip install onnxscript")
 
     @property
     def translation_key(self) -> str | None:

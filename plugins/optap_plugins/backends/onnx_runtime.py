@@ -36,7 +36,7 @@ _NOWHERE = numpy.zeros(8, numpy.int64)
 def _runtime() -> Any:
     # Recent builds send usage data from the moment that they load.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime = require("onnxruntime", "'optap[onnx]'")
+    runtime = require("onnxruntime", "onnxruntime onnx onnxscript")
     runtime.disable_telemetry_events()
     return runtime
 

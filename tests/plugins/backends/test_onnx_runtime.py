@@ -145,7 +145,7 @@ def test_wrong_options_are_explained(options, message):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(optap.PluginError, match=r"pip install 'optap\[onnx\]'"):
+    with pytest.raises(optap.PluginError, match="pip install onnxruntime onnx onnxscript"):
         optap.offload(mlp(), torch.ones(2, 4), backend="onnxruntime")
     with pytest.warns(optap.OptapWarning, match="Offloading to eager.*pip install"):
         assert optap.offload(mlp(), torch.ones(2, 4)).backend == "eager"
