@@ -1,40 +1,72 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from subprocess import CompletedProcess
 from types import ModuleType
 
 import pytest
 
+import manual
 from optap.plugins import _catalog
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXAMPLE = re.compile(r"(<!-- no-test -->\n+)?^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
 def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def examples(page):
-    text = page.read_text("utf-8")
-    found = (match for match in EXAMPLE.finditer(text) if not match[1])
-    # The empty lines make a traceback point into the page.
-    return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
+def pages_with_examples():
+    for page in PAGES:
+        if code := "".join(block.text for block in manual.blocks(page.read_text("utf-8"))):
+            downloads = " hf:" in code or "from_pretrained(" in code
+            marks = [pytest.mark.pretrained] if downloads else []
+            yield pytest.param(page, code, marks=marks, id=name(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    if 'backend="onnxruntime"' in "".join(examples(page)):
+@pytest.mark.parametrize(("page", "code"), list(pages_with_examples()))
+def test_the_examples_run(page, code, tmp_path, monkeypatch):
+    if 'backend="onnxruntime"' in code:
         pytest.importorskip("onnxruntime")
+    if " hf:" in code:
+        pytest.importorskip("optap_huggingface")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OPTAP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(_catalog, "_registered", [])
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), vars(module))
+    try:
+        manual.run(page, vars(module))
+    finally:
+        # Several pages have a net.py.
+        for file in tmp_path.glob("*.py"):
+            sys.modules.pop(file.stem, None)
+
+
+@pytest.mark.parametrize(
+    ("status", "output", "is_right"),
+    [
+        (0, "h.10/add/0  ~0.17 (1,200x)\nin /a/runs\n", True),
+        (0, "a warning\nh.10/add/0 ~0.18 (1,150x)\nin /b/c/runs\n", True),
+        (1, "h.10/add/0  ~0.17 (1,200x)\nin /a/runs\n", False),
+        (0, "h.11/add/0  ~0.17 (1,200x)\nin /a/runs\n", False),
+        (0, "h.10/add/0  ~0.34 (1,200x)\nin /a/runs\n", False),
+        (0, "in /a/runs\nh.10/add/0  ~0.17 (1,200x)\n", False),
+    ],
+    ids=["the same", "a little off", "status", "address", "figure", "order"],
+)
+def test_output_that_a_page_gets_wrong_is_noticed(status, output, is_right):
+    [block] = manual.blocks("```console\n$ run\nh.10/add/0  ~0.17 (1,200x)\n...\nin .../runs\n```\n")
+    with nullcontext() if is_right else pytest.raises(AssertionError):
+        manual.check(block, *block.commands[0], CompletedProcess("run", status, output))
+
+
+def test_the_readmes_example_is_one_that_the_tutorial_runs():
+    [example] = re.findall(r"```console\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    assert example in [block.text for block in manual.blocks((ROOT / "docs/tutorial.md").read_text("utf-8"))]
 
 
 def anchors(page):
@@ -52,7 +84,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_guide():
-    readme = PAGES[0].read_text("utf-8")
-    guides = [name(page) for page in PAGES if page.parent.name == "guides"]
-    assert [guide for guide in guides if f"({guide})" not in readme] == []
+def test_links_lead_from_the_readme_to_every_page():
+    reached, waiting = set(), [PAGES[0]]
+    while waiting:
+        page = waiting.pop().resolve()
+        if page not in reached and page.exists():
+            reached.add(page)
+            links = re.findall(r"\]\(([^):#]+\.md)", page.read_text("utf-8"))
+            waiting += [page.parent / link for link in links]
+    assert [name(page) for page in PAGES if page.resolve() not in reached] == []
