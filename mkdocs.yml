@@ -1,7 +1,8 @@
 # `tox -e docs` builds the site into site/. docs/site_hooks.py makes the navigation and the generated pages.
 site_name: optap
 strict: true
-use_directory_urls: false # so that site/index.html opens from the disk
+use_directory_urls: false # so that site/index.html opens from the disk; only search needs a server
+extra_css: [site.css]
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
