@@ -11,7 +11,7 @@ from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
 from optap._log import get_logger, warn
 from optap._pickles import loads_old_fields, moved_classes
-from optap._torch import is_transformed
+from optap._torch import is_transformed, own_tensors
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import Folder, RankTransport, Reducer
 from optap.features._unused import UnusedEntryReport
@@ -82,5 +82,6 @@ __all__ = [
     "loads_old_fields",
     "mentions",
     "moved_classes",
+    "own_tensors",
     "warn",
 ]

@@ -6,7 +6,7 @@ import math
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 import optap
-from optap.provisional import warn
+from optap.provisional import gc_paused, own_tensors, warn
 from optap.tracing import Call
+from optap_plugins._torch import WRAPPER_PACKAGES
 from optap_plugins.capture import _torch
 from optap_plugins.capture.generators import GENERATOR_TYPES, save_generator, save_global_generators
 from optap_plugins.capture.saved_tensor import SavedTensor, storage_address
@@ -29,7 +30,7 @@ _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _CLEARABLE = frozenset({dict, OrderedDict, set})
 _ABSENT: Any = object()
 # These modules keep state elsewhere too, as in a compiled cache, so putting back a part would corrupt it.
-_WRAPPERS = ("optap.", "optap_plugins.offload.", "torch._dynamo.", "torch.distributed.", "torch.nn.parallel.")
+_WRAPPERS = ("optap.", "optap_plugins.offload.", *WRAPPER_PACKAGES)
 _FSDP = "torch.distributed.fsdp."
 
 
@@ -68,17 +69,19 @@ class ModelState:
         self._tensors: list[SavedTensor] = []
         self._empty: list[Any] = []  # containers that were empty
         self._seen: dict[int, object] = {}  # holding the objects keeps their ids unique
-        self._own_packages = {_package_of(type(module)) for module in model.modules()} - {"torch", "optap"}
-        sharded = {id(it) for part in model.modules() if _is_sharded(part) for it in part.modules()}
-        with optap.untraced():
-            for module in model.modules():
+        modules = list(model.modules())
+        classes = set(map(type, modules))
+        self._own_packages = set(map(_package_of, classes)) - {"torch", "optap"}
+        sharded = _sharded_modules(modules, classes)
+        with optap.untraced(), gc_paused():
+            for module in modules:
                 self._save_module(module, is_sharded=id(module) in sharded)
             self._copy_tensors(copy_mb * 1e6)
         self._parameters_by_storage = defaultdict(list)
         for saved in self._tensors:
             if isinstance(saved.tensor, nn.Parameter):
                 self._parameters_by_storage[saved.address or id(saved.tensor)].append(saved)
-        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        devices = {tensor.device for module in modules for tensor in _tensors_of(module)}
         self._undo.append(save_global_generators(devices))
 
     def restore(self) -> None:
@@ -122,7 +125,7 @@ class ModelState:
             for value in attributes.values():
                 if type(value) in _CLEARABLE and not value:  # every module has a dozen, for its hooks
                     self._empty.append(value)
-                else:
+                elif type(value) not in _IMMUTABLE:
                     self._save(value)
 
     def _save_gradient(self, parameter: nn.Parameter) -> None:
@@ -192,10 +195,20 @@ def _package_of(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    """Whether FSDP or DeepSpeed gathers and frees the parameters of this module and of its children."""
-    is_fsdp = any(base.__module__.startswith(_FSDP) for base in type(module).__mro__)
-    return is_fsdp or any(hasattr(it, "ds_id") for it in module.parameters(recurse=False))
+def _tensors_of(module: nn.Module) -> list[torch.Tensor]:
+    """Its own parameters and buffers. ``parameters(recurse=False)`` is much slower."""
+    return [tensor for table in own_tensors(module) for tensor in table.values() if tensor is not None]
+
+
+def _sharded_modules(modules: list[nn.Module], classes: set[type[nn.Module]]) -> set[int]:
+    """The ids of those whose parameters FSDP or DeepSpeed gathers and frees, and of their children."""
+    fsdp = {cls for cls in classes if any(base.__module__.startswith(_FSDP) for base in cls.__mro__)}
+    return {
+        id(part)
+        for module in modules
+        if type(module) in fsdp or any(hasattr(it, "ds_id") for it in _tensors_of(module))
+        for part in module.modules()
+    }
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -205,7 +218,7 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _restore_attributes(module: nn.Module, saved: dict[str, Any]) -> None:
     attributes = vars(module)
-    if _is_same(attributes, list(saved)) and _is_same(attributes.values(), list(saved.values())):
+    if _is_same(attributes.values(), saved.values()) and _is_same(attributes, saved):
         return
     for name in [*saved, *(attributes.keys() - saved.keys())]:
         before, now = saved.get(name, _ABSENT), attributes.get(name, _ABSENT)
@@ -227,7 +240,7 @@ def _may_belong_to_a_tap(module: nn.Module, name: str, *values: object) -> bool:
     )
 
 
-def _is_same(now: Any, saved: list[Any]) -> bool:
+def _is_same(now: Collection[Any], saved: Collection[Any]) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 

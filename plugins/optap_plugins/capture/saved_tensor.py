@@ -1,6 +1,7 @@
 """What `ModelState` remembers of one tensor."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
@@ -25,11 +26,8 @@ class SavedTensor:
         self._gradient = tensor.grad
         # A second view of the memory, which stays as it is if the tensor is resized or gets new `.data`.
         self._data = tensor.data if is_plain(tensor) and not gradient_only else None
-
-    @property
-    def address(self) -> int:
-        """Where its storage begins, which all views of it share; 0 if that is not known."""
-        return 0 if self._data is None else storage_address(self._data)
+        self.address = 0 if self._data is None else self._data.untyped_storage().data_ptr()
+        """Where its storage began, which all views of it share; 0 if that is not known."""
 
     @property
     def is_lost(self) -> bool:
@@ -45,15 +43,17 @@ class SavedTensor:
         tensor, data, copy = self.tensor, self._data, self.copy
         if self._gradient_only:
             return
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            if data is None:
-                if copy is not None and version_of(tensor) != self._version:
+        if data is None:
+            if copy is not None and version_of(tensor) != self._version:
+                with _writing_to(tensor):
                     tensor.copy_(copy)
-                return
-            if _placement(tensor) != _placement(data):
+            return
+        if _placement(tensor) != _placement(data):
+            with _writing_to(tensor):
                 tensor.data = data
-            # A write through `.data` leaves no trace in the version, so the elements are compared.
-            if copy is not None and not torch.equal(_bits(data), _bits(copy)):
+        # A write through `.data` leaves no trace in the version, so the elements are compared.
+        if copy is not None and not torch.equal(_bits(data), _bits(copy)):
+            with _writing_to(tensor):
                 data.copy_(copy)
 
     def reset_gradient(self, *, to_original: bool) -> None:
@@ -73,13 +73,20 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
 
 
+@contextlib.contextmanager
+def _writing_to(tensor: torch.Tensor) -> Iterator[None]:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        yield
+
+
 def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, a NaN equals itself, and types that torch cannot compare can be compared."""
-    tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
+        tensor = torch.view_as_real(tensor.resolve_conj().resolve_neg())
+    elif tensor.is_neg():
+        tensor = tensor.resolve_neg()
     return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
