@@ -64,7 +64,8 @@ class ActiveFeature:
         self._asks = any(hasattr(feature, f"{method}_enabled") for method in self.methods)
         self._check()
         self.fired = False  # the feature was called, or has recorded something
-        self.declined = False  # it has answered no
+        self.declined = False  # an *_enabled method has answered no
+        self.skipped = False  # it does not accept the type of a tensor that was selected
         self.matched: set[str] = set()  # the selectors that have taken an operator
         self.was_due = False
         self.closed = False

@@ -129,7 +129,7 @@ class SiteRunner:
                     if "grad" in name:
                         self._tracer.notify("late", _LATE.format(self._tracer.index.name))
                 elif not feature.accepts("inspect_tensor", tensor):
-                    feature.declined = True
+                    feature.skipped = True
                 else:
                     site = self.site(action, index, False, weight)
                     site.shard, site._replicas = shard, replicas

@@ -22,6 +22,7 @@ class UnusedEntryReport:
         self._unmatched: dict[tuple[int, str | None], list[str]] | None = None
         self._due: set[int] = set()  # this set and the next ones hold entries by their index
         self._declined: set[int] = set()
+        self._skipped: set[int] = set()
         self._fired: set[int | tuple[int, str]] = set()  # entries, and single selectors of theirs
         self._has_run = False
         self._only_annotating: set[int] = set()
@@ -44,6 +45,7 @@ class UnusedEntryReport:
         self._has_run |= session.tracer.has_run
         self._due |= {feature.index for feature in session.features if feature.was_due}
         self._declined |= {feature.index for feature in session.features if feature.declined}
+        self._skipped |= {feature.index for feature in session.features if feature.skipped}
         self._fired |= {feature.index for feature in session.features if feature.fired}
         self._fired |= {(feature.index, text) for feature in session.features for text in feature.matched}
 
@@ -53,16 +55,18 @@ class UnusedEntryReport:
     def outcome(self) -> Outcome:
         """What this rank has used, for the `add` of the rank that reports."""
         unmatched = None if self._unmatched is None else frozenset(self._unmatched)
-        return unmatched, self._has_run, *(frozenset(s) for s in (self._due, self._declined, self._fired))
+        sets = self._due, self._declined, self._skipped, self._fired
+        return unmatched, self._has_run, *map(frozenset, sets)
 
     def add(self, outcome: Outcome) -> None:
         """Count in what happened on another rank."""
-        unmatched, has_run, due, declined, fired = outcome
+        unmatched, has_run, due, declined, skipped, fired = outcome
         if unmatched is not None:
             self._unmatched = {key: said for key, said in (self._unmatched or {}).items() if key in unmatched}
         self._has_run |= has_run
         self._due |= due
         self._declined |= declined
+        self._skipped |= skipped
         self._fired |= fired
 
     def clear_unmatched(self) -> None:
@@ -96,8 +100,10 @@ class UnusedEntryReport:
                 reason = "it only bears on other entries, and none worked on an operator that it selects"
             elif not self._has_run:
                 reason = "the model did not run on a step on which it was due"
-            elif index in self._declined:
+            elif index in self._skipped:
                 reason = "it took none of the selected tensors (most skip sparse, complex and boolean ones)"
+            elif index in self._declined:
+                reason = f"it took none of the selected tensors{self._why_declined(entry.use)}"
             elif entry.tensors and any((index, text) in self._fired for text in entry.selector.select):
                 reason = f"the operators that it selects had no {' and no '.join(entry.tensors)}"
                 if any("grad" in name for name in entry.tensors):
@@ -112,6 +118,13 @@ class UnusedEntryReport:
                     "`optap ops` lists the addresses"
                 )
             yield f"{entry.where()}: {entry.use} never fired: {reason}."
+
+    def _why_declined(self, feature: str) -> str:
+        """A feature gives no reason for a no. The likely one is a note that another entry has left."""
+        annotating = [self._config.entries[index] for index in sorted(self._only_annotating & self._fired)]
+        if not annotating:
+            return f". `optap plugins {feature}` says which it takes"
+        return f", perhaps because of {', '.join(f'{one.use} ({one.where()})' for one in annotating)}"
 
     def _idle_selectors(self, index: int) -> Iterator[str]:
         """Warn of the selectors of an entry that name an operator which never ran, while its others

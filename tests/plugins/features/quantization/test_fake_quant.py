@@ -400,3 +400,21 @@ def test_delayed_scaling_keeps_a_history_for_each_site_and_in_the_state_dict():
             check(tap, 4.0, [4, 2])
             check(tap, 4.0, [4, 2])
             check(tap, 4.0, [4, 20 / 7])
+
+
+class Gram(nn.Module):
+    def forward(self, x):
+        return x @ x.T
+
+
+@pytest.mark.parametrize(
+    ("model", "entries", "reason"),
+    [
+        (nn.Linear(4, 4), ["keep_precision"], r", perhaps because of keep_precision \(features"),
+        (Gram(), [], r". `optap plugins fake_quant` says which it takes"),
+    ],
+)
+def test_an_entry_that_rounded_nothing_is_told_why(model, entries, reason):
+    with pytest.warns(optap.OptapWarning, match=f"fake_quant never fired: .* selected tensors{reason}"):
+        with optap.attach(model, config(*entries)):
+            model(torch.ones(4, 4))
