@@ -1,6 +1,7 @@
 """What all outputs do with findings: fold the repeated ones, order them, and print them."""
 
 import collections
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,16 +13,19 @@ from optap.provisional import LEVELS
 from optap_plugins.terminal import printable
 from optap_plugins.wording import count, listed
 
-_MOST_GROUPS = 30  # of each level, so that no number of notes can push out a fault
+_MOST_KINDS = 30  # of each level, so that no number of notes can push out a fault
+_MOST_WORDINGS = 5  # of each kind
 _MOST_PLACES = 1000  # of each group
 _ANNOUNCED_PLACES = 3
 _NAMED_PLACES = 3
 _COLOURS = {"fault": "red", "warning": "yellow"}
+_NUMBER = re.compile(r"(?<!\w)[-+]?\d+([.,]\d+)*(e[-+]?\d+)?")  # not the 16 of fp16
 
 UNKNOWN_FORM = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 """What reading a record raises if it has another form, as one of another plugin with the same name may."""
 
 _Place: TypeAlias = tuple[str | None, str | None, str | None]
+_Kind: TypeAlias = tuple[str | None, str, str]  # feature, kind and level
 
 
 @attrs.define
@@ -42,18 +46,22 @@ class Repeats:
 
 @attrs.define
 class FindingGroup:
-    """The findings of one feature, kind and level, which outputs show as one. `FindingLog` makes these."""
+    """The findings of one feature, kind, level and wording, shown as one. `FindingLog` makes these."""
 
     overall: Repeats
     places: dict[_Place, Repeats] = attrs.Factory(dict)
     """By model, address and parameter."""
     has_more_places: bool = False
+    has_other_wordings: bool = False
+    """Whether it also holds the findings whose wordings came after the limit was reached."""
 
     def summary(self) -> Finding:
         """The first finding, with a sentence each on the other steps and the other places."""
         first, steps = self.overall.first, self.overall.steps
         others = [one.first for one in self.places.values()][1:]
         sentences = [first.message]
+        if self.has_other_wordings:
+            sentences.append("Others of its kind, whose messages are in the records, are counted with it.")
         if steps > 1:
             sentences.append(f"It was found on {steps:,} steps, the last being {self.overall.last_step}.")
         if self.has_more_places:
@@ -75,25 +83,26 @@ class FindingLog:
     A sink shows what `add` returns. The report and ``optap run`` show the `summary` at the end.
     """
 
-    groups: dict[tuple[str | None, str, str], FindingGroup] = attrs.Factory(dict)
-    """By feature, kind and level."""
+    groups: list[FindingGroup] = attrs.Factory(list)
+    _by_wording: dict[_Kind, dict[str, FindingGroup]] = attrs.Factory(dict)
     _left_out: collections.Counter[str] = attrs.Factory(collections.Counter)
-    _groups_of_level: collections.Counter[str] = attrs.Factory(collections.Counter)
+    _kinds_of_level: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def add(self, finding: Finding) -> Finding | None:
         """Take a finding, and return what a live output should say of it, if anything.
 
-        That is the finding itself at the first three places of its kind, and a reminder when the
-        kind has come on 10, 100, 1,000 and so on steps.
+        That is the finding itself at the first three places of its group, and a reminder when the
+        group has come on 10, 100, 1,000 and so on steps.
         """
         key = finding.feature, finding.kind, finding.level
-        if key not in self.groups:
-            if self._groups_of_level[finding.level] >= _MOST_GROUPS:
+        if key not in self._by_wording:
+            if self._kinds_of_level[finding.level] >= _MOST_KINDS:
                 self._left_out[finding.level] += 1
                 return self._overflow(finding.level) if self._left_out[finding.level] == 1 else None
-            self._groups_of_level[finding.level] += 1
-            self.groups[key] = FindingGroup(Repeats(finding))
-        group, place = self.groups[key], (finding.model, finding.address, finding.parameter)
+            self._kinds_of_level[finding.level] += 1
+            self._by_wording[key] = {}
+        group = self._group_of(finding, self._by_wording[key])
+        place = finding.model, finding.address, finding.parameter
         is_further_step = group.overall.add(finding.step)
         if place in group.places:
             group.places[place].add(finding.step)
@@ -106,6 +115,19 @@ class FindingLog:
         steps = group.overall.steps
         is_power_of_ten = str(steps).rstrip("0") == "1"
         return group.summary() if is_further_step and is_power_of_ten else None
+
+    def _group_of(self, finding: Finding, groups: dict[str, FindingGroup]) -> FindingGroup:
+        """Its group among those of its kind. At the limit, the last one takes all further wordings."""
+        wording = _wording(finding)
+        if wording in groups:
+            return groups[wording]
+        if len(groups) < _MOST_WORDINGS:
+            group = groups[wording] = FindingGroup(Repeats(finding))
+            self.groups.append(group)
+        else:
+            group = next(reversed(groups.values()))
+            group.has_other_wordings = True
+        return group
 
     def news(self, records: Iterable[Mapping[str, Any]]) -> tuple[list[Finding], list[Mapping[str, Any]]]:
         """For a sink: the findings to show now, and the records that hold more than a finding."""
@@ -120,13 +142,13 @@ class FindingLog:
 
     def summary(self) -> list[Finding]:
         """One finding for each group, in order of level."""
-        summaries = [group.summary() for group in self.groups.values()]
+        summaries = [group.summary() for group in self.groups]
         return in_order([*summaries, *map(self._overflow, self._left_out)])
 
     def _overflow(self, level: Any) -> Finding:
         return Finding(
             "too_many_kinds",
-            f"There are more than {count(_MOST_GROUPS, 'kind')} of finding at this level. "
+            f"There are more than {count(_MOST_KINDS, 'kind')} of finding at this level. "
             "The further ones are in the records only.",
             level=level,
         )
@@ -135,6 +157,14 @@ class FindingLog:
 def has_other_values(record: Mapping[str, Any]) -> bool:
     """Whether a finding's record has values beside the finding, which show as those of any record do."""
     return not record["values"].keys() <= attrs.fields_dict(Finding).keys()
+
+
+def _wording(finding: Finding) -> str:
+    """Its message without the numbers and the names of its place, which differ between repeats."""
+    message = finding.message
+    for name in filter(None, (finding.address, *finding.related, finding.parameter, finding.model)):
+        message = message.replace(name, "")
+    return _NUMBER.sub("", message)
 
 
 def _place_words(finding: Finding, usual_model: str | None) -> str:

@@ -125,6 +125,39 @@ def test_one_kind_at_many_places_is_one_finding_and_a_table():
     assert "5/relu/0" in page.html.partition('data-section="findings"')[2]
 
 
+def test_findings_fold_only_if_they_say_the_same_of_their_places():
+    messages = {
+        "a/relu/0": "a/relu/0 overflows fp16 by 1.5e+03.",
+        "b/tanh/0": "b/tanh/0 overflows fp16 by 1,200.",
+        "c/relu/0": "c/relu/0 overflows fp8 by 2.",
+        "d/relu/0": "It underflows.",
+    }
+    records = [Finding("range", text, address=place, step=0).to_record() for place, text in messages.items()]
+    assert report(write_run("run", records)).findings == [
+        "step 0: a/relu/0 overflows fp16 by 1.5e+03. It was also found at b/tanh/0.",
+        "step 0: c/relu/0 overflows fp8 by 2.",
+        "d/relu/0, step 0: It underflows.",
+    ]
+
+
+def test_a_second_message_at_one_place_is_news():
+    log = FindingLog()
+    messages = ["It is NaN.", "It is NaN.", "It is infinite."]
+    shown = [log.add(Finding("bad", text, address="/exp/0", step=step)) for step, text in enumerate(messages)]
+    assert [one and one.message for one in shown] == ["It is NaN.", None, "It is infinite."]
+
+
+def test_a_kind_of_many_wordings_says_so_and_pushes_out_no_other():
+    log = FindingLog()
+    for length in range(1, 100):
+        log.add(Finding("token", f"It is {'x' * length}."))
+    log.add(Finding("other", "Other."))
+    *tokens, last, other = log.summary()
+    assert [one.message for one in tokens] == ["It is x.", "It is xx.", "It is xxx.", "It is xxxx."]
+    assert last.message.startswith("It is xxxxx. Others of its kind")
+    assert other.kind == "other"
+
+
 def test_no_number_of_notes_pushes_out_a_fault():
     log = FindingLog()
     for number in range(100):

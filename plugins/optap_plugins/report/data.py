@@ -139,7 +139,7 @@ class ReportData:
         """Add the card of a run's recorded findings, and return them, but for those that a section shows."""
         has_lost_some = any(section.hides_records and section.error for section in state.sections)
         log = state.recorded if has_lost_some else state.unhidden
-        if section := recorded_section(log.groups.values()):
+        if section := recorded_section(log.groups):
             self.cards.append(make_card(section, "findings", state.run, self.labels))
         return log.summary()
 
