@@ -13,7 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 import optap
 from optap.features import to_json
-from optap_plugins.findings import FindingLog, finding_lines
+from optap_plugins.provisional import FindingLog, finding_lines
 
 Value = summary_pb2.Summary.Value
 

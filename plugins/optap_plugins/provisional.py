@@ -1,0 +1,8 @@
+"""Helpers that the built-in plugins share with optap's separate packages. They may change or go.
+
+A third-party plugin that uses one should pin the version of optap.
+"""
+
+from optap_plugins.findings import FindingLog, finding_lines
+
+__all__ = ["FindingLog", "finding_lines"]
