@@ -3,7 +3,6 @@
 import itertools
 import json
 import threading
-import warnings
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,6 +11,7 @@ import attrs
 import torch
 
 import optap
+from optap.provisional import warn
 from optap_plugins.capture import save_tensors
 from optap_plugins.capture.tensor_store import file_label
 from optap_plugins.capture.tensors import dtype_name
@@ -106,7 +106,7 @@ class Dump:
     def detach(self) -> None:
         self._spent = None
         if self._found_format is False:
-            _warn("dump saved no encoded form: fake_quant applies no format that has one to its tensors.")
+            warn("dump saved no encoded form: fake_quant applies no format that has one to its tensors.")
 
     def _contents(self, site: "Site", tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         tensors = {"tensor": tensor} if self.high_precision else {}
@@ -116,11 +116,11 @@ class Dump:
         unrounded = self._before.take(site, tensor)
         if format and (site.mapped_axes or unrounded.shape != tensor.shape):
             self._found_format = True
-            _warn("dump saves no encoded form under vmap, where each sample has scales of its own.")
+            warn("dump saves no encoded form under vmap, where each sample has scales of its own.")
             return tensors, {}
         if format and (reason := obstacle(format, site)):
             self._found_format = True
-            _warn(f"dump saves no encoded form of some shards: {reason}.")
+            warn(f"dump saves no encoded form of some shards: {reason}.")
             return tensors, {}
         encoded = format.encode(site, unrounded) if format else None
         self._found_format = self._found_format or encoded is not None
@@ -155,8 +155,4 @@ class Dump:
 
     def _stop(self, site: "Site", reason: str) -> None:
         self._stopped = True
-        _warn(f"dump saves nothing more from step {site.step}, {site.address} on: {reason}.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, optap.OptapWarning, stacklevel=2)
+        warn(f"dump saves nothing more from step {site.step}, {site.address} on: {reason}.")

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 @attrs.define
 class _Counts:
+    """The partial that `Probe` accumulates: how often it was asked, and how often called."""
+
     asked: int = 0
     called: int = 0
 

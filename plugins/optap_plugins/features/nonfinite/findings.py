@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import attrs
 
 import optap
+from optap.provisional import warn
 from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Cause, Operation
 from optap_plugins.features.nonfinite.classifier import Fault
@@ -53,7 +53,7 @@ class FaultReporter:
             try:
                 values["file"] = replay.save(call, tap.folder, backward=fault.gradient is not None)
             except (OSError, ValueError) as error:
-                _warn(f"nonfinite could not save the inputs of {call.address}: {error}.")
+                warn(f"nonfinite could not save the inputs of {call.address}: {error}.")
         if is_recorded:
             self._last[key] = tap.current_step
             self._steps[key] += 1
@@ -63,7 +63,7 @@ class FaultReporter:
         if self.action == "raise":
             raise NonFiniteError(render(record), record)
         if self.action == "warn" and is_first:
-            _warn(render(record))
+            warn(render(record))
         elif self.action == "print" and is_first:
             with contextlib.suppress(OSError, ValueError):  # the script may have closed the stream
                 print(f"optap: {render(record).splitlines()[0]}", file=sys.stderr, flush=True)
@@ -82,10 +82,6 @@ def births_first(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if len({record.get("rank") for record in records}) < 2:
         return records
     return sorted(records, key=lambda record: (record["step"], record["values"]["kind"] in RECEIVED))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, optap.OptapWarning, stacklevel=2)
 
 
 def _present(**fields: Any) -> dict[str, Any]:
