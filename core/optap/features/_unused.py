@@ -55,8 +55,8 @@ class UnusedEntryReport:
     def outcome(self) -> Outcome:
         """What this rank has used, for the `add` of the rank that reports."""
         unmatched = None if self._unmatched is None else frozenset(self._unmatched)
-        sets = self._due, self._declined, self._skipped, self._fired
-        return unmatched, self._has_run, *map(frozenset, sets)
+        sets: list[set[Any]] = [self._due, self._declined, self._skipped, self._fired]
+        return unmatched, self._has_run, *(frozenset(one) for one in sets)
 
     def add(self, outcome: Outcome) -> None:
         """Count in what happened on another rank."""
