@@ -6,20 +6,29 @@ A third-party plugin that uses one should pin the version of optap.
 import pkgutil
 from typing import TYPE_CHECKING
 
-from optap._files import atomic_write
+from optap._files import atomic_write, temporary_folder
 from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
 from optap._log import get_logger, warn
 from optap._pickles import loads_old_fields, moved_classes
+from optap._signals import is_failure
 from optap._torch import is_transformed, own_tensors
+from optap.features._active_feature import check_features
 from optap.features._ranks import has_process_group, launched_rank
-from optap.features._reducer import Folder, RankTransport, Reducer
+from optap.features._reducer import Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
+from optap.features._tap import cut_short
 from optap.features._unused import UnusedEntryReport
 from optap.features.config._formats import ConfigFormat
+from optap.features.config._schedule import Schedule
 from optap.features.config._source_map import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Keys, SourceMap
 from optap.features.results._step_buffer import StepBuffer
-from optap.features.results._step_results import StepResults
-from optap.features.run_folder._recorder import RECENT, Recorder
+from optap.features.results._step_results import StepResults, is_finding
+from optap.features.run_folder._coverage import Gap
+from optap.features.run_folder._index import read_progress
+from optap.features.run_folder._manifest import starts_of
+from optap.features.run_folder._pending import write_pending
+from optap.features.run_folder._range_set import RangeSet
+from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, create_sinks
 from optap.plugins._loading import import_file
 
 if TYPE_CHECKING:
@@ -84,4 +93,19 @@ __all__ = [
     "moved_classes",
     "own_tensors",
     "warn",
+    "temporary_folder",
+    "is_failure",
+    "check_features",
+    "ends_cleanly",
+    "warn_of_fork",
+    "cut_short",
+    "Schedule",
+    "is_finding",
+    "Gap",
+    "read_progress",
+    "starts_of",
+    "write_pending",
+    "RangeSet",
+    "MergedRound",
+    "create_sinks",
 ]

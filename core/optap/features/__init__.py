@@ -12,6 +12,7 @@ from optap.features.config._reader import load_config
 from optap.features.config._schema import config_schema
 from optap.features.results._shards import Shard, local_part
 from optap.features.results._step_results import Partial
+from optap.features.run_folder._coverage import Coverage
 from optap.features.run_folder._recorder import Sink
 from optap.features.run_folder._run_folder import RunFolder
 
@@ -21,6 +22,7 @@ __all__ = [
     "Answer",
     "Config",
     "ConfigDialect",
+    "Coverage",
     "Feature",
     "FeatureTap",
     "Partial",

@@ -10,7 +10,7 @@ import torch
 from optap import _torch
 from optap._errors import ConfigError, PluginError, suggest
 from optap.features._site import TENSORS, Site
-from optap.features.config._config import Entry
+from optap.features.config._config import Config, Entry
 from optap.features.results._step_buffer import StepBuffer
 from optap.features.results._step_results import Partial, RecordKey
 from optap.tracing._index import ModuleIndex
@@ -38,6 +38,13 @@ def _is_float(tensor: torch.Tensor) -> bool:
 
 def _is_partial(site: Site) -> bool | None:
     return True if site.shard is not None and site.shard.partial else None
+
+
+def check_features(config: Config) -> None:
+    """Raise what the config's features would raise on any model, as they are made."""
+    with config.plugin_scope():
+        for index, entry in enumerate(config.entries):
+            ActiveFeature(entry, index, None, StepBuffer())
 
 
 class ActiveFeature:

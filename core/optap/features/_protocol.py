@@ -7,6 +7,7 @@ import torch
 
 from optap.features._feature_tap import FeatureTap
 from optap.features._site import Site
+from optap.features.run_folder._run_folder import RunFolder
 
 Answer: TypeAlias = bool | tuple[bool, int | None]
 
@@ -55,6 +56,11 @@ class Feature(Protocol):
 
     def detach(self) -> None:
         """Release what the feature holds."""
+
+    def reconcile(self, run: RunFolder) -> None:
+        """Tidy the feature's files as `run` is resumed. It is called on the writing rank, before any rank's
+        first step, and on an instance made for this alone.
+        """
 
     def state_dict(self) -> Mapping[str, Any]:
         """State to save with a checkpoint."""

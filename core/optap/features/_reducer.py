@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -30,8 +31,11 @@ class Reducer(Protocol):
     def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
         """Start the run, unless `unused` shows a selector that matches on no rank."""
 
-    def end_step(self, step: int, *, is_last: bool = False) -> None:
-        """Pass on what is in the buffer. The last step waits for no other rank, since `close` does."""
+    def end_step(self, step: int, *, is_last: bool = False, is_finished: bool = True) -> None:
+        """Pass on what is in the buffer. The last step waits for no other rank, since `close` does.
+
+        A step that an error or a signal has cut short is not finished. It is marked, and does not count.
+        """
 
     def records(self) -> list[dict[str, Any]]:
         """The latest records of finished steps."""
@@ -62,6 +66,21 @@ def reducer_for(config: Config, group: Group, out: Folder) -> Reducer:
     return LocalReducer(config, should_merge=group is None and bool(config.entries))
 
 
+def warn_of_fork(folder: Path | None) -> None:
+    warn(
+        f"This process was forked from the one that attached the tap, so it writes nothing to "
+        f"{folder or 'the sinks'}. To record a child process, attach in it, with a folder of its own."
+    )
+
+
+def ends_cleanly(next_step: int) -> bool:
+    """As Python exits with a tap attached: whether what the tap holds is a whole step.
+
+    A script that calls ``tap.step()`` has stopped before the next call. One that never does has one step.
+    """
+    return next_step == 0 and not hasattr(sys, "last_value")
+
+
 class LocalReducer:
     """The `Reducer` of a tap in one process: it writes each step's results as they are."""
 
@@ -75,31 +94,36 @@ class LocalReducer:
         self._config = config
         self._recorder: Recorder | None = None
         self._current_step = 0
+        self._process = os.getpid()
+        self._is_stored = False
         self._should_merge = should_merge and self.buffer.rank is None
 
     def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
         # The selectors are checked first, so that a mistake leaves no run folder behind.
         if errors := unused.errors():
             raise ConfigError(errors)
-        self._recorder = Recorder(self._config, out, resume)
+        self._recorder = Recorder(
+            self._config, out, resume, () if self.buffer.rank is None else [self.buffer.rank]
+        )
         self.folder = self._recorder.folder
         self.first_step = self._current_step = self._recorder.first_step
-        if out is not None or self._config.sinks:
-            atexit.register(self._at_exit, os.getpid())
+        self._is_stored = out is not None or bool(self._config.sinks)
+        if self._is_stored:
+            atexit.register(self._at_exit)
 
-    def _at_exit(self, process: int) -> None:
+    def _at_exit(self) -> None:
         """A tap that is never detached must not lose its last step, which may be its only one."""
-        if os.getpid() == process:
+        if os.getpid() == self._process:
             try:
                 if self.buffer:
-                    self.end_step(self._current_step)
+                    self.end_step(self._current_step, is_finished=ends_cleanly(self._current_step))
             finally:
                 self.close(None)
 
     def records(self) -> list[dict[str, Any]]:
         return list(self._recorder.recent) if self._recorder else []
 
-    def end_step(self, step: int, *, is_last: bool = False) -> None:
+    def end_step(self, step: int, *, is_last: bool = False, is_finished: bool = True) -> None:
         assert self._recorder is not None
         self._current_step = step + 1
         if self._should_merge and has_process_group() and (rank := own_rank()) is not None:
@@ -108,9 +132,22 @@ class LocalReducer:
                 f"This tap is older than the process group, so its records are those of rank {rank} alone. "
                 "Attach after init_process_group, or start the job with torchrun."
             )
+        if self._is_stored and os.getpid() != self._process:
+            self._recorder.recent.extend(self._drain(step, is_finished))
+            return warn_of_fork(self.folder)
         if operators := self.buffer.take_operators():
             self._recorder.describe(operators)
-        self._recorder.write(step, self.buffer.drain(step).records if self.buffer else [])
+        records = None
+        try:
+            records = self._drain(step, is_finished) if self.buffer else []
+        finally:  # if a plugin's result() has raised, the step's records are gone
+            self._recorder.write(step, records or [], is_finished=is_finished, has_lost_some=records is None)
+
+    def _drain(self, step: int, is_finished: bool) -> list[dict[str, Any]]:
+        results = self.buffer.drain(step)
+        if not is_finished:
+            results.cut_short()
+        return results.records
 
     def close(self, unused: UnusedEntryReport | None) -> None:
         atexit.unregister(self._at_exit)

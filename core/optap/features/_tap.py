@@ -13,6 +13,7 @@ from torch import nn
 
 from optap._errors import ConfigError, OptapError
 from optap._log import warn, warn_every_time
+from optap._signals import is_failure
 from optap.features._ranks import Group
 from optap.features._reducer import Folder, reducer_for
 from optap.features._session import ModelSession
@@ -41,8 +42,9 @@ def attached_to(model: nn.Module) -> Iterator[tuple["Tap", ModelSession]]:
                 yield tap, session
 
 
-def _is_failure(error: object) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+def cut_short(tap: "Tap") -> None:
+    """Tell `tap`, before it is detached, that its current step will not finish."""
+    tap._is_cut_short = True
 
 
 def run_all(actions: Iterable[Callable[[], object]]) -> None:
@@ -77,6 +79,7 @@ class Tap:
         self._hooks: dict[Handle, tuple[Selector, list[tuple[Tracer, Hook]]]] = {}
         self._states: dict[str, Any] = {}  # loaded, for models that are not there yet
         self._attached = True
+        self._is_cut_short = False  # the run has ended in the middle of a step
         first = None if _model is ... else self._prepare(_model, None)
         self._reducer.open(out, resume, self._unused)
         self._step = self._reducer.first_step
@@ -265,16 +268,17 @@ class Tap:
             self._write()
 
     def _write(self) -> None:
-        self._reducer.end_step(self._step, is_last=not self._attached)
+        self._reducer.end_step(self._step, is_last=not self._attached, is_finished=not self._is_cut_short)
 
     def detach(self) -> None:
         """End an unfinished step, and leave the models exactly as they were. A second call does nothing."""
-        self._detach(quiet=False, failing=_is_failure(sys.exception()))  # as in a ``finally``
+        self._detach(sys.exception(), quiet=False)  # as in a ``finally``
 
-    def _detach(self, *, quiet: bool, failing: bool) -> None:
+    def _detach(self, error: object, *, quiet: bool) -> None:
         if not self._attached:
             return
-        self._attached = False
+        self._attached, failing = False, is_failure(error)
+        self._is_cut_short |= failing
         with _lock:
             _attached.pop(self, None)
         models, hooks = list(self._models.values()), list(self._hooks.values())
@@ -307,7 +311,7 @@ class Tap:
 
     def __exit__(self, kind: type[BaseException] | None, error: object = None, *_: object) -> None:
         # After an error it is expected that some entries never fired, so there is no warning.
-        self._detach(quiet=kind is not None, failing=_is_failure(error or kind))
+        self._detach(error or kind, quiet=kind is not None)
 
     # Checkpoints
 

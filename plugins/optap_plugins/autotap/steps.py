@@ -62,6 +62,12 @@ class StepDetector:
         self._begin()
         self._end_step()
 
+    @property
+    def is_mid_step(self) -> bool:
+        """Whether gradients wait for an optimizer that has stepped before, as between micro-batches."""
+        is_waiting = self.any_optimizer_step and self._backward and not (self._stepped or self._end_pending)
+        return is_waiting and self._read_scale() >= self._scale  # else a GradScaler has skipped the update
+
     def finish(self) -> None:
         """End the last step, if anything ran in it."""
         if self._called or self._stepped:

@@ -11,6 +11,7 @@ import yaml
 
 import optap
 from optap.features import Config, load_config, to_json
+from optap.provisional import check_features, create_sinks
 from optap_plugins.cli.dry_run import dry_run
 from optap_plugins.cli.models import ModelSource, model_options
 from optap_plugins.terminal import printable
@@ -66,9 +67,8 @@ def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -
         warnings.simplefilter("always", optap.OptapWarning)
         try:
             config = load_config(file)
-            with config.plugin_scope():
-                for use in (*config.entries, *config.sinks):
-                    use.create()
+            check_features(config)
+            create_sinks(config, None)
             selections = None if model is None else _selections(config, model)
         finally:
             notices = list(dict.fromkeys(str(warning.message) for warning in caught))

@@ -13,6 +13,8 @@ import attrs
 import click
 
 import optap
+from optap.features import RunFolder, load_config
+from optap.provisional import check_features, cut_short
 from optap_plugins.autotap import ScriptObserver, StepOn
 from optap_plugins.cli.script import Script
 from optap_plugins.findings import FindingLog, print_findings
@@ -54,18 +56,23 @@ class Job:
         A selector that matched in no model is a `ConfigError` at the end, unless the script failed:
         it may not have reached the model, and its own status comes first.
         """
+        config = load_config(config)
+        check_features(config)  # else the script's first model would be the first to make them
         tap = optap.Tap(config, out=self.out, resume=self.resume)
         process, succeeded = os.getpid(), False
         self.observer = ScriptObserver(tap, step_on=self.step_on, skip_eval=self.skip_eval)
         try:
             with self.observer:
                 yield tap
-            succeeded = not self.script.status
+            succeeded = not (self.script.status or self.script.is_cut_short)
         finally:
             if os.getpid() == process:  # else this is a child that the script forked
                 if succeeded:
                     with tap:
-                        self.observer.steps.finish()
+                        if self.observer.steps.is_mid_step:
+                            cut_short(tap)
+                        else:
+                            self.observer.steps.finish()
                 else:
                     tap.__exit__(type(self.script.error or SystemExit()))
 

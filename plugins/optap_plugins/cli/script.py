@@ -14,6 +14,7 @@ from pathlib import Path
 import attrs
 
 import optap
+from optap.provisional import is_failure
 
 
 @attrs.define
@@ -28,6 +29,8 @@ class Script:
     is_module: bool = attrs.field(default=False, kw_only=True)
     status: int | None = attrs.field(default=None, init=False)
     """The exit status, once it has run."""
+    is_cut_short: bool = attrs.field(default=False, init=False)
+    """Whether it failed, or left from a signal handler, even with the status 0."""
     error: BaseException | None = attrs.field(default=None, init=False)
     """What ended the script, unless it finished or called ``sys.exit``. It has been printed."""
 
@@ -61,9 +64,9 @@ class Script:
             sys.modules["__main__"] = main
             exec(code, vars(main))
         except SystemExit as exit:
-            status = _status_of(exit.code)
+            status, self.is_cut_short = _status_of(exit.code), is_failure(exit)
         except BaseException as error:
-            self.error = error
+            self.error, self.is_cut_short = error, True
             trace = error.__traceback__
             while trace is not None and _is_ours(trace.tb_frame):
                 trace = trace.tb_next

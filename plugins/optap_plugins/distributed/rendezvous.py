@@ -9,6 +9,7 @@ from pathlib import Path
 from optap import ConfigError, OptapError
 from optap.features import Config
 from optap.provisional import warn
+from optap_plugins.distributed.attempts import join_attempt
 from optap_plugins.distributed.channel import StoreChannel, pack, unpack, wait_until
 from optap_plugins.distributed.rank_group import RankGroup
 
@@ -35,6 +36,7 @@ class Rendezvous:
     """Pairs a tap with its counterparts on the other ranks, as its `StoreReducer` opens.
 
     The n-th tap that a rank makes with some features and schedules joins the n-th such tap of every other.
+    When torchrun restarts the job, that count starts anew.
     """
 
     def __init__(self, group: RankGroup, config: Config) -> None:
@@ -46,6 +48,7 @@ class Rendezvous:
         """How long to wait where giving up only delays them."""
         plan = [(entry.use, entry.schedule) for entry in config.entries], config.per_rank
         kind = f"optap/{hashlib.blake2b(repr(plan).encode(), digest_size=8).hexdigest()}/"
+        kind += f"{join_attempt(StoreChannel(group.store, f'{kind}attempts/'), group.index, self.grace)}/"
         number = StoreChannel(group.store, kind).count(f"taps/{group.index}", 1)
         self.channel = StoreChannel(group.store, f"{kind}{number}/")
 

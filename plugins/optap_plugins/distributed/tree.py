@@ -4,6 +4,7 @@ A rank sends and goes on. One with ranks below it waits for them, but only for a
 not complete stays pending, so that ranks which are out of step with each other lose nothing.
 """
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -36,6 +37,8 @@ class _Done:
     """A rank's last message to its parent. It holds the distinct outcomes of its subtree's unused entries."""
 
     outcomes: list[Any]
+    silent: set[int]
+    """The ranks of the subtree that have not said that they are done. Nothing more of theirs can come."""
 
 
 @attrs.define(eq=False)
@@ -46,6 +49,7 @@ class _Child:
     read: int = 0  # messages
     results: StepResults | None = None  # for the oldest round
     has_left: bool = False
+    silent: set[int] = attrs.Factory(set)  # what it said as it left
     is_absent: bool = False
 
 
@@ -55,14 +59,21 @@ class ReductionTree:
     `StoreReducer` submits one round for each due step.
     """
 
-    def __init__(self, rendezvous: Rendezvous, deliver: Callable[[StepResults], None]) -> None:
-        """`deliver` gets each complete round, on the first rank."""
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        deliver: Callable[[StepResults], None],
+        on_own: Callable[[int, bytes], None],
+    ) -> None:
+        """On the first rank, `deliver` gets each complete round. On the others, `on_own` gets the number of
+        each round and this rank's own part of it, packed.
+        """
         self.submitted = 0
         self.finished = 0
         self.outcomes: list[Any] = []
         """What the ranks below have said as they left."""
         self._rendezvous, self._channel, self._group = rendezvous, rendezvous.channel, rendezvous.group
-        self._deliver = deliver
+        self._deliver, self._on_own = deliver, on_own
         self._children = [_Child(members) for members in subtrees(self._group.index, len(self._group.ranks))]
         self._pending: deque[StepResults] = deque()
         self._misses = 0
@@ -72,16 +83,28 @@ class ReductionTree:
     def is_pending(self) -> bool:
         return bool(self._pending)
 
-    def submit(self, results: StepResults, *, wait: bool) -> None:
+    @property
+    def waiting(self) -> tuple[int, int] | None:
+        """The lowest and the highest step of the rounds that are not complete."""
+        steps = [results.step for results in self._pending]
+        return (min(steps), max(steps)) if steps else None
+
+    def submit(self, results: StepResults) -> None:
+        """Add this rank's results of the next round, and finish the rounds that are complete."""
+        if self._group.index and self._children:
+            with contextlib.suppress(Exception):  # `_pass_on` reports it
+                self._on_own(self.submitted, pack(results))
         self._pending.append(results)
         self.submitted += 1
         if len(self._pending) > MOST_PENDING:
             self._finish()
         if self.advance():
             self._misses = 0
-        elif wait and not self._misses:
-            # Only once: a rank that is behind may be waiting for this one, and then would be on every step.
-            self.catch_up()
+
+    @property
+    def is_patient(self) -> bool:
+        """Whether to wait for a round. A rank that is behind may be waiting for this one, so only once."""
+        return bool(self._pending) and not self._misses
 
     def advance(self) -> bool:
         """Finish the rounds that are complete, and tell whether that was all."""
@@ -104,7 +127,7 @@ class ReductionTree:
             before_done()
         finally:
             if self._group.index:
-                self._send(pack(_Done(_distinct([outcome, *self.outcomes]))))
+                self._send(pack(_Done(_distinct([outcome, *self.outcomes]), self._silent(self._children))))
 
     def flush(self) -> None:
         """Finish all rounds with what has come."""
@@ -163,7 +186,7 @@ class ReductionTree:
                 f"Rank {self._group.rank} cannot unpickle the results of {self._name([child])}: {error}"
             ) from error
         if isinstance(message, _Done):
-            child.has_left = True
+            child.has_left, child.silent = True, message.silent
             self.outcomes += message.outcomes
         elif child.read > self.finished:
             child.results = message
@@ -184,15 +207,19 @@ class ReductionTree:
 
     def _finish(self) -> None:
         parts = [self._pending.popleft()] if self._pending else []
+        silent = self._silent([child for child in self._children if child.results is None])
         for child in self._children:
             if child.results is not None:
                 parts.append(child.results)
                 child.results = None
-        total = StepResults(parts[0].step)
+        total = StepResults(parts[0].step, silent=silent)
         try:
             for results in parts:
                 total.add(results)
             total.compact()
+        except BaseException:
+            total.silent |= {rank for results in parts for rank in results.ranks}  # the sum lacks some
+            raise
         finally:  # whatever a plugin's merge() did, the other ranks count on this round
             self._pass_on(total)
         if len(steps := sorted({results.step for results in parts if results.is_due})) > 1:
@@ -209,13 +236,24 @@ class ReductionTree:
         try:
             data = pack(results)
         except Exception as error:
-            self._send(pack(StepResults(results.step)))
+            self._send(pack(StepResults(results.step, silent=results.ranks | results.silent)))
             feature = _unpicklable_feature(results)
             raise PluginError(
                 f"Results travel between ranks pickled, and those of {feature} cannot be: {error}. "
                 "Define a partial's class at the top of a module, and keep only numbers and tensors in it."
             ) from error
+        if not self._children:
+            self._on_own(self.finished, data)
         self._send(data)
+
+    def _silent(self, children: list[_Child]) -> set[int]:
+        """The ranks in these subtrees that have not said that they are done."""
+        ranks = self._group.ranks
+        return {
+            rank
+            for child in children
+            for rank in (child.silent if child.has_left else (ranks[index] for index in child.members))
+        }
 
     def _send(self, data: bytes) -> None:
         self.finished += 1

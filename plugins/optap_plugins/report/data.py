@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import attrs
 
-import optap
 from optap import Finding
 from optap.provisional import LEVELS
 from optap.tracing import Selector
 from optap_plugins.findings import FindingLog, has_other_values
 from optap_plugins.report.blocks import Section, Text
 from optap_plugins.report.cards import Card, make_card
+from optap_plugins.report.coverage import gap_findings, qualified, without_retaken
 from optap_plugins.report.findings import LinkedFinding, link_finding, recorded_section
 from optap_plugins.report.protocol import RunData
 from optap_plugins.report.runs import OperatorIndex, OperatorLabels, Run, Variant
@@ -100,7 +100,7 @@ class ReportData:
         operators = _Memo(lambda model, address: self.labels.operators.number(run, model, address))
         tables: _Memo[RecordTable] = _Memo(lambda *key: self.tables.new(run, *key))
         readers = _Memo(state.readers)
-        records = optap.read_records(run.folder.path)
+        records = without_retaken(run.folder.records(), run.coverage)
         while chunk := list(
             itertools.islice(records, min(_ROWS_A_TABLE * (len(tables) + 1), _LARGEST_CHUNK))
         ):
@@ -117,7 +117,9 @@ class ReportData:
             for state in self._states:
                 found += [(one, state.run) for one in self._ask(state.sections[place], state)]
         recorded = [(one, state.run) for state in self._states for one in self._recorded(state)]
-        ordered = sorted([*recorded, *found], key=lambda pair: LEVELS.index(pair[0].level))
+        gaps = [(one, run) for run in self.runs for one in gap_findings(run.coverage)]
+        found = [(qualified(one, run.coverage), run) for one, run in (*recorded, *found)]
+        ordered = sorted([*gaps, *found], key=lambda pair: LEVELS.index(pair[0].level))
         self.findings = [link_finding(finding, run, self.labels, self.tables) for finding, run in ordered]
 
     def _ask(self, section: SectionRunner, state: _RunState) -> list[Finding]:

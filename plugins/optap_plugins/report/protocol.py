@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from optap import Finding
+from optap.features import Coverage
 from optap_plugins.report.blocks import Section
+from optap_plugins.report.coverage import Scope, scope_of
 from optap_plugins.report.runs import OperatorLabels, Run
 from optap_plugins.report.tables import RecordTable, RecordTables
 
@@ -102,6 +104,15 @@ class RunData:
     def steps(self) -> int:
         """How many steps have finished."""
         return self._run.folder.steps
+
+    @property
+    def coverage(self) -> Coverage:
+        """The steps and ranks that its folder holds. The report adds what it lacks to every all-clear."""
+        return self._run.coverage
+
+    def scope(self, feature: str) -> Scope:
+        """Where `feature` looked, as far as the folder holds that in full. An all-clear should say it."""
+        return scope_of(self._run, feature)
 
     @property
     def entries(self) -> list[dict[str, Any]]:

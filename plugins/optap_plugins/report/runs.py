@@ -1,5 +1,6 @@
 """The runs that a report shows, and the operators that they share."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 
 import optap
-from optap.features import RunFolder
+from optap.features import Coverage, RunFolder
 from optap_plugins.report.sources import code_at
 from optap_plugins.wording import variant_words
 
@@ -22,6 +23,11 @@ class Run:
     folder: RunFolder
     name: str
     records: int = 0
+
+    @functools.cached_property
+    def coverage(self) -> Coverage:
+        """As it was when first asked for, which is before the records are read."""
+        return self.folder.coverage()
 
     @property
     def entries(self) -> list[dict[str, Any]]:
@@ -41,7 +47,8 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
     for folder in folders:
         inner = []
         for manifest in sorted(folder.glob(f"*/{_MANIFEST}")):
-            if manifest.with_name("records.jsonl").exists():  # other tools have manifests too
+            # Other tools have manifests too.
+            if any(manifest.with_name(name).exists() for name in ("records.jsonl", "records.index")):
                 inner.append(RunFolder(manifest.parent))
         own = [RunFolder(folder)] if (folder / _MANIFEST).exists() or not inner else []
         for run in own + sorted(inner, key=lambda run: str(run.manifest.get("started"))):

@@ -74,6 +74,10 @@ class PluginSpec:
         """Whether `create` gives the caller's own object every time."""
         return isinstance(self._factory, GivenInstance)
 
+    def defines(self, method: str) -> bool:
+        """Whether the plugin's class has `method`, which tells without making an instance."""
+        return callable(getattr(getattr(self._factory, "instance", self._factory), method, None))
+
     def where(self) -> str:
         """``optap.yaml:4`` or ``features[0]``."""
         return self._source_map.where(*self._keys)

@@ -55,6 +55,16 @@ It holds the ranks that may have such a copy, and a digest of the values. Partia
 """
 
 
+def is_finding(record: Mapping[str, Any]) -> bool:
+    """Whether a record says that something is, or may be, wrong."""
+    values = record.get("values")
+    return (
+        isinstance(values, Mapping)
+        and isinstance(level := values.get("level"), str)
+        and level in ("fault", "warning")
+    )
+
+
 def merged(earlier: Partial | None, partial: Partial) -> Partial:
     if earlier is None:
         return partial
@@ -78,11 +88,17 @@ class StepResults:
     """The operators that ran for the first time, with their source lines."""
     is_due: bool = False
     """Whether a schedule named `step`. Else this is what a rank had left when it detached."""
+    stopped: set[int] = attrs.Factory(set)
+    """Those of `ranks` on which the step was cut short."""
+    silent: set[int] = attrs.Factory(set)
+    """The ranks whose results should be here, and did not come."""
 
     def add(self, other: "StepResults") -> None:
         self.step = max(self.step, other.step)
         self.is_due |= other.is_due
         self.ranks |= other.ranks
+        self.stopped |= other.stopped
+        self.silent |= other.silent
         self.records += other.records
         for name, operator in other.operators.items():
             self.operators.setdefault(name, operator)
@@ -93,6 +109,11 @@ class StepResults:
                     ours[None] = merged(ours.get(None), partial)
                 else:
                     ours.setdefault(label, partial)
+
+    def cut_short(self) -> None:
+        """Mark one rank's results as those of a step that did not finish."""
+        self.stopped = set(self.ranks)
+        self.records = [{**record, "unfinished": True} for record in self.records]
 
     def compact(self) -> None:
         """Add up the partials of which no further copy can come, so that messages do not grow."""
@@ -109,5 +130,5 @@ class StepResults:
             for partial in rest:
                 total = merged(total, partial)
             if result := total.result():
-                records.append(key.record(result, **more))
+                records.append(key.record(result, **more, **({"unfinished": True} if self.stopped else {})))
         return records

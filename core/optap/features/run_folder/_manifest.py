@@ -2,7 +2,7 @@
 
 import datetime
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from optap._files import atomic_write
 from optap._version import __version__
 from optap.features._json import from_json, to_json
 from optap.features.config._config import Config
+from optap.features.run_folder._range_set import RangeSet
 from optap.plugins._catalog import distributions
 
 FORMAT_VERSION = 1
@@ -21,7 +22,7 @@ MANIFEST = "manifest.json"
 RECORDS = "records.jsonl"
 
 
-def describe_start(config: Config, details: Mapping[str, Any]) -> dict[str, Any]:
+def describe_start(config: Config, details: Mapping[str, Any], ranks: Iterable[int] = ()) -> dict[str, Any]:
     """What a manifest says of a run's start, and of each resumption."""
     versions = {"optap": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in distributions() if name not in versions}
@@ -31,7 +32,26 @@ def describe_start(config: Config, details: Mapping[str, Any]) -> dict[str, Any]
         "rules": list(config.rules),
         "versions": versions,
         "details": dict(details),
+        **({"ranks": pairs} if (pairs := RangeSet(ranks).to_pairs()) else {}),
     }
+
+
+def starts_of(manifest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """What it says of the start and of each resumption, in order."""
+    resumed = manifest.get("resumed")
+    return (
+        [manifest, *(one for one in resumed if isinstance(one, dict))]
+        if type(resumed) is list
+        else [manifest]
+    )
+
+
+def ranks_of(manifest: Mapping[str, Any]) -> RangeSet:
+    """The ranks of the latest start."""
+    try:
+        return RangeSet.from_pairs(starts_of(manifest)[-1].get("ranks", ()))
+    except (TypeError, ValueError):
+        return RangeSet()
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:

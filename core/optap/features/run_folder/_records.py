@@ -4,17 +4,16 @@ import difflib
 import functools
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from optap._errors import ConfigError, OptapError
+from optap._errors import ConfigError
 from optap._log import warn
-from optap.features._json import from_json
-from optap.features.run_folder._manifest import MANIFEST, RECORDS, read_manifest
+from optap.features.run_folder._lines import read_lines
+from optap.features.run_folder._manifest import MANIFEST, RECORDS
+from optap.features.run_folder._run_folder import RunFolder
 from optap.tracing._selectors import Selector, as_selector
-
-_CHUNK = 1 << 16
 
 
 def read_records(
@@ -26,24 +25,21 @@ def read_records(
 ) -> Iterator[dict[str, Any]]:
     """The records of a run folder or of one .jsonl file, lazily, in the order written.
 
-    The run may still be going, or have been killed. `select` is a selector, `feature` a name or several,
-    `step` a number, several or a `range`. For a table: ``pandas.json_normalize(read_records(folder))``.
+    The run may still be going, or have been killed. If its folder lacks records, a warning names their steps.
+    `select` is a selector, `feature` a name or several, `step` a number, several or a `range`.
+    For a table: ``pandas.json_normalize(read_records(folder))``.
     """
     path = Path(folder).expanduser().absolute()
-    if not path.is_file() or path.name == MANIFEST:
-        path = path.parent if path.name == MANIFEST else path
-        read_manifest(path)
-        path /= RECORDS
-    elif path.name == RECORDS and (path.parent / MANIFEST).exists():
-        read_manifest(path.parent)
-    records = _read(path)
+    steps = step if step is None or isinstance(step, range) else _several("step", step, numbers.Integral)
+    if path.name == MANIFEST or (path.name == RECORDS and (path.parent / MANIFEST).exists()):
+        path = path.parent
+    records = read_lines(path) if path.is_file() else _of_run(RunFolder(path), steps)
     if feature is not None:
         records = _of_features(records, _several("feature", feature, str))
     if select is not None:
         records = _selected(records, as_selector(select))
-    if step is not None:
-        steps = step if isinstance(step, range) else _several("step", step, numbers.Integral)
-        records = (record for record in records if record.get("step", -1) in steps)
+    if steps is not None:
+        records = (r for r in records if isinstance(at := r.get("step"), int | float) and at in steps)
     return records
 
 
@@ -56,50 +52,28 @@ def _several(name: str, value: Any, kind: type) -> set[Any]:
     return set(values)
 
 
-def _parse(text: str) -> list[dict[str, Any]] | None:
-    try:
-        records: list[Any] = from_json(f"[{text}]")
-    except (ValueError, RecursionError):
-        return None
-    return records if set(map(type, records)) <= {dict} else None
-
-
-def _read(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        file = path.open(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise OptapError(f"{path} cannot be read: {error.strerror}.") from None
-    damaged, first_damaged, number = 0, 0, 0
-    with file:
-        while lines := file.readlines(_CHUNK):
-            # One call of the parser for many lines is about twice as fast as one for each.
-            records = _parse(",".join(lines))
-            if records is not None and len(records) == len(lines):
-                yield from records
-            else:
-                for at, line in enumerate(lines, number + 1):
-                    if (records := _parse(line)) is not None:
-                        yield from records
-                    elif line.endswith("\n"):
-                        damaged, first_damaged = damaged + 1, first_damaged or at
-            number += len(lines)
-            if not lines[-1].endswith("\n"):
-                break  # the writer is at work here, or was killed
-    if damaged:
-        warn(f"{path}:{first_damaged}: this line is no record. Skipped {damaged} such in all.")
+def _of_run(run: RunFolder, steps: Container[int] | None) -> Iterator[dict[str, Any]]:
+    losses = run.coverage().losses
+    if steps is not None:
+        losses = tuple(
+            gap for gap in losses if gap.cause == "unknown_end" or any(n in steps for n in gap.steps)
+        )
+    if losses:
+        warn(f"{run.path} lacks records. {' '.join(map(str, losses))}")
+    yield from run.records()
 
 
 def _of_features(records: Iterator[dict[str, Any]], names: set[str]) -> Iterator[dict[str, Any]]:
     wanted = {name.casefold() for name in names}
-    seen: dict[Any, bool] = {}
+    seen: dict[str, bool] = {}
     for record in records:
-        name = record.get("feature")
+        name = str(record.get("feature"))
         if name not in seen:
-            seen[name] = str(name).casefold() in wanted
+            seen[name] = name.casefold() in wanted
         if seen[name]:
             yield record
     # Asking for a feature that did not run is normal, so only a likely typo gets a warning.
-    present = {str(name).casefold() for name in seen}
+    present = {name.casefold() for name in seen}
     for name in sorted(wanted - present):
         if near := difflib.get_close_matches(name, present - wanted, n=1, cutoff=0.8):
             warn(f"No record has the feature {name!r}. Did you mean {near[0]!r}?")
@@ -109,9 +83,9 @@ def _selected(records: Iterator[dict[str, Any]], selector: Selector) -> Iterator
     matches = functools.cache(selector.matches)
     found, example = False, None
     for record in records:
-        if (address := record.get("address")) is not None:
+        if isinstance(address := record.get("address"), str):
             example = address
-            if matches(address, record.get("visit", 0)):
+            if matches(address, visit if isinstance(visit := record.get("visit"), int) else 0):
                 found = True
                 yield record
     if example is not None and not found:

@@ -1,15 +1,17 @@
 """A run folder, to read or to write."""
 
-import contextlib
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from optap._errors import OptapError
+from optap._log import warn
 from optap.features._json import to_json
 from optap.features.config._reader import ConfigSource, load_config
+from optap.features.run_folder._coverage import Coverage
+from optap.features.run_folder._index import read_progress
+from optap.features.run_folder._lines import RecordsByStep, parse_lines, read_lines
 from optap.features.run_folder._manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -18,7 +20,9 @@ from optap.features.run_folder._manifest import (
     read_manifest,
     write_manifest,
 )
-from optap.features.run_folder._record_log import RecordLog, recover
+from optap.features.run_folder._pending import encode_records, list_pending
+from optap.features.run_folder._record_log import RecordLog
+from optap.features.run_folder._survey import Survey, count_steps
 
 OPERATORS = "operators.jsonl"
 
@@ -49,7 +53,6 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest = read_manifest(self.path)
-        self._steps = 0
 
     @classmethod
     def create(
@@ -59,28 +62,31 @@ class RunFolder:
         config: ConfigSource = None,
         details: Mapping[str, Any] | None = None,
         resume: bool = False,
+        _ranks: Iterable[int] = (),
     ) -> Self:
         """Start a run, or with `resume` continue the one that is there. Close it, or use ``with``.
 
         `details` is the caller's own data, and stands under that key in the manifest.
         """
         folder = Path(path).expanduser().absolute()
-        start = describe_start(load_config(config), details or {})
+        start = describe_start(load_config(config), details or {}, _ranks)
         log = None
         try:
-            earlier = read_manifest(folder) if continues_run(folder, resume=resume) else None
+            if continues_run(folder, resume=resume):
+                read_manifest(folder)  # a folder that this release cannot read stays untouched
             folder.mkdir(parents=True, exist_ok=True)
             log = RecordLog(folder)
-            manifest = earlier or {"format_version": FORMAT_VERSION, **start}
-            if earlier:
-                manifest["resumed"] = [*earlier.get("resumed", ()), {"step": log.first_step, **start}]
+            manifest = {"format_version": FORMAT_VERSION, **start}
+            if log.found is not None:
+                manifest = read_manifest(folder)
+                manifest["resumed"] = [*manifest.get("resumed", ()), {"step": log.found.steps, **start}]
             write_manifest(folder, manifest)
         except OSError as error:
             if log is not None:
                 log.close()
             raise OptapError(f"The run folder {folder} cannot be written: {error}") from error
         run = cls(folder)
-        run._log, run._steps = log, log.first_step
+        run._log = log
         return run
 
     @staticmethod
@@ -101,24 +107,49 @@ class RunFolder:
     @property
     def steps(self) -> int:
         """How many steps have finished, which is also the number of the next."""
-        # Opening the files a second time would release the writer's lock.
-        return recover(self.path)[0] if self._log is None else self._steps
+        return count_steps(self.path, self.manifest) if self._log is None else self._log.progress.steps
+
+    def coverage(self) -> Coverage:
+        """Which steps and ranks the folder holds now, and which it lacks. This reads all of the records."""
+        return Survey(self.path, self.manifest).coverage()
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """All records, lazily. Unlike `optap.read_records`, it leaves it to the caller to speak of losses."""
+        progress = read_progress(self.path)
+        # If the index is there, the coverage tells of a missing file.
+        if (self.path / RECORDS).exists() or progress is None or progress.lines is None:
+            yield from read_lines(self.path / RECORDS)
+        if list_pending(self.path):
+            for kept in Survey(self.path, self.manifest).kept:
+                yield from parse_lines(kept.records)
+
+    def by_step(self) -> Mapping[int, Sequence[dict[str, Any]]]:
+        """The records of each step that has some, read on demand. The step written last comes last."""
+        return RecordsByStep(self.path / RECORDS)
 
     def write(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         """Append records, flush them, and count `step` as finished. A record without a step gets this one.
 
-        A full disk raises `OSError`, and leaves none of these records behind.
+        A full disk raises `OSError`, and leaves none of these records behind. The folder then notes the loss.
         """
+        self._write(step, list(records or ()), {}, is_finished=True)
+
+    def _write(
+        self, step: int, records: Sequence[Mapping[str, Any]], marks: dict[str, Any], *, is_finished: bool
+    ) -> None:
         if self._log is None:
             raise OptapError(f"{self.path} is not open for writing. Use RunFolder.create.")
-        try:
-            if records:
-                lines = (to_json(r if "step" in r else {"step": step, **r}) + "\n" for r in records)
-                self._log.append("".join(lines).encode("ascii"))
-        except (OSError, ValueError):
-            self._finish(self._log, step)
-            raise
-        self._finish(self._log, step)
+        step, lines = int(step), b""
+        if records:
+            # A backward that came late has records of an earlier step.
+            first = min((at for r in records if type(at := r.get("step")) is int), default=step)
+            marks = {"first": first, **marks} if 0 <= first < step else marks
+            try:
+                lines = encode_records(step, records)
+            except ValueError:
+                self._log.lose(step, marks, is_finished=is_finished)
+                raise
+        self._log.write(step, lines, marks, is_finished=is_finished)
 
     def add_operators(self, operators: Iterable[Mapping[str, Any]]) -> None:
         """Append to ``operators.jsonl``: each has an ``address``, a ``source`` and perhaps a ``model``."""
@@ -130,16 +161,13 @@ class RunFolder:
     def operators(self) -> list[dict[str, Any]]:
         """The operators that features have worked on, in the order of their first calls."""
         found: dict[tuple[str | None, str], dict[str, Any]] = {}
-        if (self.path / OPERATORS).is_file():
-            for line in (self.path / OPERATORS).read_bytes().splitlines():
-                with contextlib.suppress(ValueError):  # torn
-                    row = json.loads(line)
-                    found[row.get("model"), row["address"]] = row
+        path = self.path / OPERATORS
+        for row in read_lines(path, "operator", ends_lines=False) if path.is_file() else ():
+            if isinstance(row.get("address"), str) and isinstance(row.get("model", ""), str):
+                found[row.get("model"), row["address"]] = row
+            else:
+                warn(f"{path}: skipped a line that names no operator.")
         return list(found.values())
-
-    def _finish(self, log: RecordLog, step: int) -> None:
-        self._steps = step + 1
-        log.count(self._steps)
 
     def close(self) -> None:
         log, self._log = self._log, None

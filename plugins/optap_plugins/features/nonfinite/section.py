@@ -80,10 +80,10 @@ class NonFiniteSection:
 
     def _all_clear(self) -> list[Finding]:
         # A section is opened without records only if the config has its feature.
-        if self._has_records or not (steps := self._run.steps):
+        if self._has_records or not (scope := self._run.scope("nonfinite")).steps:
             return []
-        message = f"In {count(steps, 'step')}, nonfinite found no NaN and no overflow where it looked."
-        return [Finding("no_nan", message, level="fine", title="No NaN")]
+        message = f"In {count(scope.steps, 'step')}, nonfinite found no NaN and no overflow where it looked."
+        return [Finding("no_nan", f"{message} {scope.limits}".rstrip(), level="fine", title="No NaN")]
 
     def section(self) -> Section | None:
         if not self._firsts:

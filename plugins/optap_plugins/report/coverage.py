@@ -1,0 +1,118 @@
+"""What a run's folder lacks, as findings, and what the run's all-clears therefore cover."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from optap import Finding
+from optap.features import Coverage
+from optap.provisional import RangeSet, Schedule, starts_of
+from optap_plugins.report.runs import Run
+from optap_plugins.wording import listed
+
+_MOST_GAPS = 8
+_UNCHECKED = "An earlier release wrote {steps}, and kept no account of records that it failed to write."
+
+
+def gap_findings(coverage: Coverage) -> list[Finding]:
+    """A warning for the losses, and a note for the steps that did not run to their end on all ranks."""
+    found = []
+    if losses := coverage.losses:
+        left = f"The folder holds {coverage.complete.named('step')} in full."
+        message = f"{_sentences(losses)} {left}"
+        advice = "A fault may be in what is lost. Copy the folder again, or run those steps again."
+        found.append(Finding("lost_records", message, advice=advice))
+    if others := tuple(gap for gap in coverage.gaps if not gap.is_loss):
+        found.append(Finding("partial_steps", _sentences(others), level="note"))
+    return found
+
+
+def _sentences(gaps: tuple[object, ...]) -> str:
+    more = [f"There are {len(gaps) - _MOST_GAPS:,} more such gaps."] * (len(gaps) > _MOST_GAPS)
+    return " ".join([*map(str, gaps[:_MOST_GAPS]), *more])
+
+
+def qualified(finding: Finding, coverage: Coverage) -> Finding:
+    """An all-clear with the limits that the folder sets it. If records are lost, it is a mere note."""
+    if finding.level != "fine":
+        return finding
+    sentences = [finding.message]
+    if unknown := coverage.partial | coverage.lost:
+        sentences.append(f"This does not cover {unknown.named('step')}.")
+    if any(gap.cause == "unknown_end" for gap in coverage.gaps):
+        sentences.append("The run may have had further steps.")
+    if coverage.unchecked:
+        sentences.append(_UNCHECKED.format(steps=coverage.unchecked.named("step")))
+    if not coverage.losses:
+        return attrs.evolve(finding, message=" ".join(sentences))
+    title = f"{finding.title or finding.kind.replace('_', ' ').capitalize()}, in the records that are left"
+    return attrs.evolve(finding, message=" ".join(sentences), level="note", title=title)
+
+
+def without_retaken(records: Iterator[dict[str, Any]], coverage: Coverage) -> Iterator[dict[str, Any]]:
+    """Leave out the figures of an unfinished step that a resumed run has taken again. Its findings stay."""
+    for record in records:
+        if (
+            "unfinished" not in record
+            or record.get("step") not in coverage.complete
+            or Finding.from_record(record)
+        ):
+            yield record
+
+
+@attrs.frozen
+class Scope:
+    """Where one feature looked in a run, as `RunData.scope` gives it."""
+
+    steps: int
+    """On how many of the steps that the folder holds in full it was due."""
+    limits: str
+    """Sentences on the steps, operators and ranks that it was limited to. Empty if there were no limits."""
+
+
+def scope_of(run: Run, feature: str) -> Scope:
+    coverage, starts = run.coverage, starts_of(run.folder.manifest)
+    # Each resumption has a config of its own, which holds until the next.
+    firsts = [step if type(step := start.get("step")) is int else 0 for start in starts]
+    ends = [*firsts[1:], max((part.stop for part in coverage.complete.ranges), default=0)]
+    due: list[range] = []
+    selections: dict[str, None] = {}
+    for start, first, end in zip(starts, firsts, ends, strict=True):
+        for entry in _entries(start, feature):
+            selections[_selection(entry)] = None
+            due += _due_steps(entry, coverage.complete & RangeSet([range(first, end)]))
+    steps = RangeSet(due)
+    limits = []
+    if len(steps) != max(ends[-1], len(coverage.complete)):
+        limits.append(f"It covers {steps.named('step')}.")
+    if any(selections):
+        limits.append(f"It looked at {listed([one or 'all operators' for one in selections], 4)}.")
+    if coverage.ranks:
+        limits.append(f"It ran on {coverage.ranks.named('rank')}.")
+    return Scope(len(steps), " ".join(limits))
+
+
+def _entries(start: Mapping[str, Any], feature: str) -> list[dict[str, Any]]:
+    config = start.get("config")
+    entries = config.get("features") if isinstance(config, dict) else None
+    return [
+        entry
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict) and str(entry.get("use")).rpartition(":")[2] == feature
+    ]
+
+
+def _selection(entry: Mapping[str, Any]) -> str:
+    """The entry's selectors in words; empty if it takes every operator."""
+    select, exclude = (listed([repr(one) for one in entry.get(key, ())], 3) for key in ("select", "exclude"))
+    return f"{select or 'all operators'} but {exclude}" if exclude else select
+
+
+def _due_steps(entry: Mapping[str, Any], steps: RangeSet) -> list[range]:
+    schedule = Schedule(**{key: entry[key] for key in attrs.fields_dict(Schedule) if key in entry})
+    if schedule == Schedule():
+        return list(steps.ranges)
+    every = schedule.every
+    multiples = (step for part in steps.ranges for step in part[-part.start % every :: every])
+    return [range(step, step + 1) for step in multiples if schedule.due(step)]
