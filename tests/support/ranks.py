@@ -58,7 +58,7 @@ class Job:
 
     @property
     def records(self):
-        return list(optap.read_records(self.folder))
+        return list(optap.features.RunFolder(self.folder).records())
 
 
 def on_ranks(*sizes, over=(None,)):

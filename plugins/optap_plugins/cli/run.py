@@ -17,7 +17,8 @@ from optap.features import RunFolder, load_config
 from optap.provisional import check_features, cut_short
 from optap_plugins.autotap import ScriptObserver, StepOn
 from optap_plugins.cli.script import Script
-from optap_plugins.findings import FindingLog, print_findings
+from optap_plugins.coverage import gap_findings, qualified
+from optap_plugins.findings import FindingLog, in_order, print_findings
 from optap_plugins.terminal import printable
 from optap_plugins.wording import count
 
@@ -118,18 +119,29 @@ def _say(message: str) -> None:
         click.echo(f"optap: {message}", err=True)
 
 
-def _read_run(folder: Path) -> tuple[int, list[optap.Finding]]:
-    """The number of records, and their findings. Only a line with a level is parsed, which is far faster."""
-    total, log = 0, FindingLog()
+def _read_run(tap: optap.Tap, folder: Path) -> tuple[int, list[optap.Finding]]:
+    """The number of records, and their findings, with those on what the folder lacks."""
+    total, log, gaps = 0, FindingLog(), []
     try:
+        run = RunFolder(folder)
+        coverage = run.coverage()
+        gaps = gap_findings(coverage)
+        # Only a line with a level is parsed, which is far faster.
         with (folder / "records.jsonl").open("rb") as file:
             for line in file:
                 total += line.endswith(b"\n")
                 if b'"level"' in line and (finding := _finding_in(line)):
                     log.add(finding)
-    except OSError as error:
+        unmerged = list(run.unmerged())
+        total += len(unmerged)
+        # What did not fit on the disk may still be in memory.
+        unwritten = [record for record in tap.records if record["step"] in coverage.lost]
+        for finding in filter(None, map(optap.Finding.from_record, (*unmerged, *unwritten))):
+            log.add(finding)
+        return total, in_order([*gaps, *(qualified(one, coverage) for one in log.summary())])
+    except (OSError, optap.OptapError) as error:
         _say(f"the records could not be read back for their findings: {error}")
-    return total, log.summary()
+    return total, in_order([*gaps, *log.summary()])
 
 
 def _finding_in(line: bytes) -> optap.Finding | None:
@@ -160,7 +172,7 @@ def summarize(job: Job, tap: optap.Tap) -> None:
             passes = count(observer.eval_calls, "evaluation call")
             _say(f"{passes} counted toward the step in progress. --skip-eval leaves them out.")
         if tap.folder is not None:
-            records, findings = _read_run(tap.folder)
+            records, findings = _read_run(tap, tap.folder)
             _say(f"{count(records, 'record')} in {printable(str(tap.folder))}")
             if findings:
                 _say(f"{count(len(findings), 'finding')}:")

@@ -65,7 +65,7 @@ class Safekeeper:
         # The folder tells, and not the store, whose client may be blocked by the main thread.
         progress = read_progress(self._folder) if due else None
         for round, packed in due.items():
-            if progress is not None and round >= progress.merged:
+            if progress is not None and not progress.last_gap < round < progress.merged:
                 self._write(round, packed)
 
     def _write(self, round: int, results: StepResults | bytes) -> None:

@@ -10,13 +10,14 @@ import attrs
 from optap import Finding
 from optap.provisional import LEVELS
 from optap.tracing import Selector
+from optap_plugins.coverage import gap_findings, qualified
 from optap_plugins.findings import FindingLog, has_other_values
 from optap_plugins.report.blocks import Section, Text
 from optap_plugins.report.cards import Card, make_card
-from optap_plugins.report.coverage import gap_findings, qualified, without_retaken
 from optap_plugins.report.findings import LinkedFinding, link_finding, recorded_section
 from optap_plugins.report.protocol import RunData
 from optap_plugins.report.runs import OperatorIndex, OperatorLabels, Run, Variant
+from optap_plugins.report.scope import without_retaken
 from optap_plugins.report.sections import SectionRunner
 from optap_plugins.report.tables import RecordTable, RecordTables, Row
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from optap import Finding
 from optap.features import Coverage
 from optap_plugins.report.blocks import Section
-from optap_plugins.report.coverage import Scope, scope_of
 from optap_plugins.report.runs import OperatorLabels, Run
+from optap_plugins.report.scope import Scope, scope_of
 from optap_plugins.report.tables import RecordTable, RecordTables
 
 

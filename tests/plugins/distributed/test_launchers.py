@@ -102,7 +102,8 @@ def test_torchrun_makes_one_folder_with_every_step_and_another_job_resumes_it(tm
 def test_a_script_that_raises_on_one_rank_ends_the_job():
     (first, said), (second, _) = by_environment(*OPTAP_RUN, "-o", "run", "train.py", "raise")
     assert (first, second, "ZeroDivisionError" in said) == (1, 1, True), said
-    assert found("run") == [(0, expected(0)), (1, expected(1, [0]))]
+    assert found("run") == [(0, expected(0)), (1, expected(1, [0])), (1, expected(1, [1]))]
+    assert [record.get("unfinished") for record in optap.read_records("run")] == [None, True, True]
 
 
 def test_optap_nan_names_the_rank():

@@ -455,7 +455,9 @@ def raising(me, culprit):
 def test_a_rank_that_raises_neither_waits_nor_is_waited_for(raising):
     found = [(record.get("ranks"), record["values"]) for record in raising.records]
     if raising.results[0] == 0:
-        assert found == [(None, of_ranks([0, 1])), (1, of_ranks([0], 1))]
+        assert found[:2] == [(None, of_ranks([0, 1])), (1, of_ranks([0], 1))]
+        kept = [(record["rank"], record["values"]) for record in raising.records[2:]]
+        assert kept == [(1, of_ranks([1], 1)), (1, of_ranks([1], 2))]
     else:
         assert found == [(None, of_ranks([0, 1])), (None, of_ranks([0, 1], 1)), (1, of_ranks([0], 2))]
 
@@ -513,7 +515,7 @@ def storeless(me):
 
 
 def test_the_job_goes_on_without_its_store(storeless):
-    assert [record.get("ranks") for record in storeless.records] == [None, 1, 1]
+    assert [record.get("ranks") for record in storeless.records if "rank" not in record] == [None, 1, 1]
     assert all(len(said) == 1 and "lost the job's store" in said[0] for said in storeless.warnings)
 
 

@@ -63,7 +63,7 @@ def test_a_comparison_that_was_cut_short_does_not_pass_for_a_clean_one(tmp_path)
     compare(model := nn.Linear(2, 2), copy.deepcopy(model), torch.ones(2), out=tmp_path)
     path = tmp_path / "records.jsonl"
     path.write_bytes(path.read_bytes()[:-20])
-    assert report(tmp_path).findings == ["This comparison has 1 row and no verdict: it was cut short."]
+    assert report(tmp_path).findings[-1] == "This comparison has 1 row and no verdict: it was cut short."
 
 
 def test_a_long_comparison_keeps_its_worst_rows(tmp_path):

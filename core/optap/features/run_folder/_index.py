@@ -41,6 +41,8 @@ class Progress:
     """How many of those are merged and written. The others wait for some rank."""
     waiting: tuple[int, int] | None = None
     """The first and the last step of those that wait."""
+    last_gap: int = -1
+    """The last round that was written without some silent rank. That rank keeps its own part."""
 
     def encode(self) -> bytes:
         text = f'{{"steps": {self.steps}, "lines": {self.lines}'
@@ -48,6 +50,8 @@ class Progress:
             text += f', "unlisted": {list(self.unlisted)}'
         if self.submitted or self.merged:
             text += f', "submitted": {self.submitted}, "merged": {self.merged}'
+        if self.last_gap >= 0:
+            text += f', "last_gap": {self.last_gap}'
         if self.waiting:
             text += f', "waiting": {list(self.waiting)}'
         return f"{text}}}".ljust(_PROGRESS_BYTES - 1).encode() + b"\n"
@@ -71,6 +75,7 @@ def read_progress(folder: Path) -> Progress | None:
             int(found.get("submitted", 0)),
             int(found.get("merged", 0)),
             spans.get("waiting"),
+            int(found.get("last_gap", -1)),
         )
     except (OSError, ValueError, TypeError, LookupError, OverflowError, RecursionError):
         return None

@@ -247,6 +247,8 @@ class Recorder:
         try:
             if "round" in marks:
                 log.progress.merged = marks["round"] + 1
+            if "silent_ranks" in marks:
+                log.progress.last_gap = marks["round"]
             if step != log.progress.steps and counts:
                 log.jump(step)
             run.target._write(step, records, marks, is_finished=counts)

@@ -119,6 +119,10 @@ class RunFolder:
         # If the index is there, the coverage tells of a missing file.
         if (self.path / RECORDS).exists() or progress is None or progress.lines is None:
             yield from read_lines(self.path / RECORDS)
+        yield from self.unmerged()
+
+    def unmerged(self) -> Iterator[dict[str, Any]]:
+        """The last of `records`: those that single ranks have kept of steps that were never merged."""
         if list_pending(self.path):
             for kept in Survey(self.path, self.manifest).kept:
                 yield from parse_lines(kept.records)

@@ -25,6 +25,7 @@ from optap.features.run_folder._pending import PendingFile, list_pending
 from optap.features.run_folder._range_set import RangeSet
 
 _CHUNK = 1 << 22
+_ABSENCES: tuple[Cause, ...] = ("silent_ranks", "stopped_ranks", "detached_ranks")
 
 
 class KeptRound(NamedTuple):
@@ -65,7 +66,8 @@ class Survey:
         self._folded: set[tuple[int, int, int]] = set()
         self._merged = 0
         self._has_moved = False
-        self._to_retake: set[int] = set()  # steps whose absent ranks are those of a try that did not finish
+        self._open_steps: set[int] = set()  # those whose latest try did not finish
+        self._retried: set[int] = set()  # such steps at or before which the run has gone on since
         # The files are read in the opposite order to that of writing, so a live run never seems to lack any.
         progress = read_progress(folder)
         try:
@@ -158,6 +160,9 @@ class Survey:
             self._indexed_end = -1 if fault or self._has_moved else line["offset"] + line.get("bytes", 0)
         if cause := fault or line.get("gap"):
             self._gaps[cause].append(_span(line))
+        if "jump_from" in line or "resumed" in line:
+            self._retried |= {one for one in self._open_steps if one >= step}
+            self._open_steps -= self._retried
         if "jump_from" in line:
             self._ran.append(range(self._first, line["jump_from"]))
             self._first = self.steps = step
@@ -167,28 +172,37 @@ class Survey:
             self._take_rank(line, is_intact=cause is None)
         elif line.get("unfinished"):
             self._gaps["unfinished"].append(range(step, step + 1))
-        for cause in ("silent_ranks", "stopped_ranks", "detached_ranks"):
+            self._leave_open(step)
+        for cause in _ABSENCES:
             if cause in line:
+                self._forget_earlier_try(step)
                 self._absent[cause, step] = RangeSet.from_pairs(line[cause])
-                (self._to_retake.add if line.get("unfinished") else self._to_retake.discard)(step)
         if "steps" in line:
             self._count(line["steps"])
 
     def _take_rank(self, line: IndexLine, *, is_intact: bool) -> None:
+        """Replay the line of one rank's unmerged records."""
         step, rank = line["step"], line["rank"]
-        if ("silent_ranks", step) not in self._absent:
-            self._absent["silent_ranks", step] = RangeSet.from_pairs(line["of_ranks"])
-            if step >= self.steps:
-                self._to_retake.add(step)
-        if "steps" in line:
-            self._to_retake.discard(step)
+        self._forget_earlier_try(step)
+        self._absent.setdefault(("silent_ranks", step), RangeSet.from_pairs(line["of_ranks"]))
         if is_intact:
             self._alone[step].append(rank)
         if line.get("unfinished"):
-            self._absent["stopped_ranks", step] = RangeSet(
-                [rank, *self._absent.get(("stopped_ranks", step), ())]
-            )
+            stopped = self._absent.get(("stopped_ranks", step), ())
+            self._absent["stopped_ranks", step] = RangeSet([rank, *stopped])
+            self._leave_open(step)
         self._folded.add((step, rank, line.get("crc32", 0)))
+
+    def _leave_open(self, step: int) -> None:
+        self._forget_earlier_try(step)
+        self._open_steps.add(step)
+
+    def _forget_earlier_try(self, step: int) -> None:
+        if step in self._retried:
+            self._retried.remove(step)
+            self._alone.pop(step, None)
+            for cause in _ABSENCES:
+                self._absent.pop((cause, step), None)
 
     def _count(self, steps: int) -> None:
         if steps < self._first:  # the line of a jump back is missing
@@ -305,13 +319,14 @@ class Survey:
     def coverage(self) -> Coverage:
         ran = RangeSet([*self._ran, range(self._first, self.steps)])
         found = {cause: RangeSet(parts) for cause, parts in self._gaps.items()}
-        if "unfinished" in found:  # a resumed run has taken such a step again
-            found["unfinished"] -= ran
+        retaken = RangeSet(self._retried) & ran
+        if "unfinished" in found:
+            found["unfinished"] &= RangeSet([*self._open_steps, *self._retried]) - retaken
         gaps = [Gap(cause, steps) for cause, steps in found.items() if steps]
         by_ranks: dict[tuple[Cause, RangeSet], list[int]] = collections.defaultdict(list)
         for (cause, step), ranks in self._absent.items():
             left = ranks - RangeSet(self._alone.get(step, ()) if cause == "silent_ranks" else ())
-            if left and not (step in self._to_retake and step in ran):
+            if left and step not in retaken:
                 by_ranks[cause, left].append(step)
         gaps += [Gap(cause, RangeSet(steps), ranks) for (cause, ranks), steps in by_ranks.items()]
         gaps.sort(key=lambda gap: (not gap.is_loss, gap.steps.ranges[0].start))
