@@ -68,6 +68,13 @@ class StepDetector:
         is_waiting = self.any_optimizer_step and self._backward and not (self._stepped or self._end_pending)
         return is_waiting and self._read_scale() >= self._scale  # else a GradScaler has skipped the update
 
+    @property
+    def is_complete(self) -> bool:
+        """Between two calls: whether the step is done, and only the next call is needed to end it."""
+        return (
+            self._end_pending or self.step_on == "forward" or (self.step_on == "backward" and self._backward)
+        )
+
     def finish(self) -> None:
         """End the last step, if anything ran in it."""
         if self._called or self._stepped:

@@ -75,7 +75,15 @@ class Job:
                         else:
                             self.observer.steps.finish()
                 else:
-                    tap.__exit__(type(self.script.error or SystemExit()))
+                    self._detach_after_failure(tap)
+
+    def _detach_after_failure(self, tap: optap.Tap) -> None:
+        script, steps = self.script, self.observer.steps
+        try:
+            if script.is_cut_short and not script.stopped_in_model and steps.is_complete:
+                steps.finish()
+        finally:
+            tap.__exit__(type(script.error or SystemExit()))
 
 
 def script_options(command: Callable[..., Any]) -> Callable[..., Any]:

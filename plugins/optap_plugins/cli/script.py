@@ -8,10 +8,12 @@ import pkgutil
 import signal
 import sys
 import threading
+import traceback
 import types
 from pathlib import Path
 
 import attrs
+import torch
 
 import optap
 from optap.provisional import is_failure
@@ -31,6 +33,8 @@ class Script:
     """The exit status, once it has run."""
     is_cut_short: bool = attrs.field(default=False, init=False)
     """Whether it failed, or left from a signal handler, even with the status 0."""
+    stopped_in_model: bool = attrs.field(default=False, init=False)
+    """Whether it ended inside a module's method or a backward pass."""
     error: BaseException | None = attrs.field(default=None, init=False)
     """What ended the script, unless it finished or called ``sys.exit``. It has been printed."""
 
@@ -65,8 +69,10 @@ class Script:
             exec(code, vars(main))
         except SystemExit as exit:
             status, self.is_cut_short = _status_of(exit.code), is_failure(exit)
+            self.stopped_in_model = _is_in_model(exit)
         except BaseException as error:
             self.error, self.is_cut_short = error, True
+            self.stopped_in_model = _is_in_model(error)
             trace = error.__traceback__
             while trace is not None and _is_ours(trace.tb_frame):
                 trace = trace.tb_next
@@ -121,6 +127,14 @@ def _first_on_path(folder: os.PathLike[str]) -> None:
 
 def _is_ours(frame: types.FrameType) -> bool:
     return frame.f_globals is globals() or frame.f_code.co_filename.startswith("<frozen importlib")
+
+
+def _is_in_model(error: BaseException) -> bool:
+    return any(
+        issubclass(type(frame.f_locals.get("self")), torch.nn.Module)
+        or str(frame.f_globals.get("__name__")).startswith("torch.autograd")
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _status_of(code: object) -> int:

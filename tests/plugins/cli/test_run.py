@@ -88,7 +88,7 @@ def test_ctrl_c_keeps_the_records_and_resume_goes_on_from_them():
     write("script.py", FORWARD)
     result = call(*OPTAP, *RUN, "--resume", "script.py")
     assert result.returncode == 0 and "4 records" in result.stderr
-    assert recorded_steps() == [0, 1, 1, 2]  # the step that was cut short is taken again
+    assert recorded_steps() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
