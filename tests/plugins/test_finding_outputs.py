@@ -185,7 +185,14 @@ def test_each_analysis_gives_the_findings_that_head_its_report(is_healthy):
     results = {
         "compare": compare(model, other, example, out="compare"),
         "nan": find_nan(other.half(), example.half() * 10, out="nan"),
-        "tune": tune(model, [example], format="int8", max_error=1 if is_healthy else 1e-9, out="tune"),
+        "tune": tune(
+            model,
+            [example],
+            format="int8",
+            max_error=1 if is_healthy else 1e-9,
+            holdout=[example],
+            out="tune",
+        ),
     }
     levels = {name: result.conclusions[0].level for name, result in results.items()}
     faulty = {"compare": "fault", "nan": "fault", "tune": "warning"}

@@ -13,6 +13,7 @@ import attrs
 from optap.provisional import LEVELS
 from optap_plugins.report.blocks import Bar, Chart, Mark, Operator, OperatorNote, Section, Series, Table, Text
 from optap_plugins.report.runs import Link, OperatorLabels, Run
+from optap_plugins.terminal import printable
 from optap_plugins.wording import figure
 
 _PROSE_LENGTH = 30  # a column of text wraps if a cell is longer
@@ -61,7 +62,13 @@ def make_card(section: object, name: str, run: Run, labels: OperatorLabels) -> C
             raise TypeError(f"A block must be a Text, a Table or a Chart, not {block!r:.80}.")
     notes = [_note(note, link) for note in _items(given.notes, "A section's notes")]
     column = _text(given.column, "A section's column") or name
-    script_data = {"name": name, "run": run.name, "charts": charts, "notes": notes, "column": column}
+    script_data = {
+        "name": name,
+        "run": printable(run.name),
+        "charts": charts,
+        "notes": notes,
+        "column": column,
+    }
     return Card(name, run, _text(given.title, "A section's title") or name, rows, script_data)
 
 

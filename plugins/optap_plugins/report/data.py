@@ -108,7 +108,11 @@ class ReportData:
             run.records += len(chunk)
             for key, rows in self._by_table(chunk, state, operators, readers).items():
                 if rows := self._filtered(rows):
-                    self.tables.add(tables[key], rows)
+                    derived = {}
+                    for section in state.sections:
+                        if section.derives and key[0] in section.features:
+                            derived |= section.derive([row[4] for row in rows])
+                    self.tables.add(tables[key], rows, derived)
             advance()
 
     def conclude(self) -> None:
@@ -122,6 +126,8 @@ class ReportData:
         found = [(qualified(one, run.coverage), run) for one, run in (*recorded, *found)]
         ordered = sorted([*gaps, *found], key=lambda pair: LEVELS.index(pair[0].level))
         self.findings = [link_finding(finding, run, self.labels, self.tables) for finding, run in ordered]
+        for table in self.tables.all:
+            table.derived.clear()
 
     def _ask(self, section: SectionRunner, state: _RunState) -> list[Finding]:
         """Add a section's card, and return its findings. A failure is both a card and a finding."""
@@ -164,6 +170,7 @@ class ReportData:
                 continue
             if type(values) is not dict:
                 values = {"value": values}
+                record = {**record, "values": values}
             try:
                 operator = operators[get("model"), get("address")]
                 variant = variants[get("visit"), get("output"), get("rank")]
@@ -172,7 +179,7 @@ class ReportData:
                     if values is None:
                         continue
                 key = feature, get("entry"), get("tensor"), get("gemm")
-                batches[key].append((operator, variant, step, values))
+                batches[key].append((operator, variant, step, values, record))
             except TypeError:  # a list or a mapping where a name belongs
                 self.malformed += 1
         return batches

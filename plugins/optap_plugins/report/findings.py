@@ -36,6 +36,12 @@ class LinkedFinding:
     def text(self) -> str:
         return "".join(map(str, self.words))
 
+    def naming_its_run(self) -> "LinkedFinding":
+        """With a last sentence on the run, for outputs that have several runs and no tag to tell them by."""
+        sentence = f" Run: {self.run.name}."
+        finding = attrs.evolve(self.finding, message=self.finding.message + sentence)
+        return attrs.evolve(self, finding=finding, words=[*self.words, sentence])
+
 
 def link_finding(finding: Finding, run: Run, labels: OperatorLabels, tables: RecordTables) -> LinkedFinding:
     """Find its operators in its sentence, and the recorded numbers that it names."""

@@ -25,7 +25,7 @@ class Report:
     """One self-contained page, which `report` returns. A notebook shows it as the value of a cell."""
 
     findings: list[str]
-    """The findings in words, as the page begins with them."""
+    """The findings in words, as the page begins with them. With several runs, each ends with its run."""
     html: str
     conclusions: list[optap.Finding] = attrs.Factory(list)
     """The same findings, each with its kind, level, place and advice."""
@@ -91,15 +91,16 @@ def report(
             bars.stage(f"Reading {run.name}", None)
             data.read(run, bars.advance)
         bars.stage("Writing the page", None)
-        data.tables.thin(MOST_POINTS)
         data.conclude()
+        data.tables.thin(MOST_POINTS)
         for error in data.errors:
             warnings.warn(error, optap.OptapWarning, stacklevel=2)
         _check_shown(data)
         text = page.render(data, title or ", ".join(dict.fromkeys(path.name for path in paths)))
     # A name with half a surrogate pair in it has no UTF-8.
     text = text.encode(errors="backslashreplace").decode()
-    result = Report([one.text for one in data.findings], text, [one.finding for one in data.findings])
+    found = [one.naming_its_run() if len(runs) > 1 else one for one in data.findings]
+    result = Report([one.text for one in found], text, [one.finding for one in found])
     if out is not None:
         result.save(out)
     return result

@@ -27,7 +27,18 @@ from optap_plugins.wording import count
 SIGNATURE = '<meta name="generator" content="optap report">'
 _MOST_BYTES = 9_500_000
 _FEWEST_POINTS = 50_000
-_SCRIPTS = ("data", "plots", "heatmap", "tree", "histogram", "operator", "sections", "main")
+_SCRIPTS = (
+    "data",
+    "view",
+    "plots",
+    "keyboard",
+    "heatmap",
+    "tree",
+    "histogram",
+    "operator",
+    "sections",
+    "main",
+)
 
 
 def render(data: ReportData, title: str) -> str:
@@ -70,18 +81,28 @@ def _facts(data: ReportData) -> dict[str, Any]:
     # The page opens on a fault, or else on plain statistics, which have the most steps and the histograms.
     shown = min(
         (one for one in data.findings if one.view),
-        key=lambda one: (one.finding.level != "fault", one.finding.statistic != "amax"),
+        key=lambda one: (one.finding.level != "fault", not str(one.finding.statistic).startswith("amax")),
         default=None,
     )
-    link = shown.link if shown else next((one.link for one in data.findings if one.link), None)
+    first = shown or next((one for one in data.findings if one.link), None)
+    start = {}
+    if first is not None and first.link is not None:
+        start = {
+            "operator": first.link.operator,
+            "run": printable(first.run.name),
+            "step": first.finding.step,
+        }
     return {
+        "runs": [printable(run.name) for run in data.runs],
+        "runs_with_findings": list(dict.fromkeys(printable(one.run.name) for one in data.findings)),
         "operators": operators,
         "sources": list(sources),
         "variants": list(map(str, data.labels.variants)),
         "histograms": data.tables.histograms.data(),
+        "lacks_histograms": bool(data.tables.histograms.left_out),
         "formats": format_ranges(data.runs),
         "sections": [card.script_data for card in data.cards],
-        "start": {"view": shown and shown.view, "operator": link and link.operator},
+        "start": {"view": shown and shown.view, **start},
     }
 
 
@@ -89,12 +110,11 @@ def _table(table: RecordTable, data: ReportData, packed: bytearray) -> dict[str,
     of_feature = [
         other for other in data.tables.all if other.run is table.run and other.feature == table.feature
     ]
-    group = [table.run.name] * (len({other.run for other in data.tables.all}) > 1) + [table.feature]
-    if len({other.entry for other in of_feature}) > 1:
-        group[-1] += f" (entry {table.entry})"
+    has_entries = len({other.entry for other in of_feature}) > 1
     return {
-        "run": table.run.name,
-        "group": printable(": ".join(group)),
+        "run": printable(table.run.name),
+        "feature": printable(table.feature + f" (entry {table.entry})" * has_entries),
+        "dtypes": table.dtypes,
         "tensor": printable(" in ".join(filter(None, (table.tensor, table.gemm)))),
         "columns": [
             {"name": name, "grid": attrs.asdict(column.grid), **pack(column.points, packed)}

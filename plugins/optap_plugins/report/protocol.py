@@ -12,14 +12,15 @@ from optap.features import Coverage
 from optap_plugins.report.blocks import Section
 from optap_plugins.report.runs import OperatorLabels, Run
 from optap_plugins.report.scope import Scope, scope_of
-from optap_plugins.report.tables import RecordTable, RecordTables
+from optap_plugins.report.tables import PointColumn, RecordTable, RecordTables
 
 
 class ReportSection(Protocol):
     """The methods and attributes of a report section. It needs `findings` or `section`; all else is optional.
 
-    The report makes one instance for each run. It calls `open`, `add` for each record, `findings` and
-    `section` in this order, and only for a run whose records or config have one of its `features`.
+    The report makes one instance for each run. It calls `open`, `add` and `derive` for each record,
+    `findings` and `section` in this order, and only for a run whose records or config have one of its
+    `features`.
     """
 
     features: tuple[str, ...]
@@ -37,6 +38,9 @@ class ReportSection(Protocol):
         The page counts those, and shows them as it does the records of any other feature.
         """
 
+    def derive(self, record: Mapping[str, Any]) -> Mapping[str, float] | None:
+        """Further numbers for a record, by name. `RunData.derived_columns` gives them back, thinned."""
+
     def findings(self) -> Sequence[Finding]:
         """The conclusions, for the head of the report."""
 
@@ -52,6 +56,8 @@ class Column:
 
     name: str
     feature: str
+    source: tuple[object, str, str]
+    """The entry, tensor and GEMM. The columns of a feature that share these come from the same records."""
     points: NDArray[Any]
     """A structured array with the fields ``operator``, ``variant``, ``step`` and ``value``.
 
@@ -59,9 +65,15 @@ class Column:
     thinned: the extremes of each stretch of steps stay, and the first and last point of each curve.
     """
 
-    def __init__(self, table: RecordTable, name: str, labels: OperatorLabels) -> None:
-        self.name, self.feature, self.points = name, table.feature, table.columns[name].points
-        self._table, self._labels = table, labels
+    def __init__(self, table: RecordTable, name: str, column: PointColumn, labels: OperatorLabels) -> None:
+        self.name, self.feature, self.points = name, table.feature, column.points
+        self.source = table.entry, table.tensor, table.gemm
+        self._table, self._column, self._labels = table, column, labels
+
+    def show(self) -> None:
+        """Put a derived column on the page, beside the recorded ones, with the `points` that it has now."""
+        if len(self.points):
+            self._table.columns.setdefault(self.name, self._column.with_points(self.points))
 
     def onset(self, condition: str) -> NDArray[Any]:
         """Points of the first step with a ``nan``, an ``inf`` or a ``positive`` value, if there is one.
@@ -70,7 +82,7 @@ class Column:
         """
         if condition not in ("nan", "inf", "positive"):
             raise ValueError(f"An onset is that of 'nan', 'inf' or 'positive', not {condition!r}.")
-        return self._table.columns[self.name].onsets.get(condition, self.points[:0])
+        return self._column.onsets.get(condition, self.points[:0])
 
     def record(self, point: np.void) -> dict[str, Any]:
         """A point as a record. Its values are this number and the operator's latest texts."""
@@ -121,6 +133,13 @@ class RunData:
 
     def columns(self, feature: str) -> Iterator[Column]:
         """The numbers that `feature` recorded, as far as ``select``, ``start`` and ``stop`` leave them."""
-        for table, name, _ in self._tables.columns():
-            if table.run is self._run and table.feature == feature:
-                yield Column(table, name, self._labels)
+        for table in self._tables_of(feature):
+            yield from (Column(table, *named, self._labels) for named in table.columns.items())
+
+    def derived_columns(self, feature: str) -> Iterator[Column]:
+        """Likewise, the numbers that the sections' ``derive`` gave for the records of `feature`."""
+        for table in self._tables_of(feature):
+            yield from (Column(table, *named, self._labels) for named in table.derived.items())
+
+    def _tables_of(self, feature: str) -> list[RecordTable]:
+        return [table for table in self._tables.all if table.run is self._run and table.feature == feature]

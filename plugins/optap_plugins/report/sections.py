@@ -1,6 +1,7 @@
 """Run the section plugins on one run, so that a faulty one cannot stop the report."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -47,6 +48,10 @@ class SectionRunner:
     def takes_records(self) -> bool:
         return hasattr(self._plugin, "add")
 
+    @property
+    def derives(self) -> bool:
+        return hasattr(self._plugin, "derive")
+
     def open(self) -> None:
         """Tell it that the run has one of its features. A second call does nothing."""
         if not self.is_open:
@@ -58,6 +63,20 @@ class SectionRunner:
         """Whether the section took the record; None if it has failed."""
         answer = self._guarded("in add()", self._plugin.add, record)
         return None if self.error else answer is not False
+
+    def derive(self, records: Sequence[Mapping[str, Any]]) -> dict[str, tuple[list[int], list[float]]]:
+        """By name: the places in `records` for which the section gives that number, and the numbers."""
+        return self._guarded("in derive()", self._derived, records) or {}
+
+    def _derived(self, records: Sequence[Mapping[str, Any]]) -> dict[str, tuple[list[int], list[float]]]:
+        results = [numbers or {} for numbers in map(self._plugin.derive, records)]
+        found = {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(results)):
+            if not isinstance(name, str):
+                raise TypeError(f"The result must map names to numbers, and has the key {name!r:.80}.")
+            places = [place for place, numbers in enumerate(results) if name in numbers]
+            found[name] = places, [float(results[place][name]) for place in places]
+        return found
 
     def findings(self) -> list[Finding]:
         if not (self.is_open and hasattr(self._plugin, "findings")):

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from optap_plugins.report.histograms import Histograms, Snapshot, is_histogram
+from optap_plugins.report.histograms import HISTOGRAM, Histograms, Snapshot, is_histogram
 from optap_plugins.report.runs import Run
 from optap_plugins.report.thinning import POINT, Grid, Points, fair_share, thin
 
@@ -22,8 +22,8 @@ _DEEPEST = 4
 _NUMBERS = {float, int, bool}
 
 
-Row: TypeAlias = tuple[int, int, int, dict[str, Any]]
-"""A record's operator, variant, step and values. A named tuple would take several times as long to make."""
+Row: TypeAlias = tuple[int, int, int, dict[str, Any], dict[str, Any]]
+"""An operator, variant, step, values and their record. A named tuple would take much longer to make."""
 
 
 @attrs.define(eq=False)
@@ -55,6 +55,9 @@ class PointColumn:
             self._parts = [np.concatenate(self._parts)]
         return self._parts[0]
 
+    def with_points(self, points: Points) -> "PointColumn":
+        return PointColumn(self.grid, len(points), self.onsets, [points])
+
     def thin(self, most: int) -> None:
         points, self.grid = thin(self.points, self.grid, most)
         self._parts, self.size = [points], len(points)
@@ -71,6 +74,10 @@ class RecordTable:
     tensor: str
     gemm: str
     columns: dict[str, PointColumn] = attrs.Factory(dict)
+    derived: dict[str, PointColumn] = attrs.Factory(dict)
+    """What sections computed from the records. It is not on the page, unless one puts it in `columns`."""
+    dtypes: dict[int, str] = attrs.Factory(dict)
+    """By operator, where the records' context tells it."""
     texts: dict[int, dict[str, tuple[int, int, object]]] = attrs.Factory(dict)
     """By operator and name: the step, variant and value of the latest that is no number."""
     names: set[str] = attrs.Factory(set)
@@ -95,20 +102,55 @@ class RecordTables:
     def columns(self) -> Iterator[tuple[RecordTable, str, PointColumn]]:
         return ((table, name, column) for table in self.all for name, column in table.columns.items())
 
-    def add(self, table: RecordTable, rows: Sequence[Row]) -> None:
-        operators, variants, steps, values = zip(*rows, strict=True)
+    def add(
+        self, table: RecordTable, rows: Sequence[Row], derived: Mapping[str, tuple[list[int], list[float]]]
+    ) -> None:
+        """`derived` has, by name, places in `rows` and a number for each."""
+        operators, variants, steps, values, records = zip(*rows, strict=True)
         places = np.zeros(len(rows), POINT)
         places["operator"], places["variant"], places["step"] = operators, variants, steps
         self._add_mappings(table, "", places, values, 0)
+        for name, (at, numbers) in itertools.islice(derived.items(), _MOST_NAMES):
+            points = places[at]
+            points["value"] = numbers
+            table.derived.setdefault(name, PointColumn()).add(points)
+            self._points += len(points)
+        contexts = [context if type(context := record.get("context")) is dict else {} for record in records]
+        for operator, context in dict(zip(operators, contexts, strict=True)).items():
+            if type(dtype := context.get("dtype")) is str:
+                table.dtypes[operator] = dtype[:_LONGEST_TEXT]
+        if HISTOGRAM in table.names:
+            self._add_histograms(table, rows, contexts, derived)
         if self._points > _POINTS_IN_MEMORY:
             self.thin(MOST_POINTS)
 
+    def _add_histograms(
+        self,
+        table: RecordTable,
+        rows: Sequence[Row],
+        contexts: Sequence[dict[str, Any]],
+        derived: Mapping[str, tuple[list[int], list[float]]],
+    ) -> None:
+        at = [i for i, row in enumerate(rows) if type(row[3].get(HISTOGRAM)) is dict]
+        if not is_histogram(HISTOGRAM, [rows[i][3][HISTOGRAM] for i in at]):
+            return
+        more: list[dict[str, float]] = [{} for _ in rows]
+        for name, (places, numbers) in derived.items():
+            for place, number in zip(places, numbers, strict=True):
+                more[place][name] = number
+        for i in at:
+            operator, variant, step, values, _ = rows[i]
+            self.histograms.add(table.number, operator, Snapshot(step, variant, values, contexts[i]), more[i])
+
     def thin(self, budget: int) -> None:
-        columns = [column for _, _, column in self.columns()]
-        share = fair_share([column.size for column in columns], budget)
-        for column in columns:
-            column.thin(share)
-        self._points = sum(column.size for column in columns)
+        """To `budget` points for the page, and as many again for the derived columns."""
+        self._points = 0
+        shown = [column for _, _, column in self.columns()]
+        for columns in (shown, [column for table in self.all for column in table.derived.values()]):
+            share = fair_share([column.size for column in columns], budget)
+            for column in columns:
+                column.thin(share)
+            self._points += sum(column.size for column in columns)
 
     def _add_mappings(
         self, table: RecordTable, prefix: str, places: Points, mappings: Sequence[dict[str, Any]], depth: int
@@ -132,9 +174,7 @@ class RecordTables:
                 at = [i for i, value in enumerate(values) if type(value) is dict]
                 nested = [values[i] for i in at]
                 if is_histogram(name, nested):
-                    for (operator, variant, step, _), i in zip(places[at].tolist(), at, strict=True):
-                        snapshot = Snapshot(step, variant, mappings[i][key], mappings[i])
-                        self.histograms.add(table.number, operator, snapshot)
+                    pass  # `_add_histograms` takes them
                 elif depth < _DEEPEST:
                     self._add_mappings(table, f"{name}.", places[at], nested, depth + 1)
                 else:

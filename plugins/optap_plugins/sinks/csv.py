@@ -15,6 +15,7 @@ _KEYS = (
     *("step", "feature", "entry", "model", "address", "tensor", "gemm", "visit", "output"),
     *("rank", "ranks", "partial"),
 )
+_NO_VALUES = (*_KEYS, "values", "context")
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -52,7 +53,7 @@ class Csv(FileSink):
         rows = []
         for record in records:
             labels = [record.get(key) for key in _KEYS]
-            others = {key: value for key, value in record.items() if key not in (*_KEYS, "values")}
+            others = {key: value for key, value in record.items() if key not in _NO_VALUES}
             pairs = [*_flat(record.get("values", {})), *_flat(others)] or [("", None)]
             rows += [[*labels, name, value] for name, value in pairs]
         self.append(_lines(rows), header=_lines([[*_KEYS, "name", "value"]]))

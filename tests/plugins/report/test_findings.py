@@ -165,3 +165,38 @@ def test_a_namesake_of_an_analysis_shows_like_any_other_feature(tmp_path, featur
     assert page.findings == []
     assert f"Not judged: 1 record of {feature}" in page.html
     assert points(page.html) == {("activation", "score"): [(A, "", 0, 2.0)]}
+
+
+def test_one_extreme_gives_a_bound_and_no_rise(tmp_path):
+    assert findings(tmp_path, [stat(A, 0, max=0.001), stat(A, 1, max=2.5)]) == [
+        f"The largest magnitude is at least 2.5, in the activation of {A} at step 1."
+    ]
+
+
+def test_the_operator_that_made_the_largest_value_is_named_before_the_one_that_took_it(tmp_path):
+    [text] = findings(tmp_path, [stat(B, 0, amax=2.5), stat(A, 0, "output", amax=2.5)])
+    assert f"the output of {A}" in text
+
+
+def test_findings_name_their_run_if_there_are_several(tmp_path):
+    for name, size in (("sound", 2.5), ("spoiled", 1e5)):
+        write_run(tmp_path / name, [stat(A, 0, amax=size)])
+    page = report(tmp_path)
+    assert [text.rpartition(". ")[2] for text in page.findings] == ["Run: spoiled.", "Run: sound."]
+    assert [one.message for one in page.conclusions] == page.findings
+    assert "Run:" not in report(tmp_path / "sound").findings[0]
+
+
+@pytest.mark.parametrize("holds_out", [False, True])
+def test_a_plan_tells_its_cost_and_is_green_only_if_held_out_batches_confirm_it(tmp_path, holds_out):
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))
+    with torch.no_grad():
+        model[1].weight[0] *= 1000
+        model[2].weight[:, 0] = 0
+    options = {"format": "int8", "tensors": "weight", "max_error": 0.05, "out": tmp_path}
+    plan = tune(model, [torch.randn(32, 16)], holdout=[torch.randn(32, 16)] if holds_out else None, **options)
+    [finding] = report(tmp_path).conclusions
+    assert (finding.level, finding.message) == (plan.conclusions[0].level, plan.conclusions[0].message)
+    assert finding.level == ("fine" if holds_out else "warning")
+    assert ("No batch was held out" in finding.message) != holds_out
+    assert "16.00 bits" in finding.message  # (8 + 32 + 8) / 3

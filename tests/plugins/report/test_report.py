@@ -239,3 +239,14 @@ def test_the_demo_ends_with_a_page_of_its_findings(tmp_path, monkeypatch):
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Birthplace of the overflow" in html
     assert "Worst underflow" in html
+
+
+def test_the_histogram_of_each_peak_stays_though_all_lie_in_one_power_of_two(tmp_path, monkeypatch):
+    monkeypatch.setattr("optap_plugins.report.histograms._MOST_BETWEEN", 1)
+    highs, lows = {37: 1.75, 71: math.inf, 72: math.inf}, {53: -1.5}
+    records = [
+        stat(A, step, max=highs.get(step, 1.125), min=lows.get(step, -1.0), histogram={"0": 5})
+        for step in range(100)
+    ]
+    [kept] = facts(report(write_run(tmp_path, records)).html)["histograms"].values()
+    assert [row[0] for row in kept] == [0, 37, 53, 64, 71, 99]

@@ -51,7 +51,7 @@ def test_each_run_gets_its_own_instance_and_the_records_of_its_features(register
     my_run(tmp_path / "a")
     write_run(tmp_path / "b", [stat(A, 0, feature="mine", x=7.0), stat(A, 0, feature="other", x=100.0)])
     page = report(tmp_path)
-    assert page.findings == [f"{A}: The total is 3.5.", f"{A}: The total is 7."]
+    assert page.findings == [f"{A}: The total is 3.5. Run: a.", f"{A}: The total is 7. Run: b."]
     assert page.html.count('data-section="totals"') == 2
 
 
@@ -68,7 +68,7 @@ def test_a_section_may_keep_its_records_out_of_the_heat_map(register, tmp_path, 
     assert list(points(report(my_run(tmp_path)).html)) == ([] if hides else [("activation", "x")])
 
 
-@pytest.mark.parametrize("method", ["__init__", "open", "add", "findings", "section"])
+@pytest.mark.parametrize("method", ["__init__", "open", "add", "derive", "findings", "section"])
 def test_a_section_that_raises_is_a_finding_and_stops_no_other(register, tmp_path, method):
     register("report_sections", broken=type("Broken", (Totals,), {method: lambda *_: 1 / 0}), totals=Totals)
     with pytest.warns(optap.OptapWarning, match="'broken' failed .*ZeroDivisionError"):
@@ -196,3 +196,26 @@ for _name, _analyse in ANALYSES.items():
 def test_no_built_in_is_left_out():
     ours = (row for row in optap.plugins.status() if row.distribution == "optap")
     assert {row.name for row in ours if row.kind == "report_section"} == set(ANALYSES)
+
+
+@pytest.mark.parametrize("shows", [False, True])
+def test_a_derived_number_is_narrowed_like_a_recorded_one_and_on_the_page_if_shown(register, tmp_path, shows):
+    class Doubling:
+        features = ("mine",)
+
+        def open(self, run):
+            self.run = run
+
+        def derive(self, record):
+            return {"twice": 2 * record["values"]["x"]}
+
+        def findings(self):
+            [column] = self.run.derived_columns("mine")
+            if shows:
+                column.show()
+            return [Finding("twice", str(column.points["value"].tolist()))]
+
+    register("report_sections", doubling=Doubling)
+    page = report(my_run(tmp_path), start=1)
+    assert page.findings == ["[4.0]"]
+    assert points(page.html).get(("activation", "twice")) == ([(A, "", 1, 4)] if shows else None)

@@ -15,6 +15,8 @@ class Partial(Protocol):
 
     Tensors in its attributes stay on their device until the step ends. The core then moves all of
     them to the host at once, and calls `result`. Between ranks, partials travel pickled.
+
+    An optional ``record_context()`` returns the record's ``context``: facts that help to read its values.
     """
 
     def merge(self, other: Self) -> Self:
@@ -131,4 +133,6 @@ class StepResults:
                 total = merged(total, partial)
             if result := total.result():
                 records.append(key.record(result, **more, **({"unfinished": True} if self.stopped else {})))
+                if hasattr(total, "record_context") and (context := total.record_context()):
+                    records[-1]["context"] = plain(dict(context))
         return records

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import attrs
 
 from optap import Finding
-from optap_plugins.analysis.tuning.findings import conclusion
+from optap_plugins.analysis.tuning.findings import conclusion, verdict_words
 from optap_plugins.analysis.tuning.plan import CONFIG_FILE
 from optap_plugins.analysis.tuning.plan_data import CurvePoint, metric_words
 from optap_plugins.findings import UNKNOWN_FORM
 from optap_plugins.report import Bar, Chart, Operator, OperatorNote, RunData, Section, Series, Table, Text
 from optap_plugins.wording import count, figure, optional_number
 
-_MOST_BARS = 14
 _MOST_POINTS = 20_000
 
 
@@ -42,6 +41,7 @@ class _Summary(NamedTuple):
     formats: list[str]
     budget: float | None
     holdout: float | None
+    bits: float | None
     met: bool | None
     holdout_met: bool | None
 
@@ -79,6 +79,8 @@ class TuneSection:
             return []
         finding = conclusion(self._summary._asdict(), [one._asdict() for one in self._ranking])
         advice = f"{self._run.name}/{CONFIG_FILE} is the config that does it."
+        if self._summary.holdout is None:
+            advice += " To test it, tune with more batches, and hold some out: --holdout, or holdout=."
         return [attrs.evolve(finding, advice=advice) if self._summary.met else finding]
 
     def section(self) -> Section | None:
@@ -89,7 +91,8 @@ class TuneSection:
             for rank, one in enumerate(self._ranking[:_MOST_POINTS], start=1)
         ]
         table, chart = _table(self._ranking, summary), _chart(self._curve[:_MOST_POINTS], summary)
-        return Section("Precision plan", [Text(summary.verdict), table, chart], notes=notes, column="harm")
+        blocks: list[Text | Table | Chart] = [Text(verdict_words(summary._asdict())), table, chart]
+        return Section("Precision plan", blocks, notes=notes, column="harm")
 
 
 def _read_summary(values: Mapping[str, Any]) -> _Summary:
@@ -100,6 +103,7 @@ def _read_summary(values: Mapping[str, Any]) -> _Summary:
         formats=[str(values["formats"][0]), *map(str, values["formats"][1:])],
         budget=optional_number(values["budget"]),
         holdout=optional_number(values["holdout"]),
+        bits=optional_number(values.get("bits")),
         met=values["met"],
         holdout_met=values["holdout_met"],
     )
@@ -123,22 +127,25 @@ def _describe(one: _Ranked, rank: int, summary: _Summary) -> str:
 
 
 def _table(ranking: Sequence[_Ranked], summary: _Summary) -> Table:
-    # Kept operators further down belong in view too: the estimate may have misjudged them.
-    ranked = list(enumerate(ranking, start=1))
-    shown = ranked[:_MOST_BARS] + [pair for pair in ranked[_MOST_BARS:] if pair[1].format is None]
-    del shown[5 * _MOST_BARS :]
     top = max((one.score for one in ranking if one.score and 0 < one.score < math.inf), default=1)
     rows: list[list[Any]] = []
-    for rank, one in shown:
+    for rank, one in enumerate(ranking, start=1):
         bar = Bar((one.score or 0) / top, f"{'~' if one.method == 'estimated' else ''}{figure(one.score)}")
         rows.append([rank, one.operator, one.format or "keep", bar, one.why])
     return Table(
         ["#", "operator", "plan", f"{summary.score_metric} in {summary.formats[0]}", "why"],
         rows,
-        levels=["fine" if one.format is None else None for _, one in shown],
-        caption=f"{len(rows)} of {count(len(ranking), 'operator')}. "
+        levels=["fine" if one.format is None else None for one in ranking],
+        caption=f"{count(len(ranking), 'operator')}, {sum(one.format is None for one in ranking):,} kept. "
         "A score is for rounding that operator alone; ~ marks an estimate.",
     )
+
+
+def _cost_words(curve: Sequence[CurvePoint]) -> str:
+    costs = [point.bits for point in curve if point.bits is not None]
+    if not (chosen := next((point.bits for point in curve if point.chosen), None)):
+        return ""
+    return f"The plan takes {chosen:.2f} bits for each element, and the cheapest choice {min(costs):.2f}."
 
 
 def _chart(curve: Sequence[CurvePoint], summary: _Summary) -> Chart:
@@ -167,5 +174,6 @@ def _chart(curve: Sequence[CurvePoint], summary: _Summary) -> Chart:
         x_scale="linear" if by_bits else "counts",
         y_scale="log",
         tooltips=[f"{one.kept} kept" + (f", {figure(one.bits)} bits" if one.bits else "") for one in curve],
+        caption=_cost_words(curve),
         beside=True,
     )

@@ -9,6 +9,7 @@ import optap
 from optap.provisional import warn
 from optap_plugins.features.stats.builtin import MaxBlockwiseDynamicRange, is_built_in
 from optap_plugins.features.stats.measure import summarize
+from optap_plugins.features.stats.operators import may_hold_integers, may_hold_mask
 from optap_plugins.features.stats.partials import CombinedPartial, partial_of
 from optap_plugins.plugin_specs import RegisteredName, label_of, split_spec
 
@@ -81,7 +82,14 @@ class Stats:
         summary = None
         if chosen.built_in:
             blocks = chosen.blocks
-            summary = summarize(tensor, chosen.built_in, block_size=blocks.block_size, dims=blocks.dims)
+            summary = summarize(
+                tensor,
+                chosen.built_in,
+                block_size=blocks.block_size,
+                dims=blocks.dims,
+                may_hold_mask=may_hold_mask(site.op, site.tensor),
+            )
+            summary.may_hold_integers = may_hold_integers(site.op, site.tensor)
         if self._all.plugins:
             parts = {label: partial_of(label, one, tensor) for label, one in chosen.plugins.items()}
             site.accumulate(CombinedPartial(dict.fromkeys(chosen.statistics) | parts, summary))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from optap_plugins.features.stats.masks import mask_threshold
 from optap_plugins.features.stats.summary import Number, Stat, Summary, largest
 
 _HOST_PIECE = 1 << 16  # for each thread
@@ -29,7 +30,7 @@ _NEEDS: dict[Stat, tuple[str, ...]] = {
     "nan_count": ("extremes", "nonfinite"),
     "inf_count": ("extremes", "nonfinite"),
     "zero_fraction": ("zeros",),
-    "histogram": ("bins",),
+    "histogram": ("bins", "extremes", "nonfinite"),  # the record's context has what no bin counts
 }
 
 
@@ -45,6 +46,7 @@ def summarize(
     block_size: int = 32,
     dims: int = 1,
     on_host: bool | None = None,
+    may_hold_mask: bool = False,
 ) -> Summary:
     """The partial result for `stats`. Unless `on_host`, no value is read back from the device."""
     if tensor.is_mps:  # which has no float64
@@ -59,6 +61,13 @@ def summarize(
     buffer = torch.empty(pieces[0].numel(), dtype=torch.float64, device=tensor.device)
     needs = _needs(stats)
     summary = Summary.of([_measure(piece, buffer, stats, needs, on_host) for piece in pieces])
+    summary.dtypes = frozenset([tensor.dtype])
+    if may_hold_mask and summary.low is not None and tensor.is_floating_point() and tensor.itemsize > 1:
+        threshold = mask_threshold(tensor.dtype is torch.float16)
+        if not on_host or summary.low <= threshold:  # only the host can tell that there is no need
+            lows = [torch.threshold(piece, threshold, math.inf).amin() for piece in pieces]
+            lowest = lows[0] if len(lows) == 1 else torch.stack(lows).amin()
+            summary.unmasked_low = lowest.item() if on_host else lowest.double()
     if "max_blockwise_dynamic_range" in stats:
         widest = _block_range(tensor, block_size, dims, size)
         summary.block_range = widest.item() if on_host else widest

@@ -46,6 +46,9 @@ class CombinedPartial:
                 values[key] = value
         return values
 
+    def record_context(self) -> dict[str, Any]:
+        return self.summary.record_context() if self.summary else {}
+
 
 def partial_of(label: str, statistic: Any, tensor: torch.Tensor) -> Partial:
     """``statistic.partial(tensor)``, checked."""

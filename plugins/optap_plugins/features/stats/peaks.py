@@ -5,15 +5,11 @@ from typing import Any
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from optap import Finding
 from optap.provisional import Level
 from optap_plugins.report import Column
 from optap_plugins.wording import variant_suffix
-
-FP16_LARGEST = 65504
-_MASKS = (1e9, FP16_LARGEST)  # what attention masks are filled with, beside the ends of wider types
 
 
 @attrs.frozen
@@ -43,6 +39,13 @@ class RecordedValue:
         address = record.get("address", "(no operator)")
         return f"the {record.get('tensor', 'tensor')} of {address}{gemm}{variant_suffix(record)}"
 
+    def is_in(self, column: Column, size: float | None = None) -> bool:
+        """Whether `column` has a point at the same operator, variant and step, and of this magnitude."""
+        same = [column.points[field] == self.point[field] for field in ("operator", "variant", "step")]
+        if size is not None:
+            same.append(np.abs(column.points["value"]) == size)
+        return bool(np.logical_and.reduce(same).any())
+
     def finding(
         self, kind: str, message: str, level: Level, *, title: str | None = None, advice: str | None = None
     ) -> Finding:
@@ -56,14 +59,8 @@ class RecordedValue:
 
 
 def peaks(columns: Iterable[Column]) -> Iterator[RecordedValue]:
-    """The largest finite magnitude of each column. Thinning keeps it."""
+    """The largest finite magnitude of each column, where it first occurs. Thinning keeps it."""
     for column in columns:
-        if (sizes := magnitudes(column)).any():
-            yield RecordedValue(column, column.points[sizes.argmax()])
-
-
-def magnitudes(column: Column) -> NDArray[np.float64]:
-    """The magnitude of each point, with 0 for those that are not finite or are a mask's."""
-    sizes = np.abs(column.points["value"])
-    is_mask = np.isin(sizes, _MASKS) | ((sizes > 3.38e38) & (sizes < 3.41e38))
-    return np.where(np.isfinite(sizes) & ~is_mask, sizes, 0)
+        sizes = np.nan_to_num(np.abs(column.points["value"]), nan=0, posinf=0)
+        if sizes.any():
+            yield RecordedValue(column, np.sort(column.points[sizes == sizes.max()], order="step")[0])

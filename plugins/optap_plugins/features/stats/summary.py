@@ -7,6 +7,9 @@ from typing import Any, Literal, Self, TypeAlias
 import attrs
 import torch
 
+from optap_plugins.capture.tensors import dtype_name
+from optap_plugins.features.stats.masks import HIGHEST_MASK
+
 Stat: TypeAlias = Literal[
     "min",
     "max",
@@ -81,6 +84,11 @@ class Summary:
     bins: torch.Tensor | None = None
     """``bins[i]`` counts the magnitudes whose binary exponent is ``first_bin + i``."""
     first_bin: int = 0
+    dtypes: frozenset[torch.dtype] = frozenset()
+    may_hold_integers: bool = False
+    """Whether a reader who sees whole extremes at this operator would take the tensor for indices."""
+    unmasked_low: Number = None
+    """The smallest element that is no mask's, or inf. None if that is `low`, or was not looked for."""
 
     @classmethod
     def of(cls, summaries: Sequence[Self]) -> Self:
@@ -93,6 +101,11 @@ class Summary:
         for part, combine in _MERGE.items():
             if getattr(first, part) is not None:
                 setattr(merged, part, combine([getattr(summary, part) for summary in summaries]))
+        merged.may_hold_integers = first.may_hold_integers
+        merged.dtypes = first.dtypes.union(*(summary.dtypes for summary in summaries))
+        if merged.low is not None and any(summary.unmasked_low is not None for summary in summaries):
+            lows = [one.low if one.unmasked_low is None else one.unmasked_low for one in summaries]
+            merged.unmasked_low = _least(lows)
         if merged.deviations is not None:
             # The spread within the groups, and that between them.
             mean = merged.total / merged.count
@@ -111,6 +124,28 @@ class Summary:
 
     def result(self) -> dict[str, Any]:
         return {stat: _RESULTS[stat](self) for stat in self.stats} if self.count else {}
+
+    def record_context(self) -> dict[str, Any]:
+        """What it takes to tell integers, masks and infinities from a model's own numbers.
+
+        It is empty where the values leave no doubt, as they do for most tensors.
+        """
+        dtype = {"dtype": ", ".join(sorted(map(dtype_name, self.dtypes)))}
+        if not any(one.is_floating_point for one in self.dtypes):
+            return dtype
+        if self.low is None:
+            return {}
+        context: dict[str, Any] = {}
+        low, high, amax = float(self.low), float(self.high), _amax(self)
+        shows_both_ends = "amax" in self.stats or {"min", "max"} <= set(self.stats)
+        if amax >= -HIGHEST_MASK:
+            context |= {"min": low, "max": high}
+        if self.unmasked_low is not None and float(self.unmasked_low) > low:
+            context["unmasked_min"] = float(self.unmasked_low)
+        if "histogram" in self.stats and (amax == math.inf or not shows_both_ends):
+            context |= {"nan_count": int(self.nans), "inf_count": int(self.infs)}
+        looks_whole = self.may_hold_integers and any(end % 1 == 0 for end in (low, high))
+        return dtype | context if context or looks_whole else {}
 
 
 def _amax(summary: Summary) -> float:

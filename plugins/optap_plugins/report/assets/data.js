@@ -1,8 +1,7 @@
 // The page's scripts are joined into one module, in the order that page.py lists.
-// This one holds the data, what the reader has chosen, and small helpers.
+// This one holds the data and small helpers.
 
 const data = {};
-const state = { table: 0, column: -1, operator: null, matches: null };
 
 const byId = (id) => document.getElementById(id);
 
@@ -30,7 +29,7 @@ async function load() {
     const name = address || "(no operator)";
     return { model, address, source: data.sources[source], label: model ? `${model}: ${name}` : name };
   });
-  const groups = data.tables.map((table) => table.group);
+  const groups = data.tables.map((table) => `${table.run}\n${table.feature}`);
   const place = (number) => groups.indexOf(groups[number]);
   data.tableOrder = [...groups.keys()].sort((a, b) => place(a) - place(b));
 }
@@ -66,7 +65,11 @@ function pointsOf(column) {
   return (column.points = { operator, variant, step, value, spans });
 }
 
-const currentColumn = () => data.tables[state.table]?.columns[state.column];
+function hasOperator(number, operator) {
+  const { columns, texts } = data.tables[number];
+  const isInColumn = (column) => pointsOf(column).spans.has(operator);
+  return operator in texts || `${number} ${operator}` in data.histograms || columns.some(isInColumn);
+}
 
 /** How far a value goes in the direction that counts as a peak. NaN beats infinity, and that any number. */
 function severity(value, peak) {
@@ -87,21 +90,21 @@ function figure(value) {
 
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const aside = (variant) => (data.variants[variant] ? ` (${data.variants[variant]})` : "");
+const listed = (names) => new Intl.ListFormat("en-GB").format(names);
+const hasSeveralRuns = () => data.runs.length > 1;
+const runTag = (run) => (hasSeveralRuns() ? [element("span", { className: "tag" }, `run: ${run}`)] : []);
 
-/** Every word must occur in the label; `*` and `?` are wildcards, and `re:` starts a regular expression. */
+/**
+ * Every word must occur in the label; `*` and `?` are wildcards, and `re:` starts a regular expression.
+ * It throws a SyntaxError for a bad one.
+ */
 function matcher(query) {
   if (query.startsWith("re:")) {
-    try {
-      const pattern = new RegExp(query.slice(3));
-      return (label) => pattern.test(label);
-    } catch {
-      return () => false; // still being typed
-    }
+    const pattern = new RegExp(query.slice(3));
+    return (label) => pattern.test(label);
   }
   const literal = (word) => word.replace(/[.+^${}()|[\]\\]/g, "\\$&");
   const glob = (word) => literal(word.replace(/^\*+|\*+$/g, "")).replace(/\*+/g, ".*").replace(/\?/g, ".");
   const patterns = query.split(/\s+/).map((word) => new RegExp(glob(word), "i"));
   return (label) => patterns.every((pattern) => pattern.test(label));
 }
-
-const isShown = (operator) => !state.matches || state.matches[operator];

@@ -3,28 +3,29 @@
 const MOST_ROWS = 240;
 const MOST_COLUMNS = 250;
 const scaleOf = (...colours) => colours.map((colour, i) => [i / (colours.length - 1), colour]);
-const RISING = scaleOf("#f6f9e4", "#c6e6bb", "#6fc4bd", "#2b97c0", "#2559a7", "#161f5f");
-const SIGNED = scaleOf("#1c4f9e", "#74a9d8", "#f3f3f1", "#f0a95a", "#9c4a06");
+const themedScale = (name) => scaleOf(...themed(name).split(" "));
 
-/** `zoom` has the first and last index of the rows and of the steps in view. */
-function drawHeatmap(zoom = {}) {
+function drawHeatmap() {
   const column = currentColumn();
-  if (!column) return;
-  const points = pointsOf(column);
-  const width = column.grid.steps || 1;
-  const allRows = [...points.spans.keys()].filter(isShown);
-  column.buckets ??= [...new Set(points.step.map((step) => Math.floor(step / width)))].sort((a, b) => a - b);
-  byId("heatmap").hidden = !allRows.length;
-  byId("unzoom").hidden = !zoom.x && !zoom.y;
-  if (!allRows.length) {
-    byId("heatmap-caption").textContent = "No operator with this statistic matches the search.";
+  const points = column && pointsOf(column);
+  const width = column?.grid.steps || 1;
+  const allRows = column ? [...points.spans.keys()].filter(isSelected) : [];
+  if (column) column.steps ??= [...new Set(points.step)].sort((a, b) => a - b);
+  const buckets = [...new Set(column?.steps.filter(isStepSelected).map((step) => Math.floor(step / width)))];
+  byId("heatmap").hidden = !allRows.length || !buckets.length;
+  if (byId("heatmap").hidden) {
+    byId("heatmap-caption").textContent = !column
+      ? "These records hold no numbers. The operator's panel shows them."
+      : allRows.length
+        ? "This statistic was not recorded in the selected steps."
+        : `No operator with this statistic ${view.query ? "matches the search" : "is among the selected ones"}.`;
     return;
   }
-  const rows = grouped(allRows, zoom.y, MOST_ROWS);
-  const columns = grouped(column.buckets, zoom.x, MOST_COLUMNS);
+  const rows = grouped(allRows, MOST_ROWS);
+  const columns = grouped(buckets, MOST_COLUMNS);
   const cells = peaksOfCells(points, rows, columns, width);
 
-  const isChange = byId("colour").value === "change";
+  const isChange = view.colour === "change";
   const usual = isChange && new Map(allRows.map((operator) => [operator, medianSize(points, operator)]));
   const shown = cells.map((row) =>
     row.map((i) => {
@@ -34,7 +35,7 @@ function drawHeatmap(zoom = {}) {
     }),
   );
   const finite = shown.flat().filter(Number.isFinite);
-  const colours = isChange ? changeColours(finite) : valueColours(finite, usualPeak(column.name));
+  const colours = isChange ? changeColours(finite) : valueColours(finite, view.peak);
   const grid = { type: "heatmap", x: columns.edges, y: rows.edges, hoverongaps: false };
   Object.assign(grid, { xgap: +(columns.groups.length <= 60), ygap: +(rows.groups.length <= 60) });
   const traces = [
@@ -52,43 +53,51 @@ function drawHeatmap(zoom = {}) {
   }
 
   const height = Math.min(Math.max(allRows.length * 19, 90), 480) + 46;
-  const stepAt = (place) => String(column.buckets[place] * width);
+  const stepAt = (place) => String(buckets[place] * width);
   const labelAt = (place) => plain(shortened(data.operators[allRows[place]].label, innerWidth < 800 ? 22 : 48));
-  const peak = byId("peak").value;
   const placeOf = new Map(allRows.map((operator, place) => [operator, place]));
   const rowPeaks = shown.map((row, r) => {
-    const sizes = row.map((value) => (value === null ? -Infinity : severity(value, peak)));
+    const sizes = row.map((value) => (value === null ? -Infinity : severity(value, view.peak)));
     const size = Math.max(...sizes);
     return { size, place: placeOf.get(points.operator[cells[r][sizes.indexOf(size)]]) ?? rows.edges[r] + 0.5 };
   });
-  const labelled = spaced(rowPeaks, (13 * (rows.end - rows.first)) / (height - 46));
-  const pointAt = ({ pointNumber: [row, place] }) => cells[row][place];
+  const labelled = spaced(rowPeaks, (13 * allRows.length) / (height - 46));
+  const describe = ({ pointNumber: [row, place] }) => {
+    const i = cells[row][place];
+    if (i < 0) return `${data.operators[rows.groups[row][0]].label}\nstep ${stepAt(columns.edges[place] + 0.5)}: no record`;
+    const label = data.operators[points.operator[i]].label + aside(points.variant[i]);
+    return `${label}\nstep ${points.step[i]}: ${column.name} = ${figure(points.value[i])}`;
+  };
+  const choose = ({ pointNumber: [row, place] }) => {
+    const i = cells[row][place];
+    goToOperator(i < 0 ? rows.groups[row][0] : points.operator[i], i < 0 ? {} : { step: points.step[i], variant: points.variant[i] });
+  };
+  // The items whose middle is in the range, and at least the nearest one.
+  const ends = (items, [from, to]) => {
+    const places = Math.ceil(from) <= to ? [Math.ceil(from), Math.floor(to)] : [Math.round(from), Math.round(from)];
+    return places.map((place) => items[Math.min(Math.max(place, 0), items.length - 1)]);
+  };
+  const zoom = (x, y) => {
+    const [first, last] = x ? ends(buckets, x) : [];
+    const steps = x && [Math.max(first * width, view.steps?.[0] ?? 0), Math.min((last + 1) * width - 1, view.steps?.[1] ?? Infinity)];
+    update({ steps: steps ?? view.steps, rows: y ? ends(allRows, y) : view.rows, step: null });
+  };
+  const chosen = rows.groups.findIndex((operators) => operators.includes(view.operator));
+  // Beside the cells: a frame around a thin row would pass for its colour.
+  const pointer = { text: "◀", xref: "paper", x: 1, xanchor: "left", xshift: -2, showarrow: false, font: { color: themed("accent") } };
   draw(
     byId("heatmap"),
     traces,
     {
       height,
-      xaxis: axis({ ...titled("step"), ...ticks(columns, evenly(columns, 12), stepAt) }),
+      xaxis: axis({ ...titled("step"), ...ticks(buckets.length, evenly(buckets.length, 12), stepAt) }),
       yaxis: axis({
-        ...ticks(rows, labelled, labelAt, true),
+        ...ticks(allRows.length, labelled, labelAt, true),
         tickfont: { family: themed("mono"), size: 11 },
       }),
+      annotations: chosen < 0 ? [] : [{ ...pointer, y: allRows.indexOf(view.operator) }],
     },
-    {
-      describe(point) {
-        const i = pointAt(point);
-        const label = data.operators[points.operator[i]].label + aside(points.variant[i]);
-        return `${label}\nstep ${points.step[i]}: ${column.name} = ${figure(points.value[i])}`;
-      },
-      choose: (point) => chooseOperator(points.operator[pointAt(point)], { scroll: true }),
-      zoomed(change) {
-        const range = (name) => {
-          const ends = [0, 1].map((end) => change[`${name}axis.range[${end}]`]);
-          return ends.includes(undefined) ? zoom[name] : ends.map(Math.round).sort((a, b) => a - b);
-        };
-        if (!change.autosize) drawHeatmap({ x: range("x"), y: range("y") });
-      },
-    },
+    { describe, choose, zoom, unzoom: showAll, cells: gridCells(columns.edges, rows.edges, chosen) },
   );
 
   const merged = [
@@ -97,8 +106,8 @@ function drawHeatmap(zoom = {}) {
     points.variant.some(Boolean) && "all ranks, visits and outputs",
   ].filter(Boolean);
   byId("heatmap-caption").textContent = [
-    `${counted(allRows.length, "operator")} in call order. Click a cell for its operator, or drag to zoom.`,
-    labelled.length < rows.end - rows.first && "The rows that stand out are labelled.",
+    `${counted(allRows.length, "operator")} in call order. Click a cell for its operator, or drag to select steps and operators.`,
+    labelled.length < allRows.length && "The rows that stand out are labelled.",
     isChange && "Colour is the magnitude over the median of its row.",
     hasLost && "Red is NaN or infinity.",
     merged.length && `A cell shows the peak of ${merged.join(" and ")}.`,
@@ -108,29 +117,27 @@ function drawHeatmap(zoom = {}) {
     .join(" ");
 }
 
-/** The items in view, in at most `most` groups. An item's place on the axis is its index. */
-function grouped(items, [from, to] = [0, Infinity], most) {
-  const clamp = (place) => Math.min(Math.max(place, 0), items.length - 1);
-  const [first, end] = [clamp(from), clamp(to) + 1];
-  const size = Math.ceil((end - first) / most);
-  const [groups, edges] = [[], [first - 0.5]];
-  for (let start = first; start < end; start += size) {
-    groups.push(items.slice(start, Math.min(start + size, end)));
-    edges.push(Math.min(start + size, end) - 0.5);
+/** The items in at most `most` groups. An item's place on the axis is its index. */
+function grouped(items, most) {
+  const size = Math.ceil(items.length / most);
+  const [groups, edges] = [[], [-0.5]];
+  for (let start = 0; start < items.length; start += size) {
+    groups.push(items.slice(start, start + size));
+    edges.push(Math.min(start + size, items.length) - 0.5);
   }
-  return { groups, edges, size, first, end };
+  return { groups, edges, size };
 }
 
 /** The index of each cell's peak, or -1. */
 function peaksOfCells(points, rows, columns, width) {
-  const peak = byId("peak").value;
+  const { peak } = view;
   const places = new Map(columns.groups.flatMap((buckets, place) => buckets.map((bucket) => [bucket, place])));
   return rows.groups.map((operators) => {
     const best = columns.groups.map(() => -1);
     for (const operator of operators) {
       for (let [i, end] = points.spans.get(operator); i < end; i++) {
         const place = places.get(Math.floor(points.step[i] / width));
-        if (place === undefined) continue;
+        if (place === undefined || !isStepSelected(points.step[i])) continue;
         const known = best[place];
         if (known < 0 || severity(points.value[i], peak) > severity(points.value[known], peak)) best[place] = i;
       }
@@ -139,9 +146,9 @@ function peaksOfCells(points, rows, columns, width) {
   });
 }
 
-function evenly({ first, end }, most) {
+function evenly(count, most) {
   const places = [];
-  for (let place = first; place < end; place += Math.ceil((end - first) / most)) places.push(place);
+  for (let place = 0; place < count; place += Math.ceil(count / most)) places.push(place);
   return places;
 }
 
@@ -154,8 +161,8 @@ function spaced(rows, gap) {
   return places.sort((a, b) => a - b);
 }
 
-function ticks({ first, end }, places, labelAt, isReversed = false) {
-  const range = isReversed ? [end - 0.5, first - 0.5] : [first - 0.5, end - 0.5];
+function ticks(count, places, labelAt, isReversed = false) {
+  const range = isReversed ? [count - 0.5, -0.5] : [-0.5, count - 0.5];
   const marks = { ticks: "outside", ticklen: 5, tickcolor: themed("muted"), showgrid: false };
   return { tickvals: places, ticktext: places.map(labelAt), range, ...marks };
 }
@@ -191,8 +198,8 @@ function valueColours(values, peak) {
   }
   const [zmin, zmax] = isSigned ? [-place(top), place(top)] : [place(low), place(high)];
   const trace = {
-    colorscale: isSigned ? SIGNED : RISING,
-    reversescale: !isSigned && (peak === "lowest" || low < 0),
+    colorscale: themedScale(isSigned ? "signed" : "rising"),
+    reversescale: !isSigned && (peak === "lowest" || (peak === "magnitude" && low < 0)),
     zmin,
     zmax: zmax > zmin ? zmax : zmin + (Math.abs(zmin) || 1),
     colorbar: colourBar(marks, place, figure),
@@ -206,5 +213,5 @@ function changeColours(ratios) {
   const place = (ratio) => Math.min(Math.max(Math.log2(ratio), -reach), reach);
   const marks = [...new Set([-reach, -(reach >> 1), 0, reach >> 1, reach])].map((power) => 2 ** power);
   const label = (ratio) => (ratio < 1 ? `÷${1 / ratio}` : `×${ratio}`);
-  return { place, trace: { colorscale: SIGNED, zmin: -reach, zmax: reach, colorbar: colourBar(marks, place, label) } };
+  return { place, trace: { colorscale: themedScale("signed"), zmin: -reach, zmax: reach, colorbar: colourBar(marks, place, label) } };
 }

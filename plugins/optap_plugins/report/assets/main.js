@@ -1,85 +1,160 @@
-// Ties the controls to the views.
+// Ties the controls and the links to the view, and the view to the parts of the page.
 
-/** Show a table, and in it the statistic of this name, else the one shown now, else the most telling. */
-function setView(table, name) {
-  const names = data.tables[table].columns.map((column) => column.name);
-  const before = currentColumn()?.name;
-  const wanted = [name, before, "amax", "max"].find((one) => names.includes(one)) ?? names[0];
-  Object.assign(state, { table, column: names.indexOf(wanted) });
-  byId("table").value = table;
-  byId("column").replaceChildren(...names.map((one) => new Option(one)));
-  byId("column").selectedIndex = state.column;
-  if (wanted !== before) byId("peak").value = usualPeak(wanted ?? "");
-  if (names.length) drawHeatmap();
-  else {
-    byId("heatmap").hidden = true;
-    byId("heatmap-caption").textContent = "These records hold no numbers. The operator's panel shows them.";
+const SELECTION = ["table", "column", "peak", "query", "steps", "rows", "operator"];
+
+/** Each part, with the fields of the view that it depends on. */
+const PARTS = [
+  [drawHeatmap, [...SELECTION, "colour"]],
+  [drawTree, [...SELECTION, "sort", "reversed", "folds"]],
+  [drawOperator, [...SELECTION, "about"]],
+  [drawHistogram, [...SELECTION, "about", "step", "variant", "format", "scaled"]],
+  [scrollToChosenRow, ["operator"]],
+  [drawSections, ["zooms"]],
+];
+
+function render(changed) {
+  if (changed.includes("query") || changed.includes("rows")) tree.limit = PAGE_OF_ROWS;
+  hideCursor();
+  keepingFocus(() => {
+    drawControls();
+    for (const [part, fields] of PARTS) if (fields.some((field) => changed.includes(field))) part();
+  });
+}
+
+function setOptions(select, options, value) {
+  const given = JSON.stringify(options);
+  if (select.given !== given) select.replaceChildren(...options.map(([key, text]) => new Option(text, key)));
+  Object.assign(select, { given, value });
+}
+
+function drawControls() {
+  const { run, columns = [] } = currentTable() ?? {};
+  const runs = [...new Set(data.tables.map((table) => table.run))];
+  const tables = data.tableOrder.filter((number) => data.tables[number].run === run);
+  const named = (name) => [name, name];
+  const tableName = ({ tensor, feature }) => (tensor ? `${tensor} · ${feature}` : feature);
+  setOptions(byId("run"), runs.map(named), run);
+  setOptions(byId("table"), tables.map((number) => [number, tableName(data.tables[number])]), view.table);
+  setOptions(byId("column"), columns.map(({ name }) => named(name)), view.column);
+  setOptions(byId("format"), data.formats.map(({ name }, place) => [place, name]), view.format);
+  byId("run").parentElement.hidden = runs.length < 2;
+  [byId("colour").value, byId("peak").value, byId("scaled").checked] = [view.colour, view.peak, view.scaled];
+
+  Object.assign(byId("statistics-run"), { hidden: !hasSeveralRuns(), textContent: `run: ${run}` });
+  const others = data.runs_with_findings.filter((other) => other !== run);
+  const without = others.filter((other) => !runs.includes(other));
+  const words = [`These charts show the run ${run} alone, and nothing of the findings of ${listed(others)}.`];
+  if (without.length) words.push(`There are no statistics of ${listed(without)}.`);
+  Object.assign(byId("other-runs"), { hidden: !others.length, textContent: words.join(" ") });
+
+  const { error = "" } = searched();
+  for (const box of document.querySelectorAll(".search")) {
+    if (box.value !== view.query) box.value = view.query;
+    box.setAttribute("aria-invalid", Boolean(error));
   }
+  for (const line of document.querySelectorAll(".search-error")) Object.assign(line, { hidden: !error, textContent: error });
+  const [first = 0, last = Infinity] = view.steps ?? [];
+  byId("first-step").value = view.steps ? first : "";
+  byId("last-step").value = last < Infinity ? last : "";
+  const ends = view.rows?.map((operator) => shortened(data.operators[operator].label, 48));
+  byId("selection").textContent = ends ? `Operators from ${ends[0]} to ${ends[1]}` : "";
+  byId("unzoom").hidden = !view.steps && !view.rows;
 }
 
-function chooseView(table, name) {
-  setView(table, name);
-  drawTree();
-  drawOperator();
+const showAll = () => update({ steps: null, rows: null });
+
+/** The changes that lead to an operator's panel. Whatever part of the selection would hide it is dropped. */
+function panelChanges(operator, place) {
+  const changes = { ...operatorChanges(operator, place), at: "operator-name" };
+  if (searched().matches?.[operator] === false) changes.query = "";
+  if (!isWithin(view.rows, operator)) changes.rows = null;
+  if (changes.step !== null && !isStepSelected(changes.step)) changes.steps = null;
+  return changes;
 }
 
-function chooseOperator(operator, { scroll = false } = {}) {
-  state.operator = operator;
-  if (data.tables.length && !hasOperator(state.table, operator)) {
-    const table = data.tables.findIndex((_, number) => hasOperator(number, operator));
-    if (table >= 0) setView(table);
+function goToOperator(operator, place) {
+  update(panelChanges(operator, place));
+  arrive();
+}
+
+/** Bring the part that a link has led to into view, and give it the focus, so that Tab goes on from there. */
+function arrive() {
+  const target = byId(view.at);
+  if (!target) return;
+  if (!target.hasAttribute("tabindex")) target.tabIndex = -1;
+  (target.closest(".card") ?? target).scrollIntoView();
+  target.focus({ preventScroll: true });
+}
+
+function linkChanges(link) {
+  link.dataset.at ??= link.getAttribute("href").slice(1);
+  const { at, operator, table, column, step } = link.dataset;
+  if (operator === undefined) return { at };
+  const number = (text) => (text === undefined ? undefined : Number(text));
+  const { run } = link.closest("[data-run]").dataset;
+  return panelChanges(Number(operator), { run, table: number(table), column, step: number(step) });
+}
+
+function connectLinks() {
+  const linkOf = (event) => event.target.closest?.("a[href^='#']");
+  // A link's address is the whole view that it leads to, so that it can be copied or opened in a new tab.
+  for (const type of ["pointerover", "focusin", "contextmenu"]) {
+    document.addEventListener(type, (event) => {
+      const link = linkOf(event);
+      if (link) link.setAttribute("href", fragmentOf({ ...view, ...linkChanges(link) }));
+    });
   }
-  drawOperator();
-  revealInTree(operator);
-  showTooltip();
-  if (scroll) byId("operator-name").scrollIntoView({ block: "center" });
+  document.addEventListener("click", (event) => {
+    const link = linkOf(event);
+    const isForNewTab = event.ctrlKey || event.metaKey || event.shiftKey;
+    if (!link || (isForNewTab && location.protocol !== "about:")) return;
+    event.preventDefault(); // in a notebook's frame, the address would be that of the notebook
+    update(linkChanges(link));
+    arrive();
+  });
 }
 
-function search(query) {
-  const matches = query.trim() && matcher(query.trim());
-  state.matches = matches ? data.operators.map((operator) => matches(operator.label)) : null;
-  for (const box of document.querySelectorAll(".search")) if (box.value !== query) box.value = query;
-  tree.limit = PAGE_OF_ROWS;
-  drawHeatmap();
-  drawTree();
+/** The table of `run` that is most like the present one. */
+function likeTable(run) {
+  const { feature, tensor } = currentTable();
+  const likeness = (table) => 2 * (table.feature === feature) + (table.tensor === tensor);
+  const numbers = data.tableOrder.filter((number) => data.tables[number].run === run);
+  return numbers.sort((a, b) => likeness(data.tables[b]) - likeness(data.tables[a]))[0];
 }
 
-function followLink(event) {
-  const link = event.target.closest("a[href^='#']");
-  if (!link) return;
-  event.preventDefault(); // in a notebook's frame, the address would be that of the notebook
-  const { operator, table, column } = link.dataset;
-  if (operator !== undefined) {
-    if (!isShown(Number(operator))) search("");
-    if (table !== undefined) setView(Number(table), column);
-    chooseOperator(Number(operator));
-  }
-  byId(link.getAttribute("href").slice(1)).scrollIntoView();
+/** An end that passes the other one takes it along. */
+function typedSteps(box) {
+  const read = (id, open) => (byId(id).value === "" ? open : Math.max(0, Math.round(byId(id).valueAsNumber)));
+  const [first, last] = [read("first-step", 0), read("last-step", Infinity)];
+  if (first > last) return box.id === "first-step" ? [first, first] : [last, last];
+  return first === 0 && last === Infinity ? null : [first, last];
 }
 
 function connectControls() {
-  const groups = new Map();
-  data.tables.forEach(({ group, tensor }, number) => {
-    if (!groups.has(group)) groups.set(group, element("optgroup", { label: group }));
-    groups.get(group).append(new Option(tensor ? `${tensor} · ${group}` : group, number));
-  });
-  byId("table").append(...groups.values());
-  byId("table").onchange = () => chooseView(Number(byId("table").value));
-  byId("column").onchange = () => {
-    chooseView(state.table, data.tables[state.table].columns[byId("column").selectedIndex].name);
+  const on = (id, changes, gesture) => (byId(id).onchange = ({ target }) => update(changes(target), gesture));
+  on("run", ({ value }) => tableChanges(likeTable(value)));
+  on("table", ({ value }) => tableChanges(Number(value)));
+  on("column", ({ value }) => ({ ...tableChanges(view.table, value), step: null }));
+  on("colour", ({ value }) => ({ colour: value }));
+  on("peak", ({ value }) => ({ peak: value, step: null }));
+  on("format", ({ value }) => ({ format: Number(value), scaled: isScaledFormat(Number(value)) }));
+  on("scaled", ({ checked }) => ({ scaled: checked }));
+  for (const id of ["first-step", "last-step"]) on(id, (box) => ({ steps: typedSteps(box), step: null }), id);
+  byId("unzoom").onclick = () => (showAll(), byId("last-step").focus());
+  byId("snapshot").oninput = ({ target }) => {
+    const [step, variant] = selectedSnapshots()[target.value];
+    update({ step, variant }, "snapshot");
   };
-  byId("colour").onchange = byId("unzoom").onclick = () => drawHeatmap();
-  byId("peak").onchange = () => (drawHeatmap(), drawTree());
-
-  const useFormat = () => (byId("scaled").checked = Boolean(currentFormat()) && currentFormat().scaling !== "none");
-  byId("format").append(...data.formats.map((format) => new Option(format.name)));
-  byId("format").onchange = () => (useFormat(), drawHistogram());
-  byId("scaled").onchange = byId("snapshot").oninput = drawHistogram;
-  useFormat();
-
-  for (const box of document.querySelectorAll(".search")) box.oninput = () => search(box.value);
-  document.addEventListener("click", followLink);
-  matchMedia("(prefers-color-scheme: dark)").onchange = () => (drawHeatmap(), drawOperator(), drawSections());
+  for (const box of document.querySelectorAll(".search")) box.oninput = () => update({ query: box.value }, "search");
+  connectLinks();
+  connectTableKeys();
+  addEventListener("popstate", () => {
+    const before = view.at;
+    restore();
+    // The browser restores where an earlier entry was scrolled to. A fragment that was typed in has no state.
+    if (view.at !== before && !history.state) arrive();
+  });
+  matchMedia("(prefers-color-scheme: dark)").onchange = () => render(Object.keys(view));
 }
 
 try {
@@ -87,13 +162,8 @@ try {
   prepareSections();
   buildTree();
   connectControls();
-  const withNumbers = data.tables.findIndex((table) => table.columns.length);
-  if (data.tables.length) setView(...(data.start.view ?? [Math.max(0, withNumbers)]));
-  if (data.operators.length) {
-    const [first = 0] = currentColumn() ? pointsOf(currentColumn()).spans.keys() : [];
-    chooseOperator(data.start.operator ?? first);
-  }
-  drawSections();
+  restore();
+  arrive();
   document.body.dataset.state = "ready";
 } catch (error) {
   Object.assign(byId("failure"), { hidden: false, textContent: `The charts could not be drawn: ${error}` });

@@ -21,9 +21,28 @@ function valueAxis(values, options = {}) {
   return axis({ ...(isLog ? logAxis(low, high) : { type: "linear", nticks: 5 }), ...options });
 }
 
+/** With round ticks at any zoom: Plotly's own leave a narrow range without one. */
 function logAxis(low, high) {
+  const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
   const decades = Math.log10(high) - Math.log10(low);
-  return { type: "log", dtick: decades > 1.5 ? Math.ceil(decades / 7) : "D2", minexponent: 2 };
+  const stride = Math.max(1, Math.ceil(decades / 7));
+  let marks = [];
+  for (let power = first; power <= last; power += stride) {
+    marks.push(...(decades > 2 ? [1] : [1, 2, 5]).map((digit) => Number(`${digit}e${power}`)));
+  }
+  if (decades < 1) marks = roundNumbers(low, high);
+  const digits = Math.min(15, 3 + Math.max(0, Math.ceil(-Math.log10(decades || 1))));
+  const label = (mark) => (decades < 0.05 ? mark.toPrecision(digits) : figure(mark));
+  return { type: "log", tickvals: marks, ticktext: marks.map(label) };
+}
+
+/** Up to eight multiples of 1, 2 or 5 times a power of ten, and of `finest`, from `low` to `high`. */
+function roundNumbers(low, high, finest = 0) {
+  if (!(high > low)) return [low];
+  const unit = 10 ** Math.floor(Math.log10((high - low) / 7));
+  const gap = Math.max(finest, unit * [1, 2, 5, 10].find((times) => (high - low) / (unit * times) <= 7));
+  const first = Math.ceil(low / gap);
+  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => Number(((first + i) * gap).toPrecision(12)));
 }
 
 function extent(values) {
@@ -34,8 +53,11 @@ function extent(values) {
   return [low, high];
 }
 
-/** `describe` gives a point's tooltip, and `choose` is called when one is clicked. */
-function draw(target, traces, layout, { describe, choose, zoomed } = {}) {
+/**
+ * `describe` gives a point's tooltip, and `choose` is called when one is clicked. `zoom` gets the ranges of x
+ * and y that the reader has dragged over, and `unzoom` a double click. keyboard.js describes `cells`.
+ */
+function draw(target, traces, layout, { describe, choose, zoom, unzoom, cells }) {
   Plotly.react(
     target,
     traces.map((trace) => ({ hoverinfo: "none", ...trace })),
@@ -49,16 +71,27 @@ function draw(target, traces, layout, { describe, choose, zoomed } = {}) {
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 12 } },
       ...layout,
     },
-    { displayModeBar: false, responsive: true, showTips: false, doubleClick: zoomed ? false : "reset" },
+    { displayModeBar: false, responsive: true, showTips: false, doubleClick: false },
   );
   target.style.height = `${layout.height}px`;
   if (!target.handlers) {
     target.on("plotly_hover", ({ points, event }) => showTooltip(target.handlers.describe?.(points[0]), event));
     target.on("plotly_unhover", () => showTooltip());
     target.on("plotly_click", ({ points }) => target.handlers.choose?.(points[0]));
-    target.on("plotly_relayout", (change) => target.handlers.zoomed?.(change));
+    target.on("plotly_doubleclick", () => target.handlers.unzoom?.());
+    target.on("plotly_relayout", (change) => {
+      const [x, y] = ["x", "y"].map((name) => draggedRange(target, change, `${name}axis`));
+      if (x || y) target.handlers.zoom?.(x, y);
+    });
+    connectChartKeys(target);
   }
-  target.handlers = { describe, choose, zoomed };
+  target.handlers = { describe, choose, zoom, unzoom, cells };
+}
+
+/** In rising order, or null if the axis is as it was. A drag at the end of an axis changes that end alone. */
+function draggedRange(target, change, name) {
+  const isChanged = `${name}.range[0]` in change || `${name}.range[1]` in change;
+  return isChanged ? [...target.layout[name].range].sort((a, b) => a - b) : null;
 }
 
 function showTooltip(text, event) {
