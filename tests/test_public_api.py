@@ -35,6 +35,7 @@ PARTS = [
     "optap_plugins.analysis.Comparison rows error",
     "optap_plugins.analysis.Comparison rows own",
     "optap_plugins.analysis.Comparison outputs",
+    "optap_plugins.analysis.Comparison repair",
     "optap_plugins.analysis.Comparison only_reference",
     "optap_plugins.analysis.Comparison only_candidate",
     "optap_plugins.analysis.TunePlan operators",

@@ -30,6 +30,7 @@ from optap.features.run_folder._pending import write_pending
 from optap.features.run_folder._range_set import RangeSet
 from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, create_sinks
 from optap.plugins._loading import import_file
+from optap.tracing._index import module_paths
 
 if TYPE_CHECKING:
     from optap.runtime._convert import UnsupportedTypeError, find_value_type
@@ -100,6 +101,7 @@ __all__ = [
     "launched_rank",
     "loads_old_fields",
     "mentions",
+    "module_paths",
     "moved_classes",
     "own_tensors",
     "read_progress",

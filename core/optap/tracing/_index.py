@@ -6,7 +6,7 @@ a module is handed to `_hook_table` as a `Match`.
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import attrs
@@ -228,3 +228,9 @@ class ModuleIndex:
         top = [path for path in self._by_path if path and "." not in path]
         advice = f" Its top modules: {', '.join(top[:12])}." if top else ""
         return advice + (f" For an operator of that name, write '*/{glob}'." if glob.isidentifier() else "")
+
+
+def module_paths(model: nn.Module, rules: Iterable[str] = ()) -> dict[int, str]:
+    """By id, the path that addresses give each module that can have operators, under these rule sets."""
+    nodes = ModuleIndex(model, Rules(rules)).nodes
+    return {key: node.paths[0] for key, node in nodes.items() if node.has_operators}

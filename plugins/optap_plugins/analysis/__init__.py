@@ -1,6 +1,6 @@
 """Analyses that name the operator which broke a model."""
 
-from optap_plugins.analysis.comparison import Comparison, compare, save_run
+from optap_plugins.analysis.comparison import Comparison, assert_same, compare, save_run
 from optap_plugins.analysis.nan import NanReport, find_nan
 from optap_plugins.analysis.tuning import TunePlan, tune
 from optap_plugins.features.nonfinite.findings import NonFiniteError
@@ -11,6 +11,7 @@ __all__ = [
     "NanReport",
     "NonFiniteError",
     "TunePlan",
+    "assert_same",
     "compare",
     "find_nan",
     "replay_call",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import optap
+from optap_plugins.analysis.truth import warn_of_truth_test
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
 from optap_plugins.examples import Example, call_model
@@ -30,6 +31,15 @@ class NanReport:
     def culprit(self) -> str | None:
         """The address of the first finding."""
         return self.findings[0]["address"] if self.findings else None
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        warn_of_truth_test("NaN report")
+        return True
 
     @property
     def conclusions(self) -> list[optap.Finding]:

@@ -73,11 +73,23 @@ HARD = {
 }
 
 
+RUINED = {
+    *(("cancellation", dtype) for dtype in HALVES),
+    *(("positions", dtype) for dtype in HALVES),
+    ("underflow", torch.float16),
+}
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", HARD)
-def test_operators_that_amplify_rounding_are_not_blamed(name, dtype):
-    model = Apply(HARD[name])
-    result = compare(model, cast(model, dtype), torch.randn(16, 32))
+def test_operators_that_amplify_rounding_are_blamed_only_if_that_ruins_the_result(name, dtype):
+    model, x = Apply(HARD[name]), torch.randn(16, 32)
+    result = compare(model, cast(model, dtype), x)
+    if (name, dtype) in RUINED:
+        assert relative(HARD[name](x.to(dtype)), HARD[name](x)) > 0.5
+        assert result.outcome == "differs"
+        assert {row.reason for row in result.suspects} <= {"precision"}
+        return
     assert blamed(result) == []
     assert result.ok
     assert {row.status for row in result.rows} == {"ok"}
@@ -178,20 +190,22 @@ def test_a_weight_of_a_tensor_subclass_is_named_as_such():
 
 
 class Rotary(nn.Module):
-    def __init__(self, base):
+    def __init__(self, base, start=2000):
         super().__init__()
+        self.start = start
         self.register_buffer("frequencies", base ** -torch.linspace(0, 1, 16), persistent=False)
 
     def forward(self, x):
-        return x * torch.outer(torch.arange(2000.0, 2008), self.frequencies.float()).cos().to(x.dtype)
+        return x * torch.outer(torch.arange(8.0) + self.start, self.frequencies.float()).cos().to(x.dtype)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_buffer_may_be_rounded_and_not_wrong(dtype):
     x = torch.randn(8, 16)
-    rounded = compare(Rotary(1e4), Rotary(1e4).to(dtype), x)
-    assert rounded.ok
-    assert rounded.outputs["output"].rel_l2 > 0.03
+    assert compare(Rotary(1e4, start=0), Rotary(1e4, start=0).to(dtype), x).ok
+    # At large positions, that rounding is enough to ruin the angles.
+    ruined = compare(Rotary(1e4, start=20000), Rotary(1e4, start=20000).to(dtype), x)
+    assert (blamed(ruined), ruined.confirmed) == ([("/float/0", "precision")], True)
     assert blamed(compare(Rotary(1e4), Rotary(1e5).to(dtype), x)) == [("/float/0", "weight")]
 
 

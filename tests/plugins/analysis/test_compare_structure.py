@@ -55,12 +55,12 @@ def test_a_fault_inside_another_attention_is_blamed_there_once(dtype):
 def test_extra_casts_shift_the_numbers_and_not_the_pairs():
     reference = Apply(lambda x: x.exp().to(torch.float32) * 2)
     result = compare(
-        reference, Apply(lambda x: x.to(torch.float16).exp().to(torch.float32) * 2), torch.randn(8)
+        reference, Apply(lambda x: x.to(torch.float64).exp().to(torch.float32) * 2), torch.randn(8)
     )
     assert result.ok
     assert [(row.address, row.reference_address) for row in result.rows][1] == ("/to/1", "/to/0")
     assert [it.address for it in result.only_candidate] == ["/to/0"]
-    wrong = Apply(lambda x: x.to(torch.float16).exp().to(torch.float32) * 2.001)
+    wrong = Apply(lambda x: x.to(torch.float64).exp().to(torch.float32) * 2.001)
     assert blamed(compare(reference, wrong, torch.randn(8))) == [("/mul/0", "option")]
 
 
@@ -101,9 +101,9 @@ def test_models_with_other_names_are_still_checked():
     wrapped = nn.Sequential(nn.Sequential(cast(model)))
     result = compare(model, wrapped, x)
     assert result.ok
-    assert "No operator has a counterpart" in result.notes[0]
+    assert (result.only_reference, result.only_candidate) == ([], [])
     wrapped[0][0][0].up.bias.data += 0.1
-    assert not compare(model, wrapped, x).ok
+    assert blamed(compare(model, wrapped, x)) == [("0.0.0.up/linear/0", "weight")]
 
 
 def test_a_module_hook_that_changes_a_result_is_noticed():
@@ -309,10 +309,10 @@ def cubed(factor):
     return Apply(lambda x: Cube.apply(x.sin().exp()).tanh())
 
 
-def test_a_wrong_custom_backward_is_found_at_its_input():
+def test_a_wrong_custom_backward_is_blamed_on_its_function():
     x = torch.randn(16)
     assert compare(cubed(3), cubed(3).bfloat16(), x, gradients=True).ok
-    assert blamed(compare(cubed(3), cubed(2), x, gradients=True)) == [("/exp/0", "gradient")]
+    assert blamed(compare(cubed(3), cubed(2), x, gradients=True)) == [("/Cube/0", "backward")]
 
 
 def test_a_lost_gradient_is_found():

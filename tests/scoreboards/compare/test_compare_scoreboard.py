@@ -6,13 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from optap_plugins.analysis import Comparison
-
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(not hasattr(Comparison, "outcome"), reason="compare does not judge the real run yet")
 def test_a_sample_of_the_scoreboard_meets_every_target():
     command = [sys.executable, Path(__file__).with_name("run.py"), "--sample", "30"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)

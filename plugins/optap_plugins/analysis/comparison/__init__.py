@@ -1,6 +1,6 @@
-"""Where do two runs part? Both are recorded on tapes, and the reference's calls are run again as replays."""
+"""Where do two runs part? `driver` has the stages in order, and docs/internals/compare.md the method."""
 
-from optap_plugins.analysis.comparison.api import compare, save_run
+from optap_plugins.analysis.comparison.api import assert_same, compare, save_run
 from optap_plugins.analysis.comparison.result import Comparison
 
-__all__ = ["Comparison", "compare", "save_run"]
+__all__ = ["Comparison", "assert_same", "compare", "save_run"]

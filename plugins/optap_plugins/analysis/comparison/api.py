@@ -1,4 +1,4 @@
-"""`compare` and `save_run`."""
+"""`compare`, `assert_same` and `save_run`."""
 
 import contextlib
 import os
@@ -14,10 +14,13 @@ import optap
 from optap.features import Config, RunFolder, load_config
 from optap.runtime import Offloaded
 from optap.tracing import Selector
-from optap_plugins.analysis.comparison import saved
-from optap_plugins.analysis.comparison.driver import ComparisonDriver, label_of, run_twice
-from optap_plugins.analysis.comparison.recording import RunOptions
+from optap_plugins.analysis.comparison.case import Settings
+from optap_plugins.analysis.comparison.driver import ComparisonDriver, label_of
 from optap_plugins.analysis.comparison.result import Comparison
+from optap_plugins.analysis.comparison.runs import saved
+from optap_plugins.analysis.comparison.runs.recording import record, run_untapped
+from optap_plugins.analysis.comparison.runs.runner import ModelRunner, RunFunction, RunOptions
+from optap_plugins.analysis.comparison.runs.tape import Tape
 from optap_plugins.capture import TensorStore
 from optap_plugins.examples import Example
 from optap_plugins.progress import progress_bars
@@ -42,8 +45,11 @@ def compare(
     memory_mb: float = 2000.0,
     out: PathLike | None = None,
     progress: bool = True,
+    run_reference: RunFunction | None = None,
+    run_candidate: RunFunction | None = None,
+    strict: bool = False,
 ) -> Comparison:
-    """Find the first operator at which `candidate` departs from `reference` by more than rounding.
+    """Judge whether more than rounding sets `candidate` apart from `reference`, and find the culprit.
 
     Neither the models nor the example are changed.
 
@@ -60,6 +66,9 @@ def compare(
         memory_mb: Recorded tensors beyond this many million bytes go to temporary files.
         out: A run folder to write the rows and the verdict to.
         progress: Show progress bars on stderr, if that is a terminal.
+        run_reference: Calls the reference as ``run_reference(model, example)``, and returns its result.
+        run_candidate: The same for the candidate, as to decode with a cache or to pad.
+        strict: Allow no rounding: name the first operator whose results are not the same bit for bit.
     """
     _check_model(reference, "reference")
     if not tolerance >= 0:
@@ -67,18 +76,36 @@ def compare(
     selector = Selector(select, exclude)
     _check_memory(memory_mb)
     other, config = _resolve(reference, candidate, config)
-    theirs = _run_options(config, autocast, gradients, loss)
+    for name, function in (("run_reference", run_reference), ("run_candidate", run_candidate)):
+        if not (function is None or callable(function)):
+            raise optap.ConfigError(
+                f"{name} is a function of the model and the example, not a {type(function).__name__}."
+            )
+    theirs = attrs.evolve(_run_options(config, autocast, gradients, loss), function=run_candidate)
     if not isinstance(other, nn.Module) or isinstance(other, Offloaded):
         _check_options(other, theirs)
     if out is not None:
         RunFolder.check_free(out)
     with _plain_torch(), progress_bars(progress) as bars:
-        result = ComparisonDriver(theirs, selector, tolerance, memory_mb, bars).run(reference, other, example)
+        # The two tapes have a store each, and the stage that is under way has a third.
+        settings = Settings(selector, tolerance, strict, memory_mb / 3, bars)
+        result = ComparisonDriver(theirs, settings, run_reference).run(reference, other, example)
     if out is not None:
         details = {"command": "compare", "reference": result.reference, "candidate": result.candidate}
         with RunFolder.create(out, config=theirs.config, details=details) as run:
             run.add_operators({"address": row.address, "source": row.source} for row in result.rows)
             run.write(0, list(result.to_records()))
+    return result
+
+
+def assert_same(
+    reference: nn.Module, candidate: nn.Module | ConfigLike | RunFolder, example: Example, **options: Any
+) -> Comparison:
+    """`compare` for a test: raise an `AssertionError` that holds the verdict, unless that is `ok`."""
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    result = compare(reference, candidate, example, **{"progress": False, **options})
+    if not result.ok:
+        raise AssertionError(str(result))
     return result
 
 
@@ -110,10 +137,12 @@ def save_run(
     with _plain_torch(), progress_bars(progress) as bars:
         bars.stage("Saving the run", None)
         folder = Path(out).expanduser().absolute()
-        store = TensorStore(folder / saved.TENSORS, memory_mb=memory_mb)
-        tape, untapped = run_twice(model, example, None, options, store, bars.advance)
+        tape = Tape(TensorStore(folder / saved.TENSORS, memory_mb=memory_mb))
+        with ModelRunner.open(model, example, options) as runner:
+            record(runner, tape, bars.advance)
+            run_untapped(runner, tape)
         with RunFolder.create(folder, config=options.config, details=details):
-            saved.save(tape, untapped, folder)
+            saved.save(tape, folder)
     return folder
 
 
@@ -178,5 +207,7 @@ def _check_options(candidate: RunFolder | Offloaded, options: RunOptions) -> Non
         raise optap.ConfigError(
             f"{what} does not run in this PyTorch, so it takes no config and no autocast."
         )
+    if options.function is not None:
+        raise optap.ConfigError(f"{what} does not run in this PyTorch, so it takes no run_candidate.")
     if options.gradients and isinstance(candidate, Offloaded):
         raise optap.ConfigError(f"{what} has no gradients to compare.")

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from optap_plugins.analysis.comparison.distance import Distance
-from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
+from optap_plugins.analysis.comparison.rows import ComparisonData, Repair, Row, Unpaired
 from optap_plugins.terminal import printable
 
 COLUMNS = ("operator", "dtype", "status", "own", "explained", "rel L2", "max abs", "cosine")
@@ -15,7 +15,9 @@ _SHOWN = 8
 
 def _label(call: Row | Unpaired) -> str:
     visit = f"@{call.visit}" if call.visit else ""
-    return f"{call.address}{visit}{' (backward)' if getattr(call, 'phase', '') == 'backward' else ''}"
+    when = [f"forward {call.forward}"] if isinstance(call, Row) and call.forward else []
+    when += ["backward"] if isinstance(call, Row) and call.phase == "backward" else []
+    return f"{call.address}{visit} ({', '.join(when)})" if when else f"{call.address}{visit}"
 
 
 def _number(value: float | None) -> str:
@@ -46,17 +48,46 @@ def cells(row: Row) -> list[str]:
     ]
 
 
+def _figure(value: float) -> str:
+    return f"{value:.2g}" if value == 0 or 1e-3 <= value < 100 else f"{value:.1e}"
+
+
 def headline(result: ComparisonData) -> str:
     if suspects := result.suspects:
         return f"Culprit: {_label(suspects[0])}"
     if result.hidden:
         return "No culprit, but the results differ by more than the operators that were seen explain."
+    if result.unknown is not None:
+        return f"No verdict. {result.unknown}"
+    what = "the results and the gradients" if result.gradients else "the results"
     checked = sum(row.status == "ok" for row in result.rows)
-    if not checked:
-        return "No culprit, and no operator was checked by itself."
-    if all(row.error is not None and not row.error.max_abs for row in result.rows):
-        return f"No culprit: all {len(result.rows):,} rows are equal."
-    return f"No culprit: rounding explains the own error in all {checked:,} rows that were checked."
+    if result.outcome == "equal":
+        if checked and all(row.error is not None and not row.error.max_abs for row in result.rows):
+            return (
+                f"No culprit: all {len(result.rows):,} rows are equal, and so are {what} of an ordinary run."
+            )
+        return f"No culprit: {what} of an ordinary run are equal."
+    if result.passed_over:
+        return f"No culprit among the {checked:,} rows that were selected, within the tolerance."
+    rows = (
+        f"and the own error in all {checked:,} rows that were checked"
+        if checked
+        else "but no operator was checked by itself"
+    )
+    return f"No culprit: rounding explains the error of {what}, {rows}."
+
+
+def repair_sentence(repair: Repair, confirmed: bool | None) -> str:
+    others = f" and {repair.others:,} {'like it' if repair.alike else 'more'}" if repair.others else ""
+    error = "the error" if not repair.of.startswith("the gradient") else f"the error of {repair.of}"
+    start, before, after = (
+        f"With this operator{others} repaired, {error}",
+        _figure(repair.before),
+        _figure(repair.after),
+    )
+    if confirmed:
+        return f"{start} falls from {before} to {after}."
+    return f"{start} goes from {before} to {after}, so this example does not confirm that it does harm."
 
 
 def _finding(result: ComparisonData) -> list[str]:
@@ -65,13 +96,16 @@ def _finding(result: ComparisonData) -> list[str]:
     row = suspects[0]
     lines = [f"at {row.source}"] if row.source else []
     lines.append(row.detail or "")
-    if row.own is not None and row.explained and _is_float(row):
+    evidence = []
+    if row.own is not None and row.explained and _is_float(row) and row.reason != "bits":
         own = f"Its own error is {row.own.rel_l2:.1e}"
         if row.own.rel_l2 > row.explained:
-            lines.append(f"{own}, where rounding explains {row.explained:.1e}.")
+            evidence.append(f"{own}, where rounding explains {row.explained:.1e}.")
         else:
-            lines.append(f"{own} over the whole tensor, and up to {row.own.max_abs:.1e} in an element.")
-    return [*lines, f"Next: {row.advice}"]
+            evidence.append(f"{own} over the whole tensor, and up to {row.own.max_abs:.1e} in an element.")
+    if result.repair is not None:
+        evidence.append(repair_sentence(result.repair, result.confirmed))
+    return [*lines, *([" ".join(evidence)] if evidence else []), f"Next: {row.advice}"]
 
 
 def _facts(result: ComparisonData) -> list[str]:
@@ -84,6 +118,14 @@ def _facts(result: ComparisonData) -> list[str]:
                 f"rel L2 {_number(error.rel_l2)}, max abs {_number(error.max_abs)}, cosine {error.cosine:.6f}"
             )
         lines.append(f"Result {name}: {figures}.")
+    if result.gradients:
+        name, furthest = max(result.gradients.items(), key=lambda item: item[1])
+        lines.append(
+            f"Gradients: {len(result.gradients):,} compared, {name} furthest at rel L2 {_number(furthest)}."
+        )
+    if result.shares:
+        shown = [f"{address} {share:.0%}" for address, share in result.shares[:3] if share >= 0.005]
+        lines.append(f"Largest shares of the error: {', '.join(shown) or 'all under 1%'}.")
     for side, calls in (("reference", result.only_reference), ("candidate", result.only_candidate)):
         if calls:
             more = f" and {len(calls) - 3:,} more" if len(calls) > 3 else ""

@@ -1,113 +1,131 @@
-"""One comparison: record both sides, whatever kind the candidate is, and judge them."""
+"""One comparison, stage by stage: run both sides, check their calls, and conclude."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
 import attrs
-import torch
 from torch import nn
 
 import optap
 from optap.features import Config, RunFolder, load_config
 from optap.runtime import Offloaded
 from optap.tracing import Selector
-from optap_plugins.analysis.comparison import offloaded, saved
-from optap_plugins.analysis.comparison.alignment import Pair, align
-from optap_plugins.analysis.comparison.arguments import named_outputs
+from optap_plugins.analysis.comparison import parts
+from optap_plugins.analysis.comparison.assemble import assemble
+from optap_plugins.analysis.comparison.case import Settings, Side, examine
+from optap_plugins.analysis.comparison.checks.pairing import Pair, pair_calls
 from optap_plugins.analysis.comparison.distance import distance
-from optap_plugins.analysis.comparison.forward import ForwardChecker
-from optap_plugins.analysis.comparison.isolation import example_for
-from optap_plugins.analysis.comparison.recording import RunOptions, record, run_untapped
 from optap_plugins.analysis.comparison.result import Comparison
-from optap_plugins.analysis.comparison.tape import Tape, TapeCall, unit
-from optap_plugins.analysis.comparison.verdict import conclude
-from optap_plugins.capture import TensorStore, preserve_model
+from optap_plugins.analysis.comparison.runs import offloaded, saved
+from optap_plugins.analysis.comparison.runs.inputs_outputs import example_for
+from optap_plugins.analysis.comparison.runs.recording import record, run_untapped
+from optap_plugins.analysis.comparison.runs.runner import ModelRunner, RunFunction, RunOptions
+from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, unit
+from optap_plugins.analysis.comparison.verdict import Verdict
+from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import dtype_name
-from optap_plugins.examples import Example, call_model
-from optap_plugins.progress import Bars
+from optap_plugins.examples import Example
 
 
 @attrs.frozen
 class ComparisonDriver:
+    """Runs one comparison, for whatever kind of candidate. `compare` makes it."""
+
     options: RunOptions
     """The candidate's."""
-    selector: Selector
-    tolerance: float
-    memory_mb: float
-    bars: Bars
+    settings: Settings
+    run_reference: RunFunction | None = None
 
     def run(self, reference: nn.Module, candidate: nn.Module | RunFolder, example: Example) -> Comparison:
-        half = self.memory_mb / 2
-        with TensorStore(memory_mb=half) as ours, TensorStore(memory_mb=half) as theirs:
+        with contextlib.ExitStack() as stack:
             if isinstance(candidate, RunFolder):
-                return self._with_saved(reference, candidate, example, ours)
-            base = self._record(reference, example, self.options.config, ours)
-            self.bars.stage("Running the candidate", None)
-            label = label_of(candidate, self.options)
+                return self._with_saved(stack, reference, candidate, example)
             if isinstance(candidate, Offloaded):
-                result = call_model(candidate, example_for(candidate, example, reference))
-                given = example_for(candidate, example, reference)
-                tape, pairs = offloaded.record(candidate, given, result, base, theirs)
-                precision = offloaded.lower_precision(candidate)
-                checker = ForwardChecker(base, tape, self.selector, self.tolerance, False, precision)
-                return self._judge(reference, checker, pairs, dict(named_outputs(result)), label)
-            tape, untapped = run_twice(candidate, example, reference, self.options, theirs, self.bars.advance)
-            checker = ForwardChecker(
-                base, tape, self.selector, self.tolerance, bool(self.options.config.entries)
-            )
-            whole = self._judge(reference, checker, align(base, tape), untapped, label)
-            for call, original, part, given in offloaded.parts_of(reference, candidate, tape):
-                driver = attrs.evolve(self, options=RunOptions(load_config(None)), selector=Selector())
-                inside = driver.run(original, part, example_for(original, given, part))
-                whole = offloaded.spliced(whole, call, inside, self.selector.matches)
-            return whole
+                return self._with_offloaded(stack, reference, candidate, example)
+            return self._with_model(stack, reference, candidate, example)
+
+    def _with_model(
+        self, stack: contextlib.ExitStack, reference: nn.Module, candidate: nn.Module, example: Example
+    ) -> Comparison:
+        ours = self._open_reference(stack, reference, example, self.options.config)
+        given = example_for(candidate, example, reference)
+        theirs = stack.enter_context(ModelRunner.open(candidate, given, self.options))
+        runners = {"reference": ours, "candidate": theirs}
+        (base, roots), (tape, other_roots) = (self._record(stack, *it) for it in runners.items())
+        if roots != other_roots and (shared := set(roots) & set(other_roots)):
+            # What only one side returns must not go into the gradients.
+            ours.roots = theirs.roots = shared
+            (base, _), (tape, _) = (self._record(stack, *it) for it in runners.items())
+        side = Side(tape, theirs, label_of(candidate, self.options), bool(self.options.config.entries))
+        whole = self._conclude(Side(base, ours, label_of(reference)), side)
+        for call, original, part, inputs in parts.offloaded_parts(reference, candidate, tape):
+            settings = attrs.evolve(self.settings, selector=Selector())
+            driver = ComparisonDriver(RunOptions(load_config(None)), settings)
+            inside = driver.run(original, part, example_for(original, inputs, part))
+            whole = parts.spliced(whole, call, inside, self.settings.selector.matches)
+        return whole
 
     def _with_saved(
-        self, reference: nn.Module, run: RunFolder, example: Example, store: TensorStore
+        self, stack: contextlib.ExitStack, reference: nn.Module, run: RunFolder, example: Example
     ) -> Comparison:
-        tape, untapped = saved.load(run)
+        tape = saved.load(run)
         if self.options.gradients and not tape.has_gradients:
             raise optap.ConfigError(f"{run.path} was saved without gradients. Save it again with them.")
-        base = self._record(reference, example, load_config({"rules": run.manifest.get("rules", [])}), store)
+        config = load_config({"rules": run.manifest.get("rules", [])})
+        ours = self._open_reference(stack, reference, example, config)
+        base, _ = self._record(stack, "reference", ours)
         _check_example(base, tape, run.path)
         details = run.manifest.get("details", {})
-        checker = ForwardChecker(base, tape, self.selector, self.tolerance, bool(details.get("configured")))
-        label = f"{details.get('model')}, saved in {run.path}"
-        return self._judge(reference, checker, align(base, tape), untapped, label)
+        side = Side(
+            tape, None, f"{details.get('model')}, saved in {run.path}", bool(details.get("configured"))
+        )
+        return self._conclude(Side(base, ours, label_of(reference)), side)
 
-    def _record(self, reference: nn.Module, example: Example, config: Config, store: TensorStore) -> Tape:
-        """The reference gets the rules of the candidate's config, or their addresses would differ."""
-        options = attrs.evolve(self.options, config=attrs.evolve(config, entries=()), autocast=None)
-        self.bars.stage("Running the reference", None)
-        return record(reference, example_for(reference, example), options, store, self.bars.advance)[0]
-
-    def _judge(
-        self,
-        reference: nn.Module,
-        checker: ForwardChecker,
-        pairs: list[Pair],
-        untapped: dict[str, torch.Tensor] | None,
-        label: str,
+    def _with_offloaded(
+        self, stack: contextlib.ExitStack, reference: nn.Module, candidate: Offloaded, example: Example
     ) -> Comparison:
-        _check_selection(self.selector, [*checker.reference.calls, *checker.candidate.calls])
-        self.bars.stage("Checking operators", len(pairs) * (1 + self.options.gradients))
-        names = label_of(reference, RunOptions(load_config(None))), label
-        # Running a scripted module again would update its buffers.
-        with preserve_model(reference, copy_mb=0):
-            return conclude(checker, pairs, untapped, names, self.bars.advance)
+        ours = self._open_reference(stack, reference, example, self.options.config)
+        base, _ = self._record(stack, "reference", ours)
+        self.settings.bars.stage("Running the candidate", None)
+        tape = Tape(stack.enter_context(TensorStore(memory_mb=self.settings.memory_mb)), knows_inputs=False)
+        offloaded.record(candidate, example_for(candidate, example, reference), base, tape)
+        side = Side(tape, None, label_of(candidate), precision=offloaded.lower_precision(candidate))
 
+        def by_address(base: Tape, _: object) -> list[Pair]:
+            shown = {call.key: call for call in tape.calls}
+            return [Pair(call, shown[call.key], None) for call in base.calls if call.key in shown]
 
-def run_twice(
-    model: nn.Module,
-    example: Example,
-    made_for: nn.Module | None,
-    options: RunOptions,
-    store: TensorStore,
-    tick: Callable[[], None],
-) -> tuple[Tape, dict[str, torch.Tensor] | None]:
-    """Tapped, and then as users run it, if a second run can give the same."""
-    tape, repeats = record(model, example_for(model, example, made_for), options, store, tick)
-    return tape, run_untapped(model, example_for(model, example, made_for), options) if repeats else None
+        return self._conclude(Side(base, ours, label_of(reference)), side, by_address)
+
+    def _open_reference(
+        self, stack: contextlib.ExitStack, reference: nn.Module, example: Example, config: Config
+    ) -> ModelRunner:
+        """The reference gets the rules of the candidate's config, or their addresses would differ."""
+        config = attrs.evolve(config, entries=())
+        options = attrs.evolve(self.options, config=config, autocast=None, function=self.run_reference)
+        return stack.enter_context(ModelRunner.open(reference, example, options))
+
+    def _record(self, stack: contextlib.ExitStack, role: str, runner: ModelRunner) -> tuple[Tape, list[str]]:
+        """The tapped run comes first, as it learns what else has to be put back after a run."""
+        self.settings.bars.stage(f"Running the {role}", None)
+        tape = Tape(stack.enter_context(TensorStore(memory_mb=self.settings.memory_mb)))
+        roots = record(runner, tape, self.settings.bars.advance)
+        run_untapped(runner, tape)
+        return tape, roots
+
+    def _conclude(
+        self,
+        ours: Side,
+        theirs: Side,
+        pair: Callable[[Tape, list[tuple[int, int]]], list[Pair]] | None = None,
+    ) -> Comparison:
+        calls = [it for side in (ours, theirs) for it in (*side.tape.calls, *side.tape.functions)]
+        _check_selection(self.settings.selector, calls)
+        pair = pair or (lambda tape, results: pair_calls(tape, theirs.tape, results))
+        verdict = Verdict(examine(ours, theirs, self.settings, pair))
+        verdict.conclude()
+        return assemble(verdict)
 
 
 def _check_selection(selector: Selector, calls: list[TapeCall]) -> None:
@@ -121,7 +139,11 @@ def _check_selection(selector: Selector, calls: list[TapeCall]) -> None:
 
 
 def _check_example(reference: Tape, candidate: Tape, folder: Path) -> None:
-    same = len(reference.example) == len(candidate.example)
+    # The first release did not look for tensors inside objects, and gave the example's no names.
+    is_old = all(candidate.values[number].name is None for number in candidate.example)
+    same = len(reference.example) == len(candidate.example) or (
+        is_old and len(reference.example) > len(candidate.example)
+    )
     for a, b in zip(reference.example, candidate.example, strict=False):
         if reference.store.has_plain(a) and candidate.store.has_plain(b):
             error = distance(candidate.store.get(b), reference.store.get(a))
@@ -134,7 +156,7 @@ def _check_example(reference: Tape, candidate: Tape, folder: Path) -> None:
         )
 
 
-def label_of(model: nn.Module, options: RunOptions) -> str:
+def label_of(model: nn.Module, options: RunOptions | None = None) -> str:
     if isinstance(model, Offloaded):
         return f"{type(model.original).__name__} on {model.backend}"
     floats = [it for it in model.parameters() if it.is_floating_point()]
@@ -143,8 +165,8 @@ def label_of(model: nn.Module, options: RunOptions) -> str:
         label += (
             f" in {' and '.join(dict.fromkeys(dtype_name(it.dtype) for it in floats))} on {floats[0].device}"
         )
-    if options.autocast:
+    if options and options.autocast:
         label += f", under autocast to {dtype_name(options.autocast)}"
-    if options.config.entries:
+    if options and options.config.entries:
         label += f", under {', '.join(dict.fromkeys(entry.use for entry in options.config.entries))}"
     return label

@@ -9,6 +9,7 @@ from optap import Finding
 from optap_plugins.analysis.comparison import display
 from optap_plugins.analysis.comparison.findings import conclusion
 from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
+from optap_plugins.analysis.truth import warn_of_truth_test
 
 # Comparisons that were pickled by an earlier release look for the classes of their rows in this module.
 __all__ = ["Comparison", "Row", "Unpaired"]
@@ -42,17 +43,22 @@ class Comparison(ComparisonData):
         first = next(iter(self.suspects), None)
         return {
             "ok": self.ok,
+            "outcome": self.outcome,
             "culprit": self.culprit,
             "finding": None if first is None else attrs.asdict(first),
             "summary": display.headline(self),
-            **attrs.asdict(self, filter=lambda field, _: field.name != "rows"),
+            **attrs.asdict(self, filter=lambda field, _: field.name not in ("rows", "_culprit_row")),
         }
+
+    def __bool__(self) -> bool:
+        warn_of_truth_test("comparison")
+        return True
 
     def __str__(self) -> str:
         return display.as_text(self)
 
     def __repr__(self) -> str:
-        return f"<Comparison of {len(self.rows)} rows, culprit={self.culprit!r}>"
+        return f"<Comparison of {len(self.rows)} rows, outcome={self.outcome!r}, culprit={self.culprit!r}>"
 
     def _repr_html_(self) -> str:
         return display.as_html(self)

@@ -1,9 +1,4 @@
-"""Prepare a run: a private copy of the example, and the model's own tensors by name."""
-
-import copy
-from collections.abc import Mapping
-from itertools import chain
-from typing import Any
+"""The tensors that a model owns, by name."""
 
 import attrs
 import torch
@@ -11,8 +6,6 @@ from torch import nn
 
 import optap
 from optap.features import version_of
-from optap.tracing import map_tensors, tensors_in
-from optap_plugins.examples import Example, move_example
 
 
 @attrs.frozen
@@ -24,6 +17,7 @@ class ModelTensor:
     """It has its first values again after the run. The model may run on a copy of it."""
     is_parameter: bool
     version: int
+    dtype: torch.dtype
 
 
 def model_tensors(model: nn.Module) -> dict[int, ModelTensor]:
@@ -36,7 +30,7 @@ def model_tensors(model: nn.Module) -> dict[int, ModelTensor]:
             raise optap.OptapError(
                 f"The parameter {name} is on the meta device: it has no values to compare."
             )
-        found[id(parameter)] = ModelTensor(name, parameter, True, version_of(parameter))
+        found[id(parameter)] = ModelTensor(name, parameter, True, version_of(parameter), parameter.dtype)
     copies: dict[int, torch.Tensor] = {}
     for path, module in _modules_in_pytorch(model):
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
@@ -48,7 +42,7 @@ def model_tensors(model: nn.Module) -> dict[int, ModelTensor]:
             if value.is_inference():  # it could be neither written to nor saved for backward
                 tensor = copies.setdefault(id(value), value.clone())
                 setattr(module, name, tensor)
-            entry = ModelTensor(f"{path}.{name}".lstrip("."), value, False, version_of(tensor))
+            entry = ModelTensor(f"{path}.{name}".lstrip("."), value, False, version_of(tensor), value.dtype)
             found.setdefault(id(tensor), entry)
     return found
 
@@ -60,39 +54,3 @@ def _modules_in_pytorch(model: nn.Module) -> list[tuple[str, nn.Module]]:
         id(it) for _, part in modules if isinstance(part, optap.runtime.Offloaded) for it in part.modules()
     }
     return [(path, module) for path, module in modules if id(module) not in offloaded]
-
-
-def _first_float(model: nn.Module) -> torch.Tensor | None:
-    return next((it for it in chain(model.parameters(), model.buffers()) if it.is_floating_point()), None)
-
-
-def example_for(model: nn.Module, example: Example, made_for: nn.Module | None = None) -> Example:
-    """A copy of `example`, in the dtype and on the device of `model` where `made_for` has others."""
-    own, other = _first_float(model), None if made_for is None else _first_float(made_for)
-    result = _copied(example)
-    if own is not None and other is not None:
-        if own.device != other.device:
-            result = move_example(result, device=own.device)
-        if own.dtype != other.dtype:
-            result = map_tensors(result, lambda it: it.to(own.dtype) if it.dtype == other.dtype else it)
-    return result  # type: ignore[no-any-return]
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_copied(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, nn.Module):
-        return value
-    try:
-        return copy.deepcopy(value)  # a cache that the first run fills must be empty for the second
-    except Exception:
-        return value
-
-
-def devices_of(model: nn.Module, example: Example) -> set[torch.device]:
-    return {it.device for it in (*model.parameters(), *model.buffers(), *tensors_in(example))}

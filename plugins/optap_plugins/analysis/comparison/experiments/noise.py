@@ -1,0 +1,170 @@
+"""How much rounding alone changes the results: runs of the reference that round as the candidate does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from optap.tracing import Call, Run, map_tensors
+from optap_plugins.analysis.comparison.checks.forward import Check
+from optap_plugins.analysis.comparison.checks.judging import floor_of
+from optap_plugins.analysis.comparison.checks.replay import perturbed, rounded
+from optap_plugins.analysis.comparison.experiments.scores import Errors, Item, Scorer
+from optap_plugins.analysis.comparison.runs.inputs_outputs import named_outputs
+from optap_plugins.analysis.comparison.runs.runner import Hook, ModelRunner, describe, zero_uninitialised
+from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, coarsest, is_narrow, key_of, unit
+from optap_plugins.capture import TensorStore
+from optap_plugins.capture.tensors import is_plain
+
+_MOST_SAMPLES = 4
+_MARGINS = {"result": 2.0, "gradient": 2.5}
+_BEYOND_DOUBT = 4.0  # times the limit, which no further sample would raise as far
+
+
+@attrs.frozen
+class _Rounding:
+    """What the candidate rounds at one of the reference's calls."""
+
+    inputs: dict[int, torch.dtype]
+    results: torch.dtype
+    varies: bool
+    """It works on activations. Positions and masks round the same way in every run."""
+
+
+def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> dict[CallKey, _Rounding]:
+    """A dtype that is coarser than the `declared` one is a fault, and no part of the noise."""
+
+    def allowed(dtype: torch.dtype) -> torch.dtype:
+        return dtype if unit(dtype) <= unit(declared) else declared
+
+    activations, found = reference.activations(), {}
+    results: dict[int, torch.dtype] = {}
+    for check in checks:
+        replay = check.replay
+        for call in replay.calls:
+            if not call.computes:
+                continue
+            inputs = {}
+            for place, number in enumerate(call.inputs):
+                given, value = (
+                    replay.inputs.get(place if replay.by_place else number),
+                    reference.values[number],
+                )
+                if given is not None and value.is_float and not (place == 0 and call.in_place):
+                    dtype = allowed(given.narrowest)
+                    if unit(dtype) > unit(results.get(value.root, value.dtype)):
+                        inputs[place] = dtype
+            dtype = allowed(replay.working or coarsest(replay.dtypes))
+            if replay.last is not None and not set(call.outputs).isdisjoint(replay.outputs):
+                dtype = allowed(replay.last)
+            results.update(dict.fromkeys(call.outputs, dtype))
+            found[call.key] = _Rounding(inputs, dtype, call.outputs[0] in activations)
+    return found
+
+
+class Noise:
+    """Samples the rounding noise of the results, as often as it takes to tell an error from it."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        scorer: Scorer,
+        checks: list[Check],
+        declared: torch.dtype,
+        hooks: list[Hook],
+        memory_mb: float,
+        announce: Callable[[], None],
+    ) -> None:
+        self._runner, self._scorer, self._hooks, self._memory_mb = runner, scorer, hooks, memory_mb
+        self._checks, self._declared, self._announce = checks, declared, announce
+        self._roundings: dict[CallKey, _Rounding] | None = None
+        self._samples = 0
+        self._largest: Errors = {}
+        self.failure: str | None = None
+        """Why no sample could be taken."""
+
+    def limit(self, item: Item) -> float:
+        """The largest error that rounding explains, by the samples so far."""
+        dtype, size = self._scorer.dtypes[item], self._scorer.sizes[item]
+        # A few elements can be unlucky all at once.
+        margin = _MARGINS[item.kind] + 8 / math.sqrt(max(size, 1))
+        floor = 0.4 * margin * unit(dtype) if is_narrow(dtype) else 4 * floor_of(dtype)
+        return max(floor, margin * self._largest.get(item, 0.0))
+
+    def exceeding(self, errors: Errors) -> Errors:
+        """Those of `errors` that rounding does not explain, each as a multiple of its limit."""
+        while True:
+            found = {
+                item: error / self.limit(item)
+                for item, error in errors.items()
+                if not error <= self.limit(item)
+            }
+            is_clear = any(
+                it == math.inf or (it > _BEYOND_DOUBT and self._samples and self._scorer.sizes[item] >= 64)
+                for item, it in found.items()
+            )
+            if not found or (is_clear and self._samples) or self._samples >= _MOST_SAMPLES or self.failure:
+                return found
+            self._sample()
+
+    def _sample(self) -> None:
+        self._announce()
+        if self._roundings is None:
+            self._roundings = _roundings(self._scorer.reference, self._checks, self._declared)
+        generator = torch.Generator().manual_seed(self._samples)
+        self._samples += 1
+        roundings, gradients = self._roundings, self._runner.options.gradients
+
+        def hook(call: Call, run: Run) -> Any:
+            if (rounding := roundings.get(key_of(call))) is None:
+                return zero_uninitialised(call, run)
+            # A checkpoint must give the same values when it is recomputed.
+            seed = call.memory.setdefault(
+                "seed", int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+            )
+            return _run_rounded(call, run, rounding, torch.Generator().manual_seed(seed), self._samples == 1)
+
+        try:
+            with TensorStore(memory_mb=self._memory_mb) as store:
+                with self._runner.run(hook, *self._hooks, gradients=gradients) as run:
+                    result = run.forward()
+                    if gradients:
+                        run.backward(result, store.put)
+                    errors = self._scorer.errors(
+                        named_outputs(result).get,
+                        (lambda name: store.get(name) if name in store else None) if gradients else None,
+                        is_reference=True,
+                    )
+        except Exception as raised:  # the verdict says that the noise is unknown
+            self.failure = describe(raised)
+            return
+        for item, error in errors.items():
+            if math.isfinite(error):  # a NaN is never mere noise
+                self._largest[item] = max(self._largest.get(item, 0.0), error)
+
+
+def _run_rounded(
+    call: Call, run: Run, rounding: _Rounding, generator: torch.Generator, is_first: bool
+) -> Any:
+    if rounding.inputs:
+        tensors = call.tensors
+        dtypes = {id(tensors[at]): dtype for at, dtype in rounding.inputs.items() if at < len(tensors)}
+        call.args, call.kwargs = map_tensors(
+            (call.args, call.kwargs),
+            lambda it: rounded(it, dtypes[id(it)]) if id(it) in dtypes and is_plain(it) else it,
+        )
+
+    def noisy(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_plain(tensor):
+            return tensor
+        dtype = coarsest((rounding.results, tensor.dtype))
+        # In roundings. Where the reference has more digits, the rounding itself is the noise. Else this
+        # stands for another kernel, which in 32 bits rounds many times.
+        size = 4.0 if not is_narrow(dtype) else 1.0 if dtype == tensor.dtype else 0.0 if is_first else 0.5
+        return rounded(perturbed(tensor, size * unit(dtype) * rounding.varies, generator), dtype)
+
+    result = run()
+    given = set(map(id, call.tensors))  # dropout in evaluation returns its input
+    return map_tensors(result, lambda it: it if id(it) in given else noisy(it))

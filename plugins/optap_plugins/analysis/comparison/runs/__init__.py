@@ -1,0 +1,1 @@
+"""Run a model, untapped or with every operator call recorded on a tape."""
