@@ -112,7 +112,7 @@ def _check_shown(data: ReportData) -> None:
         example = data.labels.operators.all[0].label
         raise optap.ConfigError(
             f"select, start and stop leave none of the {data.filtered_out:,} records. The longest run has "
-            f"{max(run.folder.steps for run in data.runs):,} steps, and one address is {example!r}."
+            f"{max(run.steps for run in data.runs):,} steps, and one address is {example!r}."
         )
     message = None
     if not data.findings and not any(run.records for run in data.runs):

@@ -135,7 +135,7 @@ def _about(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
         "records": run.records,
-        "steps": run.folder.steps,
+        "steps": run.steps,
         "started": str(manifest.get("started", "")).replace("T", " ").replace("+00:00", " UTC"),
         "versions": ", ".join(f"{k} {v}" for k, v in versions.items()) if isinstance(versions, dict) else "",
         "config": yaml.safe_dump(manifest["config"], sort_keys=False, default_flow_style=None)

@@ -115,7 +115,7 @@ class RunData:
     @property
     def steps(self) -> int:
         """How many steps have finished."""
-        return self._run.folder.steps
+        return self._run.steps
 
     @property
     def coverage(self) -> Coverage:

@@ -29,6 +29,11 @@ class Run:
         """As it was when first asked for, which is before the records are read."""
         return self.folder.coverage()
 
+    @functools.cached_property
+    def steps(self) -> int:
+        """How many have finished. To tell, a folder without an index is read whole."""
+        return self.folder.steps
+
     @property
     def entries(self) -> list[dict[str, Any]]:
         """The config's features."""

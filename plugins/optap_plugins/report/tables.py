@@ -115,9 +115,9 @@ class RecordTables:
             points["value"] = numbers
             table.derived.setdefault(name, PointColumn()).add(points)
             self._points += len(points)
-        contexts = [context if type(context := record.get("context")) is dict else {} for record in records]
-        for operator, context in dict(zip(operators, contexts, strict=True)).items():
-            if type(dtype := context.get("dtype")) is str:
+        contexts = [record.get("context") for record in records]
+        for operator, context in itertools.compress(zip(operators, contexts, strict=True), contexts):
+            if type(context) is dict and type(dtype := context.get("dtype")) is str:
                 table.dtypes[operator] = dtype[:_LONGEST_TEXT]
         if HISTOGRAM in table.names:
             self._add_histograms(table, rows, contexts, derived)
@@ -128,7 +128,7 @@ class RecordTables:
         self,
         table: RecordTable,
         rows: Sequence[Row],
-        contexts: Sequence[dict[str, Any]],
+        contexts: Sequence[Any],
         derived: Mapping[str, tuple[list[int], list[float]]],
     ) -> None:
         at = [i for i, row in enumerate(rows) if type(row[3].get(HISTOGRAM)) is dict]
@@ -140,7 +140,8 @@ class RecordTables:
                 more[place][name] = number
         for i in at:
             operator, variant, step, values, _ = rows[i]
-            self.histograms.add(table.number, operator, Snapshot(step, variant, values, contexts[i]), more[i])
+            snapshot = Snapshot(step, variant, values, contexts[i] if type(contexts[i]) is dict else {})
+            self.histograms.add(table.number, operator, snapshot, more[i])
 
     def thin(self, budget: int) -> None:
         """To `budget` points for the page, and as many again for the derived columns."""

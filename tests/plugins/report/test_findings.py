@@ -1,5 +1,7 @@
 import copy
+import html
 import math
+import re
 
 import pytest
 import torch
@@ -200,3 +202,49 @@ def test_a_plan_tells_its_cost_and_is_green_only_if_held_out_batches_confirm_it(
     assert finding.level == ("fine" if holds_out else "warning")
     assert ("No batch was held out" in finding.message) != holds_out
     assert "16.00 bits" in finding.message  # (8 + 32 + 8) / 3
+
+
+def section_of(page):
+    """The comparison card's words, and its chart."""
+    card = re.search(r'data-section="compare".*?</section>', page.html, re.DOTALL)[0]
+    [section] = facts(page.html)["sections"]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", card)).split()), section["charts"][0]
+
+
+@pytest.mark.parametrize(("eps", "is_under_the_line"), [(1e-3, True), (10.0, False)])
+def test_a_culprit_under_the_line_is_explained_and_the_shares_show(tmp_path, eps, is_under_the_line):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    port = copy.deepcopy(model).bfloat16()
+    port[1].eps = eps
+    result = compare(model, port, 3 * torch.randn(4, 8), out=tmp_path)
+    row = result.suspects[0]
+    assert (row.own.rel_l2 < row.explained) == is_under_the_line
+    words, chart = section_of(page := report(tmp_path))
+    assert ("blamed on other grounds than the size of that error: eps is" in words) == is_under_the_line
+    assert any(mark["label"].startswith("eps is") for mark in chart["marks"]) == is_under_the_line
+    address, share = result.shares[0]
+    assert re.search(rf"share of the error operator >?{min(share, 0.99):.0%} {address}", words)
+    marked = [mark["x"] for mark in chart["marks"] if mark["label"].endswith("of the error")]
+    assert result.rows[marked[0]].address == address
+    assert ("repaired, the error falls from" in page.findings[0]) == result.confirmed
+
+
+def test_the_culprits_mark_is_at_its_own_call_in_a_long_comparison_of_an_earlier_release(tmp_path):
+    def values(n):
+        error = {"rel_l2": 1e-3, "max_abs": 0.5}
+        row = {"phase": "forward", "own": error, "error": error, "explained": 4e-3, "reason": "kernel"}
+        return {
+            **row,
+            "status": "suspect" if n in (4320, 4322) else "ok",
+            "detail": "It is off.",
+            "advice": None,
+        }
+
+    rows = [{"address": A, "visit": n, "values": {"kind": "row", **values(n)}} for n in range(7000)]
+    verdict = {"kind": "verdict", "finding": {"address": A, "visit": 4322, **values(4322)}, "outputs": {}}
+    verdict |= {"reference": "a", "candidate": "b", "only_reference": [], "only_candidate": [], "notes": []}
+    records = [{"feature": "compare", **record} for record in (*rows, {"values": verdict})]
+    words, chart = section_of(report(write_run(tmp_path, records)))
+    assert {mark["x"] for mark in chart["marks"]} == {4322} <= set(chart["x"])
+    assert "Single elements are off by up to 0.5." in words
+    assert "share" not in words

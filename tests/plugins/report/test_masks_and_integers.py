@@ -152,6 +152,11 @@ def test_an_old_run_with_amax_alone_says_that_a_mask_hides_the_logits(conclude):
         assert ("is 200,000," in largest.message, largest.advice) == (True, None)
 
 
+def test_it_says_so_too_if_masks_hide_everything(tmp_path):
+    [text] = report(write_run(tmp_path, [stat("attn/softmax/0", 0, amax=-LOWEST)])).findings
+    assert text.startswith("In 1 tensor, a mask hides all else.")
+
+
 @pytest.mark.parametrize("stats", [STATS, ["mean"]])
 def test_an_infinity_beside_a_mask_is_found_at_its_own_step(conclude, stats):
     inputs = scores(STEADY)

@@ -10,7 +10,6 @@ from torch import nn
 
 import optap
 from browsers import launched
-from optap.features import RunFolder
 from optap_plugins.analysis import find_nan, tune
 from optap_plugins.report import report
 from report_runs import stat, write_run
@@ -369,11 +368,26 @@ class TestAnalyses:
         def row(n):
             own, error = {"rel_l2": 1e-3 + n * 1e-6}, {"rel_l2": 10 ** (n / 100 - 3)}
             values = {"kind": "row", "phase": "forward", "status": "ok", "own": own, "error": error}
+            if n == 40:
+                values |= {"status": "suspect", "detail": "eps differs.", "advice": None, "share": 0.75}
             address = f"model.language_model.decoder.layers.{n // 10}/linear/{n % 10}"
             return {"feature": "compare", "address": address, "values": {**values, "explained": 4e-3}}
 
-        with RunFolder.create(folder / "compare") as run:
-            run.write(0, [row(n) for n in range(300)])
+        culprit = {"address": row(40)["address"], "visit": 0, **row(40)["values"]}
+        verdict = {
+            "kind": "verdict",
+            "finding": culprit,
+            "shares": [[culprit["address"], 0.75]],
+            "outputs": {},
+        }
+        verdict |= {
+            "reference": "a",
+            "candidate": "b",
+            "only_reference": [],
+            "only_candidate": [],
+            "notes": [],
+        }
+        write_run(folder / "compare", [*map(row, range(300)), {"feature": "compare", "values": verdict}])
         return report(folder).save(folder / "page.html")
 
     def assert_readable(self, page):
@@ -398,6 +412,13 @@ class TestAnalyses:
         page.focus(self.CHART)
         page.press("Escape", "End", "Shift+PageUp", "Enter", "Home", "Enter")
         assert page.text("#operator-name").endswith("layers.28/linear/9")
+
+    def test_the_comparison_labels_the_grounds_and_the_share_of_a_culprit_under_the_line(self, page):
+        labels = f"{self.CHART} .annotation-text"
+        assert page.each(labels)[1:] == ["eps differs.", "75% of the error"]
+        boxes = page.each(labels, "it.getBoundingClientRect().toJSON()")
+        assert all(one["bottom"] <= other["top"] for one, other in itertools.pairwise(boxes))
+        assert page.each("[data-section=compare] .bar span", "it.style.width") == ["75%"]
 
     def test_the_ranking_has_all_its_rows_in_one_tab_stop(self, page):
         links = "[data-section=tune] tbody a"

@@ -21,6 +21,7 @@ INFINITY = "infinity"  # 1 for one that is no mask's
 INTEGER = "integer"  # the magnitude of a tensor of integers
 WHOLE = "whole"  # MAGNITUDE again, where the dtype is unknown and the values allow for integers
 
+_SMALL = -masks.HIGHEST_MASK
 _IGNORE_INDEX = -100  # the lowest number among labels
 _NO_CONTEXT: Mapping[str, Any] = {}
 _NUMBERS = (float, int)
@@ -36,9 +37,13 @@ def op_of(record: Mapping[str, Any]) -> str:
 def derive(record: Mapping[str, Any]) -> dict[str, float]:
     """The numbers above, as far as they apply to `record`. It is called for each of millions."""
     values, context = record["values"], record.get("context")
+    low, high, size = values.get("min"), values.get("max"), values.get("amax")
+    if context is None:  # the short way, for the usual tensor: small, and not of whole numbers
+        plain = max(abs(low), abs(high)) if size is None and type(low) is type(high) is float else size
+        if type(plain) is float and plain < _SMALL and plain % 1:
+            return {MAGNITUDE: plain}
     if type(context) is not dict:
         context = _NO_CONTEXT
-    low, high, size = values.get("min"), values.get("max"), values.get("amax")
     if type(low) not in _NUMBERS:
         low = None
     if type(high) not in _NUMBERS:
@@ -50,7 +55,7 @@ def derive(record: Mapping[str, Any]) -> dict[str, float]:
     dtype = context.get("dtype")
     if type(dtype) is str and "float" not in dtype:
         return {} if size is None else {INTEGER: size}
-    if is_exact and size is not None and size < -masks.HIGHEST_MASK:
+    if is_exact and size is not None and size < _SMALL:
         found = {MAGNITUDE: size}
     else:
         found = _unusual(record, context, size, low, high)
@@ -87,7 +92,7 @@ def _unusual(
     mean = _number(values, "mean")
     has_infinity = size == math.inf or (_number(values, "inf_count") or 0) > 0
     has_infinity = has_infinity or any(values.get(name) in (math.inf, -math.inf) for name in _SUMS)
-    if not has_infinity and (size is None or size < -masks.HIGHEST_MASK):
+    if not has_infinity and (size is None or size < _SMALL):
         return {} if size is None else {MAGNITUDE: size}
     filling = math.inf if has_infinity or size is None else size
     # The mean of both infinities is NaN.

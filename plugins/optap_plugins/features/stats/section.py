@@ -1,7 +1,7 @@
 """The report section for the records of ``stats``."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -22,20 +22,19 @@ _EXTREMES = ("amax", "max", "min")
 _SUMS = (*_EXTREMES, "l1_norm", "l2_norm")
 _GROWTH = 10
 _LARGEST_ID = 10**8  # a mask's value above this proves a tensor of floats
-_RECORD_AGAIN = "Record it again, with amax or with min and max, to see all that lies under its masks."
+_RECORD_AGAIN = "Record the run again to see what lies under its masks."
 
 
 @attrs.define
 class StatsSection:
     """Names in the report the first NaN, the largest value and the steepest rise among the statistics."""
 
+    derive = staticmethod(magnitudes.derive)
+
     _run: RunData = attrs.field(init=False)
 
     def open(self, run: RunData) -> None:
         self._run = run
-
-    def derive(self, record: Mapping[str, Any]) -> dict[str, float]:
-        return magnitudes.derive(record)
 
     def findings(self) -> list[Finding]:
         numbers = _Numbers(list(self._run.columns("stats")), list(self._run.derived_columns("stats")))
@@ -193,7 +192,7 @@ def _largest(numbers: _Numbers) -> Finding | None:
     hidden = [one for column in numbers.named(magnitudes.HIDDEN) for one in _firsts(column, column.points)]
     advice = f"In {count(len(hidden), 'tensor')}, a mask hides all else. {_RECORD_AGAIN}" if hidden else None
     if not candidates:
-        return None
+        return Finding("hidden_by_masks", advice, level="note") if advice else None
     # One tensor is the output of an operator and the input of the next: name the one that made it.
     top = min(candidates, key=lambda one: (-one.value, _when(one)))
     size = top.value

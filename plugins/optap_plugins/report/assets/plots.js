@@ -28,7 +28,7 @@ function logAxis(low, high) {
   const stride = Math.max(1, Math.ceil(decades / 7));
   let marks = [];
   for (let power = first; power <= last; power += stride) {
-    marks.push(...(decades > 2 ? [1] : [1, 2, 5]).map((digit) => Number(`${digit}e${power}`)));
+    marks.push(...(decades > 3.2 ? [1] : [1, 2, 5]).map((digit) => Number(`${digit}e${power}`)));
   }
   if (decades < 1) marks = roundNumbers(low, high);
   const digits = Math.min(15, 3 + Math.max(0, Math.ceil(-Math.log10(decades || 1))));

@@ -97,10 +97,12 @@ function drawChart(target, chart, id) {
         { type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", layer: "below", line: { width: 1, dash: "dot", color } }
       )),
       // A mark with a level is labelled at the top, on the side that has room, and any other at the bottom.
-      annotations: marks.map(({ x, label, level, color }) => {
+      // Each has a line to itself.
+      annotations: marks.map(({ x, label, level, color }, place) => {
         const isLeft = x - range[0] > (range[1] - range[0]) * (level ? 0.25 : 0.85);
         const side = { xanchor: isLeft ? "right" : "left", xshift: isLeft ? -10 : 10 };
-        const height = { y: level ? 1 : 0.08, yref: "paper", yanchor: "top" };
+        const before = marks.slice(0, place).filter((other) => Boolean(other.level) === Boolean(level)).length % 5;
+        const height = { y: level ? 1 - 0.07 * before : 0.08 + 0.07 * before, yref: "paper", yanchor: "top" };
         return { text: plain(label), x, ...height, ...side, showarrow: false, bgcolor: themed("card"), font: { size: 12, color } };
       }),
     },
