@@ -1,0 +1,140 @@
+"""The fixtures and options that run tests on other devices than the CPU. conftest.py loads them.
+
+A test that takes `device` runs on the CPU and, where there is one, on CUDA. With ``pytest --sim`` it runs on
+the simulated device too. Its cases carry the markers ``sim`` and ``cuda``.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+_FACTORIES = (
+    *("empty", "zeros", "ones", "full", "eye", "arange", "linspace", "logspace", "tensor"),
+    *("rand", "randn", "randint", "randperm"),
+)
+_TESTS = Path(__file__).parent.parent
+_SIMULATOR = str(_TESTS / "support" / "simulated")
+_MOVED_CALLERS = (str(_TESTS), str(Path(torch.nn.__file__).parent / "modules"))
+_SIM = pytest.param("sim", marks=pytest.mark.sim)
+_CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sim", action="store_true", help="install the simulated accelerator, for `-m sim`")
+
+
+def pytest_configure(config):
+    if config.getoption("--sim"):
+        import simulated  # noqa: F401
+
+
+def pytest_generate_tests(metafunc):
+    """Give `device` and `accelerator` the devices of this run. ``cpu_only`` keeps a test from the others."""
+    others = [_SIM] * metafunc.config.getoption("--sim") + [_CUDA] * torch.cuda.is_available()
+    if "accelerator" in metafunc.fixturenames:
+        metafunc.parametrize("device", others or [_SIM], indirect=True)
+    elif "sim" in metafunc.fixturenames:
+        metafunc.parametrize("device", [_SIM], indirect=True)
+    elif "device" in metafunc.fixturenames and others:
+        markers = list(metafunc.definition.iter_markers())
+        is_own = any(it.name == "parametrize" and "device" in it.args[0] for it in markers)
+        if not is_own and not any(it.name in ("cpu_only", "cuda") for it in markers):
+            metafunc.parametrize("device", ["cpu", *others], indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("sim") and not item.config.getoption("--sim"):
+        pytest.skip("needs an accelerator: pytest --sim")
+
+
+@pytest.fixture
+def device(request):
+    """Each device in turn, with TF32 off so that the CPU's tolerances hold."""
+    name = getattr(request, "param", "cpu")
+    if name == "cpu":
+        yield torch.device("cpu")
+        return
+    with tf32(conv=False, matmul=False):
+        yield torch.device(name, 0)
+    if name == "sim":
+        sys.modules["simulated"].settings.reset()
+
+
+@pytest.fixture
+def accelerator(device):
+    """As `device`, without the CPU."""
+    return device
+
+
+@pytest.fixture
+def sim(device):
+    """The package `simulated`, for a test that sets the device's faults or captures a graph on it."""
+    return sys.modules["simulated"]
+
+
+@pytest.fixture
+def on_device(device, monkeypatch):
+    """As `device`, and the tensors and modules that the test makes are on it unless it names another.
+
+    Unlike ``torch.set_default_device``, this adds no mode to torch's stack, and it leaves the tensors that
+    optap makes on the CPU, as they are for a user who has called ``model.cuda()``.
+    """
+    if device.type != "cpu":
+        for name in _FACTORIES:
+            monkeypatch.setattr(torch, name, _placing(getattr(torch, name), device))
+    return device
+
+
+def _placing(factory, device):
+    @functools.wraps(factory)
+    def make(*args, **kwargs):
+        file = sys._getframe(1).f_code.co_filename
+        is_moved = file.startswith(_MOVED_CALLERS) and not file.startswith(_SIMULATOR)
+        if not is_moved or kwargs.get("device") is not None or torch.get_default_device().type != "cpu":
+            return factory(*args, **kwargs)
+        if (generator := kwargs.get("generator")) is not None and generator.device != device:
+            return factory(*args, **kwargs).to(device)
+        return factory(*args, **{**kwargs, "device": device})
+
+    return make
+
+
+@pytest.fixture
+def count_syncs(accelerator):
+    """``with count_syncs() as counted`` sets ``counted.syncs``: how often the host waited for the device."""
+    return sys.modules["simulated"].count if accelerator.type == "sim" else _count_cuda_syncs
+
+
+@contextlib.contextmanager
+def _count_cuda_syncs():
+    counted = types.SimpleNamespace(syncs=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield counted
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    counted.syncs = sum("synchronizing CUDA operation" in str(it.message) for it in caught)
+
+
+@contextlib.contextmanager
+def tf32(*, conv, matmul):
+    """A block with CUDA's switches for TF32 as given. The simulated device follows them too."""
+    switches = {torch.backends.cudnn.conv: conv, torch.backends.cuda.matmul: matmul}
+    before = {switch: switch.fp32_precision for switch in switches}
+    try:
+        for switch, is_on in switches.items():
+            switch.fp32_precision = "tf32" if is_on else "ieee"
+        yield
+    finally:
+        for switch, precision in before.items():
+            switch.fp32_precision = precision
