@@ -294,7 +294,10 @@ class Verdict:
                 self.attempt = search.attempt(self.suspects[:1], self.accepted)
             return
         names = {
-            name for it in self.case.parameters if Item("gradient", it.name) in wrong for name in it.ours
+            name
+            for it in self.case.parameters
+            if Item("gradient", it.name) in wrong
+            for name in (*it.ours, *it.theirs)
         }
         origins = GradientOrigins(self.case.checks, self.case.builder).suspects(names)
         origins = list(filter(None, map(self._take, origins)))

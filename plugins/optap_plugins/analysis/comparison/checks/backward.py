@@ -116,7 +116,7 @@ class GradientOrigins:
         return self._errors[link]
 
     def suspects(self, wrong: set[str]) -> list[list[Suspect]]:
-        """The likeliest origins first, each with those like it. `wrong` names the wrong gradients."""
+        """The likeliest origins first, each with those like it. `wrong` names the wrong parameters."""
         after: dict[Link, float] = defaultdict(float)  # the largest error among the nearest later gradients
         for check in reversed(self._checks):
             ends = [it for it in check.links if it not in check.replay.links]
@@ -161,8 +161,21 @@ class GradientOrigins:
                 and (suspect := self._suspect(link))
                 and suspect.call not in groups
             ):
-                groups[suspect.call] = [suspect, *self._alike(suspect)]
-        return list(groups.values())
+                groups[suspect.call] = [suspect, *self._alike(suspect, link)]
+        for suspect in () if groups else self._of_weights(wrong):
+            groups.setdefault(suspect.call, [suspect, *self._alike(suspect, (0, 0))])
+        return list(groups.values())[:_MOST_ORIGINS]
+
+    def _of_weights(self, wrong: set[str]) -> Iterator[Suspect]:
+        """The Functions that are given a wrong weight: all else is right if only its gradient is not."""
+        for tape in (self._candidate, self._reference):
+            for function in reversed(tape.functions):
+                if any(tape.root(number).name in wrong for number in function.inputs):
+                    suspect = self._function_suspect(function, tape is self._reference, None)
+                    cause = Cause(
+                        "backward", "Its backward gives a weight another gradient than the reference's."
+                    )
+                    yield attrs.evolve(suspect, cause=cause)
 
     def _suspect(self, link: Link) -> Suspect | None:
         if (cut := self._cut_before(link)) is not None:
@@ -262,7 +275,12 @@ class GradientOrigins:
         roots = {tape.values[number].root for call in (function, *calls) for number in call.inputs}
         return [link for link in self._readers if link[side] in roots]
 
-    def _alike(self, suspect: Suspect) -> Iterator[Suspect]:
+    def _has_gradients(self, link: Link) -> tuple[bool, bool]:
+        return self._reference.gradient_of(link[0]) is not None, self._candidate.gradient_of(
+            link[1]
+        ) is not None
+
+    def _alike(self, suspect: Suspect, origin: Link) -> Iterator[Suspect]:
         if suspect.cause.reason == "backward":
             tape = self._reference if suspect.in_reference else self._candidate
             for other in reversed(tape.functions):
@@ -276,13 +294,10 @@ class GradientOrigins:
             call = self._candidate.producer(link[1])
             if call is None or call is suspect.call or self._error(link) is None:
                 continue
+            if self._has_gradients(link) != self._has_gradients(origin):
+                continue
             is_alike = (call.op, call.source) == (suspect.call.op, suspect.call.source)
-            if (
-                is_alike
-                and (found := self._suspect(link))
-                and found.call is call
-                and _kind_of(found) == _kind_of(suspect)
-            ):
+            if is_alike and (found := self._suspect(link)) and found.call is call:
                 yield found
 
     def _repairs(self, origins: list[Link]) -> tuple[list[Check], set[Link]]:
@@ -332,11 +347,6 @@ class GradientOrigins:
             theirs = candidate.ancestors([b], lambda it: (candidate.values[it].made_by or 0) <= earliest)
             repairs.append(Check(replay, [b], theirs, Judgement()))
         return repairs, passed
-
-
-def _kind_of(suspect: Suspect) -> str:
-    """Whether its gradient is missing, spurious or wrong, which the first words say."""
-    return suspect.cause.detail[:12]
 
 
 def _cuts(call: TapeCall) -> bool:

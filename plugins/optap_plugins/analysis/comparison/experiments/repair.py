@@ -91,7 +91,7 @@ class _Patcher:
     def keep(self, number: int, tensor: torch.Tensor) -> None:
         if number in self._needed:
             with torch.set_grad_enabled(self._gradients):
-                self._live[number] = tensor.clone()  # later writes and gradient hooks stay with the original
+                self._live[number] = tensor.clone()  # the model may yet write to the original
 
     def around(self, call: Call, run: Run) -> Any:
         if (taped := self._calls.get(key_of(call))) is None:
@@ -106,7 +106,8 @@ class _Patcher:
             )
             call.args, call.kwargs = map_tensors((call.args, call.kwargs), lambda _: next(new))
         is_patched = taped in self._results
-        result = self._run(call, run, taped, in_place=not (is_patched or patches))
+        is_needed = self._gradients and not self._needed.isdisjoint(taped.outputs)
+        result = self._run(call, run, taped, in_place=not (is_patched or patches or is_needed))
         outputs = tensors_in(result)
         if is_patched:
             for patch in self._results[taped]:
@@ -115,12 +116,15 @@ class _Patcher:
                         outputs[place] = _like(
                             tensor, outputs[place], widens=patch.widens and not call.in_place
                         )
-            new = iter(outputs)
-            result = map_tensors(result, lambda _: next(new))
-        for number, tensor in zip(taped.outputs, outputs, strict=False):
+        for place, number in enumerate(taped.outputs[: len(outputs)]):
             if self._tape.values[number].function is None or not self._gradients:
-                self.keep(number, tensor)
-        return result
+                self.keep(number, outputs[place])
+            if is_needed and number in self._needed:
+                outputs[place] = outputs[
+                    place
+                ].clone()  # so that a gradient hook on it is not in the replay's way
+        new = iter(outputs)
+        return map_tensors(result, lambda _: next(new))
 
     def _run(self, call: Call, run: Run, taped: TapeCall, *, in_place: bool) -> Any:
         """A widened value stays so until it meets a weight, or an operator that takes no mixed dtypes."""
@@ -217,14 +221,19 @@ def _with_gradients(scorer: Scorer, outputs: dict[str, torch.Tensor], store: Ten
     """Where a repair has used the reference's weight, that has got the gradient of the candidate's."""
     twins = {it.theirs[0]: _OWN + it.ours[0] for it in scorer.parameters if not it.is_rearranged}
 
+    fused = [it for it in scorer.parameters if it.is_rearranged and any(_OWN + n in store for n in it.ours)]
+
     def gradient(name: str) -> torch.Tensor | None:
         parts = [store.get(it) for it in (name, twins.get(name, "")) if it in store]
         return parts[0].to(parts[1]) + parts[1] if len(parts) == 2 else next(iter(parts), None)
 
     errors = scorer.errors(outputs.get, gradient, is_reference=False)
-    for group in scorer.parameters:
-        if group.is_rearranged and any(_OWN + name in store for name in group.ours):
-            errors.pop(Item("gradient", group.name), None)
+    own = scorer.errors(outputs.get, lambda name: gradient(_OWN + name), is_reference=True) if fused else {}
+    for group in fused:
+        item = Item("gradient", group.name)
+        errors.pop(item, None)
+        if all(_OWN + name in store for name in group.ours):  # else the two halves cannot be added up
+            errors[item] = own[item]
     return errors
 
 
