@@ -18,6 +18,7 @@ from optap_plugins.capture.generators import default_generators, save_torch_gene
 from optap_plugins.capture.tensors import dtype_name, written_tensors
 
 _VERSION = 1
+_NESTED = (tuple, list, dict)
 # They update their running statistics, though neither their names nor their schemas say so.
 _NORMS = ("batch_norm", "instance_norm")
 # torch leaves these out of its list of operators, as they take no tensor.
@@ -63,7 +64,7 @@ class CapturedCall:
     def options(self) -> dict[str, Any]:
         """The arguments that are no tensors, by keyword or position: ``eps``, ``1``, ``1.0`` if nested."""
         found: dict[str, Any] = {}
-        self.map_options(found.setdefault)
+        self._map(lambda path, it: it if type(it) is TensorSlot else found.setdefault(path, it))
         return found
 
     @property
@@ -89,6 +90,12 @@ class CapturedCall:
                 )
             return tensors[leaf.place]
 
+        # Most calls have no nested tensors, and then need no paths.
+        if not any(isinstance(it, _NESTED) for it in (*self.args, *self.kwargs.values())):
+            with contextlib.suppress(IndexError):
+                args = tuple([tensors[it.place] if type(it) is TensorSlot else it for it in self.args])
+                items = self.kwargs.items()
+                return args, {key: tensors[it.place] if type(it) is TensorSlot else it for key, it in items}
         return self._map(fill)
 
     def replay(

@@ -17,6 +17,7 @@ from optap_plugins.analysis.comparison.distance import Distance, distance
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, coarsest
 
 _LEAP = 1.5
+_HOPELESS = 2.0  # the error of a gradient with the wrong sign; a larger one says no more
 _MOST_ORIGINS = 4
 
 
@@ -111,7 +112,7 @@ class GradientOrigins:
             elif self._reference.has_plain([right]) and self._candidate.has_plain([got]):
                 ours, theirs = self._reference.store.get(right), self._candidate.store.get(got)
                 found = distance(theirs.reshape(ours.shape), ours) if ours.numel() == theirs.numel() else None
-                error = None if found is None else min(found.rel_l2, 1e3)
+                error = None if found is None else min(found.rel_l2, _HOPELESS)
             self._errors[link] = error
         return self._errors[link]
 
@@ -153,7 +154,12 @@ class GradientOrigins:
 
         leaps = {link: leap(link) for link in self._readers}
         least = max(leaps.values(), default=0.0) / 10
-        ranked = sorted((it for it in leaps if leaps[it] > least), key=lambda it: (-leaps[it], -it[1]))
+        # The backward pass meets the last one first, and the others may be its consequences.
+        place = {check: at for at, check in enumerate(self._checks)}
+        ranked = sorted(
+            (it for it in leaps if leaps[it] > least),
+            key=lambda it: (leaps[it] < 3 * least, -place[self._readers[it][0]], -leaps[it]),
+        )
         groups: dict[TapeCall, list[Suspect]] = {}
         for link in ranked:
             if (

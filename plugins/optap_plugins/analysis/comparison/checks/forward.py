@@ -15,7 +15,7 @@ from optap_plugins.analysis.comparison.checks.pairing import Pair
 from optap_plugins.analysis.comparison.checks.replay import Link, Replay
 from optap_plugins.analysis.comparison.checks.replay_builder import ReplayBuilder, own_replay
 from optap_plugins.analysis.comparison.checks.splitting import shared_values, sound_tail
-from optap_plugins.analysis.comparison.distance import Distance, worst
+from optap_plugins.analysis.comparison.distance import NONE, Distance, worst
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, coarsest
 
 _LONG_SEGMENT = 8  # calls that compute, from which the noise of a segment could hide a fault
@@ -56,13 +56,18 @@ def error_between(reference: Tape, expected: list[int], candidate: Tape, got: li
 
 
 def judge_values(
-    replay: Replay, got: list[int], recorded: list[int], sensitivities: list[torch.Tensor | None]
+    replay: Replay,
+    got: list[int],
+    recorded: list[int],
+    sensitivities: list[torch.Tensor | None],
+    *,
+    is_equal: bool = False,
 ) -> Judgement:
     """`judge`, but a failure counts only where the replay can be trusted."""
     reference, candidate = replay.reference, replay.candidate
     if not (candidate.has_plain(got) and reference.has_plain(recorded)):
         return Judgement(unchecked="its result is no plain dense tensor")
-    judgement = judge(replay, candidate.tensors(got), recorded, sensitivities)
+    judgement = judge(replay, candidate.tensors(got), recorded, sensitivities, is_equal=is_equal)
     if judgement.failure is None:
         return judgement
     if replay.is_random and replay.randomness is None and (replay.working is None or _draws(replay, got)):
@@ -97,6 +102,7 @@ class ForwardChecker:
         self.builder = ReplayBuilder(reference, candidate)
         self.checks: list[Check] = []
         self._sensitivity = sensitivity
+        self._equal: set[Link] = set()  # the values that are the same on both sides, bit for bit
         self._level = 0.0  # the largest accumulated error so far
 
     def run(self, pairs: list[Pair], outputs: list[tuple[int, int]], tick: Callable[[], None]) -> None:
@@ -135,7 +141,18 @@ class ForwardChecker:
             self._accept(check)
         replay = self.builder.direct(pair)
         assert replay is not None
-        self._accept(Check(replay, theirs.outputs, [theirs], self._judge(replay, theirs.outputs)), pair)
+        error = error_between(self.reference, ours.outputs, self.candidate, theirs.outputs)
+        is_equal = self._is_equal(error, ours.outputs, theirs.outputs) and self._equal.issuperset(
+            replay.links
+        )
+        judgement = self._judge(replay, theirs.outputs, is_equal=is_equal)
+        self._accept(Check(replay, theirs.outputs, [theirs], judgement, error=error), pair)
+
+    def _is_equal(self, error: Distance | None, expected: list[int], got: list[int]) -> bool:
+        pairs = zip(expected, got, strict=False)
+        return error is NONE and all(
+            self.reference.values[a].dtype == self.candidate.values[b].dtype for a, b in pairs
+        )
 
     def _check_segment(self, expected: list[int], got: list[int], reader: Pair | None = None) -> Check:
         """A segment that is long or fails is split first, and the checks of its early parts are kept."""
@@ -181,13 +198,19 @@ class ForwardChecker:
         check.judgement = judgement
         return judgement
 
-    def _judge(self, replay: Replay, got: list[int]) -> Judgement:
-        return judge_values(replay, got, replay.outputs, list(map(self._sensitivity, replay.outputs)))
+    def _judge(self, replay: Replay, got: list[int], *, is_equal: bool = False) -> Judgement:
+        sensitivities = list(map(self._sensitivity, replay.outputs))
+        return judge_values(replay, got, replay.outputs, sensitivities, is_equal=is_equal)
 
     def _accept(self, check: Check, pair: Pair | None = None) -> None:
         """Keep a check. Even if it failed, later ones start from its values, so a fault is blamed once."""
         check.pair = pair
-        check.error = error_between(self.reference, check.replay.outputs, self.candidate, check.got)
+        if not check.is_direct:
+            check.error = error_between(self.reference, check.replay.outputs, self.candidate, check.got)
+        if self._is_equal(check.error, check.replay.outputs, check.got):
+            self._equal.update(check.links)
+        else:
+            self._equal.difference_update(check.links)
         self.checks.append(check)
         for a, b in zip(check.replay.outputs, check.got, strict=False):
             self.builder.link(a, b)

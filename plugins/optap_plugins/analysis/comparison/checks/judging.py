@@ -74,21 +74,28 @@ def judge(
     got: list[torch.Tensor],
     recorded: Sequence[int] = (),
     sensitivities: Sequence[torch.Tensor | None] = (),
+    *,
+    is_equal: bool = False,
 ) -> Judgement:
-    """`got` are the candidate's results, and `recorded` the reference's values on its own inputs."""
+    """`got` are the candidate's results, and `recorded` the reference's values on its own inputs.
+
+    `is_equal` says that both sides have had the same inputs and results, which spares the control.
+    """
 
     def run(mode: Mode, perturbation: int = 0) -> list[torch.Tensor] | Exception:
         results = attempt(replay, mode, perturbation)
         return results if isinstance(results, Exception) or replay.counterpart else shaped_like(results, got)
 
-    control, dtype = run("control"), replay.dtype
+    control, dtype = got if is_equal else run("control"), replay.dtype
     is_control = (
-        not isinstance(control, Exception) and len(control) == len(got) and all(map(is_same, got, control))
+        not isinstance(control, Exception)
+        and len(control) == len(got)
+        and (is_equal or all(map(is_same, got, control)))
     )
     if is_control:
         control = got  # which frees its memory
     # In another dtype, the same generator draws other numbers.
-    exact = control if replay.is_random else run("exact")
+    exact = control if replay.is_random or (replay.only_moves and not replay.rounds) else run("exact")
     is_wide = not (replay.is_random or isinstance(exact, Exception))
     if isinstance(exact, Exception):
         exact = control

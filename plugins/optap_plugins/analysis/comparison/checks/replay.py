@@ -90,6 +90,12 @@ class Replay:
         )
 
     @property
+    def rounds(self) -> bool:
+        """Whether the candidate's results are narrower than an input, or it has rounded one."""
+        dtypes = (tape.values[number].dtype for tape, number in map(self._source, self.inputs.values()))
+        return self.narrows or any(it != self.dtypes[0] and it.is_floating_point for it in dtypes)
+
+    @property
     def only_moves(self) -> bool:
         """Whether it only picks elements, which is exact in any dtype."""
         return not (self.working or self.cotangents or self.calls[0].computes)

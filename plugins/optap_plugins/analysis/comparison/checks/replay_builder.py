@@ -100,7 +100,7 @@ class ReplayBuilder:
 
     def their_calls(self, got: list[int]) -> list[TapeCall]:
         """The candidate's calls that made these values from the nearest that have counterparts."""
-        return self.candidate.ancestors(got, self._linked.__contains__)
+        return self.candidate.ancestors(got, self._linked.__contains__, kernels=True)
 
     def segment(
         self,

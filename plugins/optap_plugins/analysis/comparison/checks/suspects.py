@@ -82,15 +82,6 @@ def _suspect_of(check: Check, configured: bool, precision: torch.dtype | None) -
         return blame(call, _runtime_cause(check, precision)) if call else None
     if pair and check.is_direct:
         return blame(pair.candidate, cause_of(check, pair, judgement, configured=configured))
-    for number in (*(n for call in check.theirs for n in call.inputs), *check.got):
-        if (kernel := candidate.kernels.get(candidate.values[number].root)) and not _is_start(check, number):
-            return blame(
-                kernel,
-                Cause(
-                    "kernel",
-                    "This Function gives other results than the reference does.",
-                ),
-            )
     if (call := _misrouting_call(check)) is not None:
         return blame(
             call, Cause("input", "The right values are among its results, and the candidate takes others.")
@@ -104,6 +95,8 @@ def _suspect_of(check: Check, configured: bool, precision: torch.dtype | None) -
         return blame(call, overflow(judgement, dtype_name(candidate.values[call.outputs[0]].dtype)))
     if found := _changed_weights(check):
         return blame(*found)
+    if call in candidate.functions or call in candidate.kernels.values():
+        return blame(call, Cause("kernel", "This Function gives other results than the reference does."))
     if configured and call in check.theirs:
         return blame(call, Cause("config", "The config changes what it computes."))
     return blame(call, _structure_cause(check))
@@ -181,11 +174,6 @@ def _without_counterpart(check: Check, calls: list[TapeCall]) -> Iterator[TapeCa
         except Exception:  # then all of them stay in question
             return iter(calls)
     return iter(remaining.values())
-
-
-def _is_start(check: Check, number: int) -> bool:
-    root = check.replay.candidate.values[number].root
-    return any(link[1] == root for link in check.replay.links)
 
 
 def _misrouting_call(check: Check) -> TapeCall | None:

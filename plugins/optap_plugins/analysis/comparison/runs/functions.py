@@ -121,7 +121,8 @@ class FunctionWatch:
                 return
             results.append(tensor.output_nr)
             call.outputs.append(number)
-            self._tape.values[number].function = place
+            # Even if it is a mere copy, its gradient is another than that of what it was copied from.
+            self._tape.values[number].function, self._tape.values[number].root = place, number
             self.note(tensor, number)
             if call.captured is not None:
                 call.captured = CapturedCall(_Results(cls, results), call.captured.args, {}, call.address)

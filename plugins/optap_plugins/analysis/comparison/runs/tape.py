@@ -180,14 +180,23 @@ class Tape:
         return None if value.made_by is None else self.calls[value.made_by]
 
     def ancestors(
-        self, numbers: Iterable[int], stop: Callable[[int], bool], *, whole_functions: bool = False
+        self,
+        numbers: Iterable[int],
+        stop: Callable[[int], bool],
+        *,
+        whole_functions: bool = False,
+        kernels: bool = False,
     ) -> list[TapeCall]:
-        """The calls that led to these values, in order, as far back as values at which to `stop`."""
+        """The calls that led to these values, in order, as far back as values at which to `stop`.
+
+        With `kernels`, the search goes on through those, although they cannot be replayed.
+        """
         found: dict[TapeCall, None] = {}
         waiting = list(numbers)
         while waiting:
             number = waiting.pop()
             call = self.producer(number, whole_functions=whole_functions)
+            call = call or (self.kernels.get(number) if kernels else None)
             if call is not None and call not in found and not stop(number):
                 found[call] = None
                 waiting += call.inputs
