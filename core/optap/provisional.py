@@ -29,6 +29,7 @@ from optap.features.run_folder._manifest import starts_of
 from optap.features.run_folder._pending import write_pending
 from optap.features.run_folder._range_set import RangeSet
 from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, create_sinks
+from optap.features.run_folder._whole_run import whole_run
 from optap.plugins._loading import import_file
 from optap.tracing._index import module_paths
 
@@ -109,5 +110,6 @@ __all__ = [
     "temporary_folder",
     "warn",
     "warn_of_fork",
+    "whole_run",
     "write_pending",
 ]

@@ -75,3 +75,18 @@ def test_findings_of_one_kind_are_one_text(tmp_path):
     assert found.Tags()["tensors"] == ["findings/fault/dead"]
     [text] = found.Tensors("findings/fault/dead")[0].tensor_proto.string_val
     assert text.splitlines() == [b"    fault: 0/relu/0: # <b>", b"    fault: 1/relu/0: # <b>"]
+
+
+def test_a_resumed_run_gets_the_steps_that_the_event_files_lack(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    config = {"features": {"use": "stats", "tensors": "activation", "stats": "max"}, "sinks": "tensorboard"}
+    for attempt in range(2):
+        with optap.attach(model, config, out=tmp_path, resume=True) as tap:
+            for _ in range(3):
+                model(torch.tensor([float(tap.current_step)]))
+                tap.step()
+        if not attempt:  # as if it were killed in the middle of its last event
+            [file] = (tmp_path / "tensorboard").iterdir()
+            file.write_bytes(file.read_bytes()[:-10])
+    curve = events(tmp_path / "tensorboard").Scalars("(root)/linear/0/activation/stats.0/max")
+    assert [(point.step, point.value) for point in curve] == [(step, step) for step in range(6)]

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy
 import torch
 
 import optap
+from optap.provisional import temporary_folder
 from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_plugins.backends.labels import ModuleCall
 from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxGraph, bindable, require
@@ -167,8 +167,8 @@ class _Executable:
         import onnx
 
         labels = self._graph.label(call)
-        with tempfile.TemporaryDirectory() as folder:
-            session = self._open(self._graph.weights(call[0]), folder=Path(folder))
+        with temporary_folder("optap-profile-") as folder:
+            session = self._open(self._graph.weights(call[0]), folder=folder)
             session.run(inputs, outputs, None)  # the first run also plans memory, and is not shown
             returned = session.run(inputs, outputs, None)
             recorded = json.loads(Path(session.session.end_profiling()).read_text(encoding="utf-8"))

@@ -1,48 +1,22 @@
 """`TensorStore`: copies of tensors, in memory up to a budget and in safetensors files beyond it."""
 
+import contextlib
 import itertools
 import json
 import math
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import safetensors
-import safetensors.torch
 import torch
 
 import optap
-from optap.provisional import atomic_write
+from optap.provisional import temporary_folder
+from optap_plugins.capture.tensor_file import TensorFile, save_tensors
 from optap_plugins.capture.tensors import is_plain
-
-
-def save_tensors(
-    path: str | os.PathLike[str],
-    tensors: Mapping[str, torch.Tensor],
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write one safetensors file, whole or not at all, and make its folder if there is none.
-
-    The tensors may be on any device, have any strides and share memory. If the file cannot be written,
-    this raises `OSError`.
-    """
-    path = Path(path)
-    dense, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses shared memory
-            tensor = tensor.clone()
-        storages.add(tensor.untyped_storage().data_ptr())
-        dense[name] = tensor
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with atomic_write(path) as draft:
-            safetensors.torch.save_file(dense, draft, None if metadata is None else dict(metadata))
-    except safetensors.SafetensorError as error:  # its type for a full disk, too
-        raise OSError(str(error)) from error
 
 
 def file_label(text: str) -> str:
@@ -53,7 +27,7 @@ def file_label(text: str) -> str:
 class _OnDisk(NamedTuple):
     """Where `TensorStore` has written a tensor, and how to undo `_packed`."""
 
-    path: Path
+    file: TensorFile
     layout: dict[str, Any]
 
 
@@ -76,7 +50,7 @@ class TensorStore:
             raise optap.ConfigError(f"memory_mb is 0 or more, not {memory_mb!r}.")
         self.files: list[str] = []
         self._folder = None if folder is None else Path(folder).expanduser().absolute()
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._temporary: weakref.finalize[Any, Any] | None = None  # removes the temporary folder
         self._budget = memory_mb * 1e6
         self._size = 0
         # Each key is in one of these three.
@@ -89,15 +63,17 @@ class TensorStore:
         """A store of what another one wrote to its `files` in `folder`. Tensors are read on demand."""
         store = cls(folder)
         for name in files:
-            path = store._ensure_folder() / Path(name).name
-            try:
-                with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
-                    layouts = json.loads(file.metadata()["layouts"])
-                    store._on_disk |= {key: _OnDisk(path, dict(layouts[key])) for key in file.keys()}  # noqa: SIM118
-            except (OSError, safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
-                raise optap.OptapError(f"{path} is missing or damaged: {error!r}") from error
-            store.files.append(path.name)
+            store._add_file(store._ensure_folder() / Path(name).name)
         return store
+
+    def _add_file(self, path: Path) -> None:
+        file = TensorFile(path)
+        try:
+            layouts = json.loads(file.metadata["layouts"])
+            self._on_disk |= {key: _OnDisk(file, dict(layouts[key])) for key in file.names}
+        except (ValueError, LookupError, TypeError) as error:
+            raise optap.OptapError(f"{path} is missing or damaged: {error!r}") from error
+        self.files.append(path.name)
 
     def put(self, key: int | str, tensor: torch.Tensor) -> None:
         """Keep a copy of `tensor` as it is now. One that is not dense and plain is only referred to."""
@@ -130,12 +106,20 @@ class TensorStore:
             return self._copies[key]
         if key in self._references:
             return self._references[key].detach()
-        path, layout = self._on_disk[key]
+        file, layout = self._on_disk[key]
         try:
-            with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]
-                return _unpacked(file.get_tensor(key).clone(), layout)  # the clone lets go of the file
-        except (OSError, safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
-            raise optap.OptapError(f"{path} is missing or damaged: {error!r}") from error
+            return _unpacked(file.read(key), layout)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise optap.OptapError(f"{file.path} is missing or damaged: {error!r}") from error
+
+    def verify(self) -> None:
+        """Raise an `OptapError` if a tensor in a file has changed. `get` checks the one that it reads."""
+        for key, (file, _) in self._on_disk.items():
+            file.read(key)
+
+    def is_doubtful(self, key: int | str) -> bool:
+        """Whether a tensor's last zeros may be damage: they reach to the end of a file without checksums."""
+        return (found := self._on_disk.get(str(key))) is not None and str(key) in found.file.doubtful
 
     def flush(self) -> None:
         """Move the copies that are in memory to a new file. If that fails, they stay in memory."""
@@ -144,7 +128,10 @@ class TensorStore:
         tensors, layouts = {}, {}
         for key, tensor in self._copies.items():
             tensors[key], layouts[key] = _packed(tensor)
-        folder = self._ensure_folder()
+        try:
+            folder = self._ensure_folder()
+        except OSError as error:
+            raise optap.OptapError(f"No temporary folder can be made: {error}. Set TMPDIR.") from error
         paths = (folder / f"{number:05}.safetensors" for number in itertools.count(len(self.files)))
         path = next(path for path in paths if not os.path.lexists(path))
         try:
@@ -154,15 +141,14 @@ class TensorStore:
             raise optap.OptapError(
                 f"{path} cannot be written: {error}. Make room, or use a smaller example.{hint}"
             ) from error
-        self._on_disk |= {key: _OnDisk(path, layout) for key, layout in layouts.items()}
-        self.files.append(path.name)
+        self._add_file(path)
         self._copies, self._size = {}, 0
 
     def close(self) -> None:
         """Forget every tensor. Files in a given folder stay, so call `flush` first to keep them all."""
         self._copies, self._references, self._on_disk, self._size = {}, {}, {}, 0
         if self._temporary is not None:
-            self._temporary.cleanup()
+            self._temporary()
             self._temporary, self._folder, self.files = None, None, []
 
     def __enter__(self) -> Self:
@@ -179,8 +165,9 @@ class TensorStore:
 
     def _ensure_folder(self) -> Path:
         if self._folder is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="optap-tensors-")
-            self._folder = Path(self._temporary.name)
+            stack = contextlib.ExitStack()
+            self._folder = stack.enter_context(temporary_folder("optap-tensors-"))
+            self._temporary = weakref.finalize(self, stack.close)
         return self._folder
 
 

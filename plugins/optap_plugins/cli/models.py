@@ -4,10 +4,10 @@ A factory returns ``(model, example)``, or ``(model, example, batches)``. One th
 ``texts`` is given the lines of ``--text FILE``.
 """
 
-import codecs
 import contextlib
 import functools
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,9 +19,10 @@ import click
 import torch
 
 import optap
-from optap.provisional import import_file
+from optap.provisional import import_file, warn
 from optap_plugins.cli.factories import find_factory
 from optap_plugins.examples import Example, call_model, move_example
+from optap_plugins.text_files import FALLBACK, decode
 
 __all__ = ["DTYPE", "Loaded", "ModelLoader", "ModelSource", "call_model", "load_model", "model_options"]
 
@@ -159,11 +160,16 @@ def as_usage_error(spec: str, outcome: str = "did not load") -> Iterator[None]:
 
 def _read_lines(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text, encoding = decode(path.read_bytes())
     except (OSError, UnicodeDecodeError) as error:
-        raise optap.ConfigError(f"{path} cannot be read as UTF-8 or UTF-16 text: {error}") from error
+        raise optap.ConfigError(f"{path} cannot be read as text: {error}. Save it as UTF-8.") from error
+    text = text.rstrip("\x1a")  # the end of a file under DOS
+    if "\0" in text or (encoding == FALLBACK and re.search(r"[\x01-\x08\x0e-\x1f]", text)):
+        raise optap.ConfigError(
+            f"{path} cannot be read as text: it holds control characters. Save it as UTF-8."
+        )
+    if encoding == FALLBACK:
+        warn(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
     if lines := [line.strip() for line in text.splitlines() if line.strip()]:
         return lines
     raise optap.ConfigError(f"{path} holds no text.")

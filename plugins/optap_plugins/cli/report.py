@@ -42,7 +42,10 @@ def report(
     path = (out or folders[0] / FILE).expanduser().absolute()
     made = make_report(*folders, out=path, select=select or None, start=start, stop=stop, title=title)
     if as_json:
-        click.echo(json.dumps({"path": str(path), "findings": made.findings}, indent=2))
+        result: dict[str, object] = {"path": str(path), "findings": made.findings}
+        if any(one.gaps for one in made.coverage.values()):
+            result["coverage"] = {name: one.to_dict() for name, one in made.coverage.items()}
+        click.echo(json.dumps(result, indent=2))
         return
     print_findings(made.conclusions)
     click.echo(f"The report is {printable(str(path))}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 import click
+import yaml
 
 import optap
 from optap.features import to_json
@@ -116,11 +117,17 @@ def tune(
         raise
     except Exception as error:  # the exit status 1 of a crash would claim a finding
         raise optap.OptapError(f"tune did not finish:\n{traceback.format_exc().rstrip()}") from error
-    path = plan.save(out or default_folder("tune"))
+    path = failure = None
+    try:
+        path = plan.save(out or default_folder("tune"))
+    except optap.OptapError as error:
+        failure = error
     if as_json:
-        click.echo(to_json({**plan.to_dict(), "config_file": str(path)}, indent=2))
+        click.echo(to_json({**plan.to_dict(), "config_file": path and str(path)}, indent=2))
     else:
         _show(plan, top, path)
+    if failure is not None:
+        raise failure
     sys.exit(1 if False in (plan.met, plan.holdout_met) else 0)
 
 
@@ -149,13 +156,16 @@ def _split(batches: list[Example], count: int | None) -> tuple[list[Example], li
     return batches[: len(batches) - count], batches[len(batches) - count :]
 
 
-def _show(plan: tuning.TunePlan, top: int, path: Path) -> None:
+def _show(plan: tuning.TunePlan, top: int, path: Path | None) -> None:
     columns, rows = table(plan, top)
     if rows:
         print_table(columns, rows)
         click.echo(f"{footnote(plan, len(rows))}\n")
     click.echo(click.wrap_text(printable(plan.verdict), width=100))
-    if plan.met is not False:
+    if path is None:
+        click.echo("\nThe config, which could not be saved:\n")
+        click.echo(yaml.safe_dump(plan.config, sort_keys=False), nl=False)
+    elif plan.met is not False:
         near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         click.echo(f"\nTo apply it: optap run -c {printable(shlex.quote(str(near)))} script.py")
     else:

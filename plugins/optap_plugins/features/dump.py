@@ -1,7 +1,9 @@
 """The ``dump`` feature."""
 
+import contextlib
 import itertools
 import json
+import os
 import threading
 import weakref
 from pathlib import Path
@@ -13,14 +15,16 @@ import torch
 import optap
 from optap.provisional import warn
 from optap_plugins.capture import save_tensors
+from optap_plugins.capture.tensor_file import TensorFile
 from optap_plugins.capture.tensor_store import file_label
 from optap_plugins.capture.tensors import dtype_name
 from optap_plugins.features.quantization.sharded_format import obstacle
 from optap_plugins.features.quantization.site_format import axis_order, encoded_tensors, format_in_use
 from optap_plugins.features.quantization.unrounded import Unrounded
+from optap_plugins.wording import count, listed
 
 if TYPE_CHECKING:
-    from optap.features import Site
+    from optap.features import RunFolder, Site
 
 _FOLDER = "dumps"
 _HEADER = 1000  # bytes allowed for a file's header, so that many tiny tensors also use the budget up
@@ -67,6 +71,7 @@ class Dump:
     _serials: "itertools.count[int]" = attrs.field(init=False, factory=itertools.count, repr=False)
     _found_format: bool | None = attrs.field(init=False, default=None, repr=False)
     _before: Unrounded = attrs.field(init=False, factory=Unrounded, repr=False)
+    _process: int = attrs.field(init=False, factory=os.getpid, repr=False)
     _lock: Any = attrs.field(init=False, factory=threading.Lock, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -76,6 +81,30 @@ class Dump:
     def attach(self, tap: Any) -> None:
         if tap.folder is None:
             raise optap.ConfigError("dump writes into the run folder, and there is none. Give out= (-o).")
+
+    def reconcile(self, run: "RunFolder") -> None:
+        """Remove the files of the step that a kill cut short, and tell of recorded files that are damaged."""
+        named = {
+            file
+            for record in run.records()
+            if isinstance(values := record.get("values"), dict)
+            and isinstance(file := values.get("file"), str)
+            if file.startswith(f"{_FOLDER}/")
+        }
+        next_step = run.steps
+        for folder in (run.path / _FOLDER).glob("step*"):
+            for file in folder.glob(".*.part"):
+                file.unlink()
+            # An earlier step's file stays even if its record is lost, since it is all that is left of that.
+            if (number := folder.name.removeprefix("step")).isdecimal() and int(number) >= next_step:
+                for file in folder.glob("e*-r*-*.safetensors"):
+                    if file.relative_to(run.path).as_posix() not in named:
+                        file.unlink()
+                with contextlib.suppress(OSError):  # it is not empty
+                    folder.rmdir()
+        if damaged := sorted(file for file in named if not _opens(run.path / file)):
+            files = count(len(damaged), "file")
+            warn(f"{run.path} lacks {files} of dump, or has them cut short: {listed(damaged, 3)}.")
 
     def annotate(self, site: "Site") -> None:
         # Encoding a rounded result again could give it other scales.
@@ -87,7 +116,8 @@ class Dump:
 
     def inspect_tensor(self, site: "Site", tensor: torch.Tensor) -> None:
         with self._lock:
-            if self._stopped or site.repeated:
+            # A forked child records nothing, so nothing would name its files.
+            if self._stopped or site.repeated or os.getpid() != self._process:
                 return
             if site.tensor == "weight":
                 site.accumulate(_Saved())
@@ -156,3 +186,11 @@ class Dump:
     def _stop(self, site: "Site", reason: str) -> None:
         self._stopped = True
         warn(f"dump saves nothing more from step {site.step}, {site.address} on: {reason}.")
+
+
+def _opens(path: Path) -> bool:
+    try:
+        TensorFile(path)
+    except optap.OptapError:
+        return False
+    return True

@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 
 import optap
+from optap.features import Coverage
 from optap.provisional import atomic_write, gc_paused, loads_old_fields
 from optap.tracing import Selector
 from optap_plugins.progress import progress_bars
@@ -29,6 +30,8 @@ class Report:
     html: str
     conclusions: list[optap.Finding] = attrs.Factory(list)
     """The same findings, each with its kind, level, place and advice."""
+    coverage: dict[str, Coverage] = attrs.Factory(dict)
+    """By the name of each run: the steps and ranks that its folder holds and lacks."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page, and return its absolute path. Only an earlier report is ever replaced."""
@@ -100,7 +103,8 @@ def report(
     # A name with half a surrogate pair in it has no UTF-8.
     text = text.encode(errors="backslashreplace").decode()
     found = [one.naming_its_run() if len(runs) > 1 else one for one in data.findings]
-    result = Report([one.text for one in found], text, [one.finding for one in found])
+    coverage = {run.name: run.coverage for run in runs}
+    result = Report([one.text for one in found], text, [one.finding for one in found], coverage)
     if out is not None:
         result.save(out)
     return result

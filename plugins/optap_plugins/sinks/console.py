@@ -9,7 +9,7 @@ import attrs
 from optap_plugins.findings import FindingLog, print_findings
 from optap_plugins.terminal import print_table, printable
 
-_LABELS = ("model", "address", "tensor", "gemm", "visit", "output", "rank", "ranks", "partial")
+_LABELS = ("model", "address", "tensor", "gemm", "visit", "output", "rank", "ranks", "partial", "unfinished")
 
 
 def _show(value: Any) -> str:

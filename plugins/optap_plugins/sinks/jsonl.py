@@ -1,13 +1,16 @@
 """The ``jsonl`` sink."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from optap.features import to_json
+from optap.features import RunFolder, to_json
 from optap_plugins.sinks.files import FileSink
+
+_STEP = re.compile(rb'"step": ?(\d{1,18})[,}]')
 
 
 @attrs.define(kw_only=True)
@@ -23,6 +26,18 @@ class JsonLines(FileSink):
         if not self._redundant:
             super().open(folder=folder, resume=resume)
 
+    def rows(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
+        return [to_json(record) + "\n" for record in records]
+
+    def split(self, lines: Iterator[bytes]) -> Iterator[tuple[int | None, bytes]]:
+        for line in lines:
+            if line.endswith(b"\n"):
+                yield int(step[1]) if (step := _STEP.search(line)) else None, line
+
     def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         if not self._redundant:
-            self.append("".join(to_json(record) + "\n" for record in records))
+            super().write(step, records)
+
+    def reconcile(self, run: RunFolder) -> None:
+        if not self._redundant:
+            super().reconcile(run)

@@ -61,7 +61,9 @@ def test_the_meta_device_takes_a_model_too_large_to_load():
     assert (output.shape, output.dtype, output.is_meta) == ((1, 10**6), torch.bfloat16, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
 def test_the_options_reach_the_factory(tmp_path, encoding):
     (tmp_path / "text.txt").write_bytes("één\r\n\r\nlonger\r\n".encode(encoding))
     found = []
@@ -141,3 +143,23 @@ def test_a_file_that_fails_shows_only_its_own_frames_and_loads_once_mended(tmp_p
     assert str(caught.value).count('File "') == 1
     (tmp_path / "factory_bad.py").write_text(FACTORIES)
     assert load_model("factory_bad.py:make")[0].in_features == 3
+
+
+def texts_in(tmp_path, data):
+    (tmp_path / "echo.py").write_text("import torch\ndef make(texts): return torch.nn.Tanh(), 0, texts")
+    (tmp_path / "text.txt").write_bytes(data)
+    return ModelSource("echo.py:make", text=tmp_path / "text.txt").load().batches
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("lines", [["Hi.", "Ho."], ["日本語", "文章"], ["Привет", "мир"]])
+def test_text_in_any_script_needs_no_byte_order_mark(tmp_path, encoding, lines):
+    assert texts_in(tmp_path, "".join(f"{line}\n" for line in lines).encode(encoding)) == lines
+
+
+def test_text_in_a_code_page_is_read_with_a_warning_and_a_binary_file_is_refused(tmp_path):
+    with pytest.warns(optap.OptapWarning, match="Windows-1252"):
+        assert texts_in(tmp_path, "café".encode("cp1252")) == ["café"]
+    for data in (b"PK\x03\x04\x14\x00\x00\x00\x08", b"\xe9\x01\x02", "a\nb".encode("utf-16")[:-1]):
+        with pytest.raises(optap.ConfigError, match="cannot be read as text"):
+            texts_in(tmp_path, data)

@@ -14,6 +14,7 @@ import safetensors.torch
 from click.testing import CliRunner
 
 import optap
+from optap._cli import main
 from optap_plugins.cli.demo import demo
 from optap_plugins.cli.run import run
 from stats_oracle import assert_stats
@@ -208,3 +209,66 @@ def test_fine_tuning_distilgpt2_gives_float64s_statistics_and_the_same_losses():
     for record in records:
         key = f"{record['step']} {record['address'].partition('/')[0]} {record['tensor']} "
         assert_stats(record["values"], [tensor for name, tensor in seen.items() if name.startswith(key)])
+
+
+ACCUMULATING = """
+import signal, sys, torch
+stop = False
+def on_sigterm(number, frame):
+    global stop
+    stop = HANDLER
+signal.signal(signal.SIGTERM, on_sigterm)
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0)
+for step in range(int(sys.argv[1]), 4):
+    for micro in range(3):
+        model(torch.ones(1)).sum().backward()
+        if (sys.argv[1], step, micro) == ("0", 2, 0):
+            signal.raise_signal(signal.SIGTERM)
+        if stop:
+            sys.exit(0)
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("handler", ["sys.exit(143)", "True"])
+def test_a_step_that_sigterm_cut_short_is_marked_and_does_not_shift_the_count(handler):
+    write("stats.yaml", "features: [{use: stats, tensors: activation, stats: l1_norm}]")
+    write("script.py", ACCUMULATING.replace("HANDLER", handler))
+    assert "ended in the middle of step 2" in call(*OPTAP, *RUN, "script.py", "0").stderr
+    assert "middle" not in call(*OPTAP, *RUN, "--resume", "script.py", "2").stderr
+    found = [(r["step"], r["values"]["l1_norm"], "unfinished" in r) for r in optap.read_records("out")]
+    assert found == [(0, 3, False), (1, 3, False), (2, 1, True), (2, 3, False), (3, 3, False)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "features: [{use: fake_quant, format: {name: int8, scaling: rows}}]",
+        "features: [{use: dump, high_precision: false}]",
+        "features: [{use: nonfinite, tensors: output}]",
+        "features: [{use: stats, stats: [meen]}]",
+        "{features: [stats], sinks: [{use: console, max_rows: 0}]}",
+        "{features: [stats], sinks: [{use: csv, path: a}, {use: jsonl, path: ./a}]}",
+    ],
+)
+def test_what_check_refuses_run_refuses_before_the_script_starts(config):
+    write("stats.yaml", config)
+    write("script.py", "open('started', 'w')")
+    checked = CliRunner().invoke(main, ["check", "stats.yaml"])
+    ran = CliRunner().invoke(main, [*RUN, "script.py"])
+    assert (checked.exit_code, ran.exit_code, ran.stderr.count("\n")) == (2, 2, 1)
+    assert ran.stderr == checked.stderr
+    assert sorted(path.name for path in Path().iterdir()) == ["script.py", "stats.yaml"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_the_summary_has_a_finding_that_did_not_fit_on_the_disk():
+    write("stats.yaml", "features: [{use: nonfinite, action: record}]")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (256, 256))\n"
+    write("script.py", f"{FORWARD}{limit}model(torch.full((2,), torch.nan))")
+    said = call(*OPTAP, *RUN, "script.py").stderr
+    assert "- fault: " in said and "The records of step 2 were never written" in said

@@ -7,10 +7,13 @@ import sys
 
 import pytest
 import torch
+import yaml
 from click.testing import CliRunner
 
 import optap
+from forking import full_disk
 from optap._cli import main
+from optap_plugins.analysis import tune
 from optap_plugins.cli.demo import tune as demo_step
 from optap_plugins.cli.demo.model import train
 from optap_plugins.cli.demo.stage import Demo
@@ -178,3 +181,27 @@ def test_progress_goes_to_a_terminal_and_not_into_the_json(optap_in):
                 shown += piece
         assert json.loads(process.stdout.read())["met"]
     assert b"Ranking" in shown and b"Searching" in shown
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_full_disk_loses_no_plan_and_the_same_folder_can_be_tried_again(optap_in, tmp_path, as_json):
+    arguments = [*TUNE, "--max-error", "0.5", "-o", "new/run", *["--json"] * as_json]
+    with full_disk(1000):
+        result = optap_in(*arguments)
+    assert result.exit_code == 2
+    assert "new/run cannot be written: File too large" in result.stderr.splitlines()[-1]
+    assert not (tmp_path / "new").exists()
+    assert optap_in(*arguments).exit_code == 0
+    saved = (tmp_path / "new" / "run" / "optap.yaml").read_text()
+    if as_json:
+        assert json.loads(result.stdout)["config"] == yaml.safe_load(saved)
+    else:
+        assert result.stdout.endswith(saved)
+
+
+def test_the_function_returns_a_plan_that_it_could_not_save(tmp_path):
+    with pytest.warns(optap.OptapWarning, match="call its save"), full_disk(1000):
+        plan = tune(torch.nn.Linear(8, 8), torch.randn(4, 8), format="int8", out=tmp_path / "run")
+    assert plan.save(tmp_path / "run").is_file()
+    assert optap.features.RunFolder(tmp_path / "run").coverage().gaps == ()
+    assert not list((tmp_path / "run").glob(".*"))

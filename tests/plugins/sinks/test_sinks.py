@@ -68,7 +68,7 @@ def test_csv_continues_on_resume_with_one_header_even_after_half_a_line(tmp_path
     with (tmp_path / "run" / "records.csv").open("a") as file:
         file.write("1,sta")
     send("csv", record(1, x=2), out="run", resume=True)
-    assert [row["value"] for row in rows(tmp_path / "run" / "records.csv")] == ["1", None, "2"]
+    assert [row["value"] for row in rows(tmp_path / "run" / "records.csv")] == ["1", "2"]
 
 
 def test_a_file_that_exists_is_replaced_only_on_request(tmp_path):

@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import optap
-from optap_plugins.capture import save_tensors
+from optap_plugins.capture import load_tensors, save_tensors
 
 _STATE = "optap.safetensors"
 
@@ -93,10 +92,10 @@ def _save(state: dict[str, Any], file: Path) -> None:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    with safetensors.safe_open(file, "pt") as stored:
+    tensors, metadata = load_tensors(file)
 
-        def put_back(item: dict[str, Any]) -> Any:
-            return stored.get_tensor(item[_STATE]) if _STATE in item else item
+    def put_back(item: dict[str, Any]) -> Any:
+        return tensors[item[_STATE]] if _STATE in item else item
 
-        state: dict[str, Any] = json.loads(stored.metadata()["state"], object_hook=put_back)
+    state: dict[str, Any] = json.loads(metadata["state"], object_hook=put_back)
     return state

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 import optap
-from optap.features import to_json
+from optap.features import RunFolder, to_json
 from optap_plugins.provisional import FindingLog, finding_lines
 
 Value = summary_pb2.Summary.Value
@@ -80,6 +81,23 @@ def _finding_texts(findings: Sequence[optap.Finding]) -> list[Any]:
     return [_text(tag, "\n".join(text)) for tag, text in lines.items()]
 
 
+def _steps_in(path: Path) -> Iterator[int]:
+    """The steps of an event file's whole summaries. TensorBoard's own reader checks each in pure Python."""
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        # An event has its length, a checksum of that, its data, and a checksum of that.
+        while (
+            len(head := file.read(12)) == 12
+            and (length := int.from_bytes(head[:8], "little")) + 4 <= size - file.tell()
+        ):
+            try:
+                event = event_pb2.Event.FromString(file.read(length + 4)[:length])
+            except DecodeError:
+                return  # TensorBoard reads no further either
+            if event.HasField("summary"):
+                yield event.step
+
+
 @attrs.define(kw_only=True)
 class TensorBoard:
     """Writes event files: numbers as scalars, ``histogram`` as a histogram, and the rest as text.
@@ -98,6 +116,14 @@ class TensorBoard:
         self.path = (folder or Path.cwd()) / self.path.expanduser()
         if self.path.exists() and not self.path.is_dir():
             raise optap.ConfigError(f"{self.path} is a file. Give the path of a folder.")
+
+    def reconcile(self, run: RunFolder) -> None:
+        """Write the steps that the run folder has and the event files lack."""
+        held = {step for file in self.path.glob("events.out.tfevents.*.optap") for step in _steps_in(file)}
+        recorded = run.by_step()
+        for step in recorded:
+            if step not in held:
+                self.write(step, recorded[step])
 
     def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         if self._writer is None:

@@ -116,8 +116,8 @@ class RunFolder:
     def records(self) -> Iterator[dict[str, Any]]:
         """All records, lazily. Unlike `optap.read_records`, it leaves it to the caller to speak of losses."""
         progress = read_progress(self.path)
-        # If the index is there, the coverage tells of a missing file.
-        if (self.path / RECORDS).exists() or progress is None or progress.lines is None:
+        # The coverage tells of a missing file, unless a release without an index wrote the run.
+        if (self.path / RECORDS).exists() or (progress is not None and progress.lines is None):
             yield from read_lines(self.path / RECORDS)
         yield from self.unmerged()
 

@@ -12,7 +12,6 @@ from typing import Any, BinaryIO, NamedTuple
 from optap._errors import OptapError
 from optap.features.run_folder._coverage import Cause, Coverage, Gap
 from optap.features.run_folder._index import (
-    INDEX,
     IndexLine,
     Progress,
     count_lines,
@@ -220,33 +219,31 @@ class Survey:
         """Look at the records after the last indexed one: those of an earlier release or a killed step."""
         if self.records_end is not None:
             return
-        is_indexed = progress.lines is not None if progress else (self._folder / INDEX).exists()
+        is_indexed = progress is None or progress.lines is not None
         if self._indexed_end < 0:
-            blocks = self._blocks if not is_indexed else self._blocks[-1:]
+            blocks = self._blocks[-1:] if is_indexed else list(self._blocks)
         else:
             blocks = list(find_blocks(self._folder / RECORDS, self._indexed_end))
-        first = self.steps
-        if not is_indexed and progress is not None:
-            self._count(progress.steps)
         is_torn = bool(blocks) and blocks[-1].step is None and self._is_mid_line(blocks[-1])
         if is_torn:
             self.records_end = blocks.pop().start
-        if is_indexed and progress is not None:
-            # The index has a line for all that optap wrote, so these lines are of no finished step.
-            if blocks and blocks[-1].step == self.steps and self._indexed_end >= 0:
-                self.records_end = blocks[-1].start
-            return
-        if is_torn and progress is not None and blocks and blocks[-1].step == self.steps:
-            self.records_end = blocks.pop().start
-            self._gaps["torn"].append(range(self.steps, self.steps + 1))
-            is_torn = False
-        steps = [block.step for block in blocks if block.step is not None]
-        self._count(max(self.steps, steps[-1] + 1 if steps else 0))
-        if is_indexed:
+        first, last = self.steps, blocks[-1].step if blocks else None
+        if progress is None:
+            self._count(max([first, *(block.step + 1 for block in blocks if block.step is not None)]))
             if self.steps > first:
                 self._note({"first": first, "step": self.steps - 1, "gap": "unverified"})
-        elif self.steps > first:
-            self._note_unindexed(blocks, range(first, self.steps), is_torn=is_torn)
+        elif is_indexed:
+            # The index has a line for all that optap wrote, so these lines are of no finished step.
+            if last == self.steps and self._indexed_end >= 0:
+                self.records_end = blocks[-1].start
+        else:
+            if is_torn and last == progress.steps:  # written by the step that a kill cut short
+                self.records_end, is_torn = blocks.pop().start, False
+                self._gaps["torn"].append(range(progress.steps, progress.steps + 1))
+            steps = [block.step + 1 for block in blocks if block.step is not None]
+            self._count(max([progress.steps, *steps[-1:]]))  # the count is written after the records
+            if self.steps > first:
+                self._note_unindexed(blocks, range(first, self.steps), is_torn=is_torn)
 
     def _is_mid_line(self, block: Block) -> bool:
         with (self._folder / RECORDS).open("rb") as file:

@@ -188,7 +188,10 @@ def tune(
         curve=chooser.curve(choice, value),
     )
     if out is not None:
-        plan.save(out)
+        try:
+            plan.save(out)
+        except optap.OptapError as error:  # the plan may have taken hours
+            warn(f"{error} The plan is returned all the same: call its save() to try again.")
     return plan
 
 

@@ -9,7 +9,7 @@ import yaml
 
 import optap
 from optap.features import RunFolder
-from optap.provisional import atomic_write
+from optap.provisional import whole_run
 from optap_plugins.analysis.tuning.display import to_html
 from optap_plugins.analysis.tuning.findings import conclusion
 from optap_plugins.analysis.tuning.plan_data import CurvePoint, PlanData, RankedOperator
@@ -46,7 +46,10 @@ class TunePlan(PlanData):
         }
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a new run folder with the plan's records, and return the path of the config in it."""
+        """Write a new run folder with the plan's records, and return the path of the config in it.
+
+        If that fails, as on a full disk, it raises an `OptapError` and leaves nothing behind.
+        """
         check_folder(folder)
         verdict = {"kind": "verdict", **self._summary(), "operators": len(self.operators)}
         records: list[dict[str, Any]] = [{"feature": "tune", "values": verdict}]
@@ -54,13 +57,13 @@ class TunePlan(PlanData):
             values = {"kind": "operator", "rank": rank, **attrs.asdict(operator)}
             records.append({"feature": "tune", "address": values.pop("address"), "values": values})
         records += [{"feature": "tune", "values": {"kind": "curve", **attrs.asdict(p)}} for p in self.curve]
-        with RunFolder.create(folder, config=self.config, details={"analysis": "tune"}) as run:
-            path = run.path / CONFIG_FILE
-            with atomic_write(path) as draft:
-                draft.write_text(yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8")
+        with whole_run(folder, config=self.config, details={"analysis": "tune"}) as run:
+            (run.path / CONFIG_FILE).write_text(
+                yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8"
+            )
             run.add_operators({"address": one.address, "source": one.source} for one in self.operators)
             run.write(0, records)
-        return path
+        return Path(folder).expanduser().absolute() / CONFIG_FILE
 
     def __repr__(self) -> str:
         return f"<TunePlan: {self.verdict}>"

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 import optap
 from optap.tracing import tensors_in
-from optap_plugins.capture import CapturedCall, save_tensors
+from optap_plugins.capture import CapturedCall, load_tensors, save_tensors
 from optap_plugins.capture.tensor_store import file_label
 from optap_plugins.features.nonfinite.calls import Operation
 
@@ -57,9 +56,12 @@ def replay_call(
     """
     device = torch.device(device)
     try:
-        with safetensors.safe_open(file, "pt") as opened:
-            facts = json.loads((opened.metadata() or {})[_KEY])
-            tensors = {name: opened.get_tensor(name).to(device, copy=True) for name in opened.keys()}  # noqa: SIM118
+        stored, metadata = load_tensors(file)
+    except optap.OptapError as error:
+        raise optap.OptapError(f"{file} holds no call that can be replayed: {error.__cause__}.") from error
+    try:
+        facts = json.loads(metadata[_KEY])
+        tensors = {name: tensor.to(device) for name, tensor in stored.items()}
         if dtype is not None:
             tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
         inputs = [
@@ -67,7 +69,7 @@ def replay_call(
         ]
         leaves = [inputs[place].requires_grad_() for place in facts["needs_grad"]]
         captured = CapturedCall.decode(facts)
-    except (OSError, safetensors.SafetensorError, LookupError, ValueError, TypeError) as error:
+    except (LookupError, ValueError, TypeError) as error:
         raise optap.OptapError(f"{file} holds no call that can be replayed: {error!r}.") from error
     except optap.OptapError as error:
         raise optap.OptapError(
