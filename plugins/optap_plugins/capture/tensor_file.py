@@ -84,15 +84,15 @@ class TensorFile:
         self.path = path
         self.doubtful: set[str] = set()
         """The tensors that reach into a tail of zeros, in a file without checksums."""
-        self._checksums: dict[str, int] | None = None
+        self.checksums: dict[str, int] | None = None
         with self._opened() as file:
             self.names: list[str] = list(file.keys())
             self.metadata: dict[str, str] = dict(file.metadata() or {})
             if _CHECKSUMS in self.metadata:
-                self._checksums = dict(json.loads(self.metadata.pop(_CHECKSUMS)))
-                if self._checksums.pop(_METADATA) != _checksum_of_text(self.metadata):
+                self.checksums = dict(json.loads(self.metadata.pop(_CHECKSUMS)))
+                if self.checksums.pop(_METADATA) != _checksum_of_text(self.metadata):
                     raise ValueError("its metadata has changed since it was written")
-                if self._checksums.keys() != set(self.names):
+                if self.checksums.keys() != set(self.names):
                     raise ValueError("its tensors are not those that were written")
             else:
                 self._check_tail()
@@ -115,7 +115,7 @@ class TensorFile:
     def read(self, name: str) -> torch.Tensor:
         with self._opened() as file:
             tensor: torch.Tensor = file.get_tensor(name).clone()  # the clone lets go of the file
-            if self._checksums is not None and _checksum(tensor) != self._checksums[name]:
+            if self.checksums is not None and _checksum(tensor) != self.checksums[name]:
                 raise ValueError(f"the tensor {name!r} has changed since it was written")
         return tensor
 

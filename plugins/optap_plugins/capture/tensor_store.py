@@ -7,6 +7,7 @@ import math
 import os
 import re
 import weakref
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -112,10 +113,10 @@ class TensorStore:
         except (ValueError, TypeError, RuntimeError) as error:
             raise optap.OptapError(f"{file.path} is missing or damaged: {error!r}") from error
 
-    def verify(self) -> None:
-        """Raise an `OptapError` if a tensor in a file has changed. `get` checks the one that it reads."""
-        for key, (file, _) in self._on_disk.items():
-            file.read(key)
+    def checksum(self) -> int:
+        """One number for all tensors in files. Keep it with `files`, to notice another store's file."""
+        each = {key: (file.checksums or {}).get(key) for key, (file, _) in self._on_disk.items()}
+        return zlib.crc32(json.dumps(each, sort_keys=True).encode())
 
     def is_doubtful(self, key: int | str) -> bool:
         """Whether a tensor's last zeros may be damage: they reach to the end of a file without checksums."""

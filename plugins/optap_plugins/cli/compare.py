@@ -10,7 +10,7 @@ import click
 import torch
 
 import optap
-from optap.features import to_json
+from optap.features import RunFolder, to_json
 from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
 from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, as_usage_error, check_device, model_options
@@ -110,6 +110,8 @@ def compare(
             "There is nothing to compare MODEL with. Give a CANDIDATE, or one of --candidate-dtype, "
             "--candidate-device, --config, --autocast and --backend. --dtype and --device change both sides."
         )
+    if out is not None:
+        RunFolder.check_free(out)
     reference = _load(model)
     # What the models print must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), as_usage_error("The comparison", "failed"):
@@ -123,10 +125,12 @@ def compare(
                 example = move_example(reference.example, dtype=candidate_dtype, device=candidate_device)
                 theirs = optap.offload(theirs, example, backend=backend, backend_options=options)
             limits: dict[str, Any] = {"select": select or "*", "exclude": exclude, "tolerance": tolerance}
-            result = analysis.compare(reference.model, theirs, reference.example, out=out, **limits, **shared)
+            result = analysis.compare(reference.model, theirs, reference.example, **limits, **shared)
     if save is not None:
         said = f"Saved the run in {click.format_filename(folder)}. Give it to optap compare as CANDIDATE."
         click.echo(to_json({"saved": folder}) if as_json else said)
         return
     click.echo(to_json(result.to_dict()) if as_json else as_text(result, every_row=every_row))
+    if out is not None:  # last, so that a full disk costs no result
+        result.save(out, config=theirs if isinstance(theirs, Path) and theirs.is_file() else shared["config"])
     sys.exit(not result.ok)

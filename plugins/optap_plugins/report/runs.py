@@ -53,7 +53,7 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
         inner = []
         for manifest in sorted(folder.glob(f"*/{_MANIFEST}")):
             # Other tools have manifests too.
-            if any(manifest.with_name(name).exists() for name in ("records.jsonl", "records.index")):
+            if any(manifest.with_name(name).exists() for name in ("records.jsonl", "records.index.jsonl")):
                 inner.append(RunFolder(manifest.parent))
         own = [RunFolder(folder)] if (folder / _MANIFEST).exists() or not inner else []
         for run in own + sorted(inner, key=lambda run: str(run.manifest.get("started"))):

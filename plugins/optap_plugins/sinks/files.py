@@ -42,7 +42,7 @@ class FileSink:
             "manifest.json",
             "progress.json",
             "records.jsonl",
-            "records.index",
+            "records.index.jsonl",
             "records.pending",
             "operators.jsonl",
         )

@@ -100,7 +100,7 @@ def test_damage_that_leaves_valid_lines_is_found_and_outlasts_a_resumption(run, 
 
 
 def test_other_line_ends_and_a_byte_order_mark_are_no_damage(run):
-    for name in ("records.jsonl", "records.index", "progress.json", "operators.jsonl"):
+    for name in ("records.jsonl", "records.index.jsonl", "progress.json", "operators.jsonl"):
         (run / name).write_bytes(b"\xef\xbb\xbf" + (run / name).read_bytes().replace(b"\n", b"\r\n"))
     with attach(run) as tap:
         train(tap, 1)
@@ -112,7 +112,7 @@ def test_other_line_ends_and_a_byte_order_mark_are_no_damage(run):
     "line", [b"garbage\n", b"[1]\n", b'{"n": []}\n', b"\xff\x00\n", b'{"step": [], "feature": []}\n']
 )
 def test_a_damaged_line_in_any_file_is_skipped_with_a_warning(run, line):
-    edit(run / "records.index", lambda lines: [*lines[:2], line, *lines[3:]])
+    edit(run / "records.index.jsonl", lambda lines: [*lines[:2], line, *lines[3:]])
     edit(run / "operators.jsonl", lambda lines: [line, *lines])
     edit(run / "records.jsonl", lambda lines: [*lines[:2], line, *lines[2:]])
     with pytest.warns(optap.OptapWarning, match="operators.jsonl"):

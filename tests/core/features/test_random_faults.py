@@ -27,7 +27,7 @@ pytestmark = [needs_fork, pytest.mark.slow]
 TRIALS = int(os.environ.get("OPTAP_FAULT_TRIALS", "48"))  # `tox -e faults` runs 1,000
 STEPS = 8  # of each attempt
 ADDRESSES = ["0/relu/0", "1/relu/0", "2/relu/0"]
-FILES = ["records.jsonl", "records.index", "progress.json", "operators.jsonl", "records.csv"]
+FILES = ["records.jsonl", "records.index.jsonl", "progress.json", "operators.jsonl", "records.csv"]
 
 
 def changes_a_file(function):

@@ -44,14 +44,12 @@ def test_a_store_refuses_a_changed_tensor_and_gives_the_others(tmp_path):
     store.put("a", torch.zeros(4))
     store.put("b", torch.ones(4))
     store.flush()
-    store.verify()
     file = tmp_path / store.files[0]
     file.write_bytes(file.read_bytes()[:-2] + b"\0\0")
     store = TensorStore.open(tmp_path, store.files)
     assert store.get("a").tolist() == [0] * 4 and not store.is_doubtful("a")
-    for read in (store.verify, lambda: store.get("b")):
-        with pytest.raises(optap.OptapError, match="damaged: the tensor 'b' has changed"):
-            read()
+    with pytest.raises(optap.OptapError, match="damaged: the tensor 'b' has changed"):
+        store.get("b")
 
 
 def without_checksums(folder, last, zeroed=0):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-INDEX = "records.index"
+INDEX = "records.index.jsonl"
 PROGRESS = "progress.json"
 
 IndexLine: TypeAlias = dict[str, Any]

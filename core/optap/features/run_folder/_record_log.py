@@ -69,7 +69,7 @@ class RecordLog:
             stack.callback(self._lock.release)
             if (folder / MANIFEST).exists():
                 self.found = Survey(folder, read_manifest(folder))
-            self._records = _AppendOnly(folder / RECORDS, self.found and self.found.records_end)
+            self._records = _AppendOnly(folder / RECORDS, self.found.records_end if self.found else None)
             stack.enter_context(self._records.file)
             self._index = _AppendOnly(folder / INDEX, self.found.index_end if self.found else 0)
             stack.enter_context(self._index.file)

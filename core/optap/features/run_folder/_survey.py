@@ -350,4 +350,4 @@ def count_steps(folder: Path, manifest: Mapping[str, Any]) -> int:
 
 
 def _span(line: IndexLine) -> range:
-    return range(line.get("first", line["step"]), line["step"] + 1)
+    return range(line["first" if "first" in line else "step"], line["step"] + 1)

@@ -1,7 +1,9 @@
 """Write a run folder whole or not at all, so that a save that failed can be tried again."""
 
 import contextlib
+import errno
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,13 @@ from typing import Any
 from optap._errors import OptapError
 from optap._files import temporary_folder
 from optap.features.config._reader import ConfigSource
+from optap.features.run_folder._index import PROGRESS
+from optap.features.run_folder._lock import FolderLock
 from optap.features.run_folder._manifest import MANIFEST, RECORDS
 from optap.features.run_folder._run_folder import RunFolder
+
+_DRAFT = ".optap-draft-"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 @contextlib.contextmanager
@@ -19,17 +26,20 @@ def whole_run(
 ) -> Iterator[RunFolder]:
     """A new run for the result of an analysis. Its files move to `path` when the block has succeeded.
 
-    Until then the run's own ``path`` is a hidden folder in `path`. An `OSError` in the block is taken for
-    a failed write, and becomes an `OptapError`.
+    Until then the run's own ``path`` is a hidden folder in `path`. A failed write raises an `OptapError`.
     """
     folder = Path(path).expanduser().absolute()
     RunFolder.check_free(folder)
     made = [place for place in (folder, *folder.parents) if not os.path.lexists(place)]
+    is_in_block = False
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with temporary_folder(".draft-", folder) as draft:
+        _remove_abandoned(folder)
+        with temporary_folder(_DRAFT, folder) as draft:
             with RunFolder.create(draft, config=config, details=details) as run:
+                is_in_block = True
                 yield run
+                is_in_block = False
             RunFolder.check_free(folder)
             _move(draft, folder)
     except BaseException as error:
@@ -37,12 +47,21 @@ def whole_run(
             with contextlib.suppress(OSError):  # something else has come into it
                 place.rmdir()
         cause = error.__cause__ if isinstance(error, OptapError) else error
-        if not isinstance(cause, OSError):
+        # The block may run the user's model, which can have an OSError of its own.
+        if not isinstance(cause, OSError) or (is_in_block and cause is error and cause.errno not in _NO_ROOM):
             raise
         raise OptapError(
             f"The run folder {folder} cannot be written: {cause.strerror or cause}. Nothing was left in it: "
             "make room, or choose another folder."
         ) from cause
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the drafts of saves that were killed. One that is still being written is locked."""
+    for progress in folder.glob(f"{_DRAFT}*/{PROGRESS}"):
+        with contextlib.suppress(OptapError):
+            FolderLock(progress).release()
+            shutil.rmtree(progress.parent, ignore_errors=True)
 
 
 def _move(draft: Path, folder: Path) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 import optap
 from optap.features import Config, RunFolder, load_config
+from optap.provisional import warn, whole_run
 from optap.runtime import Offloaded
 from optap.tracing import Selector
 from optap_plugins.analysis.comparison.case import Settings
@@ -91,10 +92,10 @@ def compare(
         settings = Settings(selector, tolerance, strict, memory_mb / 3, bars)
         result = ComparisonDriver(theirs, settings, run_reference).run(reference, other, example)
     if out is not None:
-        details = {"command": "compare", "reference": result.reference, "candidate": result.candidate}
-        with RunFolder.create(out, config=theirs.config, details=details) as run:
-            run.add_operators({"address": row.address, "source": row.source} for row in result.rows)
-            run.write(0, list(result.to_records()))
+        try:
+            result.save(out, config=theirs.config)
+        except optap.OptapError as error:
+            warn(f"{error} The comparison is returned all the same: call its save() to try again.")
     return result
 
 
@@ -123,7 +124,7 @@ def save_run(
 ) -> Path:
     """Run `model` once and save every operator's result in `out`, as a candidate for `compare` elsewhere.
 
-    The options are those of `compare`. Returns the folder.
+    The options are those of `compare`. Returns the folder. A save that fails leaves nothing behind.
     """
     _check_model(model, "model to save")
     options = _run_options(config, autocast, gradients, loss)
@@ -133,16 +134,21 @@ def save_run(
         "model": label_of(model, options),
         "configured": bool(options.config.entries),
     }
-    RunFolder.check_free(out)
-    with _plain_torch(), progress_bars(progress) as bars:
+    folder = Path(out).expanduser().absolute()
+    RunFolder.check_free(folder)
+    if any(folder.glob(f"{saved.TENSORS}/[0-9]*.safetensors")):
+        raise optap.OptapError(f"{folder / saved.TENSORS} holds tensors already. Choose another folder.")
+    with (
+        _plain_torch(),
+        progress_bars(progress) as bars,
+        whole_run(folder, config=options.config, details=details) as run,
+    ):
         bars.stage("Saving the run", None)
-        folder = Path(out).expanduser().absolute()
-        tape = Tape(TensorStore(folder / saved.TENSORS, memory_mb=memory_mb))
+        tape = Tape(TensorStore(run.path / saved.TENSORS, memory_mb=memory_mb))
         with ModelRunner.open(model, example, options) as runner:
             record(runner, tape, bars.advance)
             run_untapped(runner, tape)
-        with RunFolder.create(folder, config=options.config, details=details):
-            saved.save(tape, folder)
+        saved.save(tape, run.path)
     return folder
 
 

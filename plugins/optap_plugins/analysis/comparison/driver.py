@@ -27,6 +27,11 @@ from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import dtype_name
 from optap_plugins.examples import Example
 
+_ZEROS = (
+    "a file of its tensors ends in zeros that the reference does not have. The release that saved it wrote "
+    "no checksums, so these cannot be told from a fault of the model"
+)
+
 
 @attrs.frozen
 class ComparisonDriver:
@@ -75,12 +80,21 @@ class ComparisonDriver:
         config = load_config({"rules": run.manifest.get("rules", [])})
         ours = self._open_reference(stack, reference, example, config)
         base, _ = self._record(stack, "reference", ours)
-        _check_example(base, tape, run.path)
+        doubt = None
+        if saved.unexplained_zeros(tape, base):
+            doubt = saved.damaged(run.path, _ZEROS)
+        try:
+            _check_example(base, tape, run.path)
+        except optap.ConfigError as error:
+            raise doubt or error from None
         details = run.manifest.get("details", {})
         side = Side(
             tape, None, f"{details.get('model')}, saved in {run.path}", bool(details.get("configured"))
         )
-        return self._conclude(Side(base, ours, label_of(reference)), side)
+        result = self._conclude(Side(base, ours, label_of(reference)), side)
+        if doubt is not None and not result.ok:
+            raise doubt
+        return result
 
     def _with_offloaded(
         self, stack: contextlib.ExitStack, reference: nn.Module, candidate: Offloaded, example: Example

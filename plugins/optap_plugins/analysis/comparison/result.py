@@ -1,11 +1,14 @@
 """What `compare` returns."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from optap import Finding
+from optap.features import load_config
+from optap.provisional import whole_run
 from optap_plugins.analysis.comparison import display
 from optap_plugins.analysis.comparison.findings import conclusion
 from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
@@ -38,6 +41,13 @@ class Comparison(ComparisonData):
             }
             yield {"step": 0, "feature": "compare", **place, "values": {"kind": "row", **values}}
         yield {"step": 0, "feature": "compare", "values": {"kind": "verdict", **self._verdict()}}
+
+    def save(self, folder: str | os.PathLike[str], *, config: Any = None) -> None:
+        """Write a new run folder, whole or not at all. Its manifest gets the candidate's `config`."""
+        details = {"command": "compare", "reference": self.reference, "candidate": self.candidate}
+        with whole_run(folder, config=attrs.evolve(load_config(config), sinks=()), details=details) as run:
+            run.add_operators({"address": row.address, "source": row.source} for row in self.rows)
+            run.write(0, list(self.to_records()))
 
     def _verdict(self) -> dict[str, Any]:
         first = next(iter(self.suspects), None)

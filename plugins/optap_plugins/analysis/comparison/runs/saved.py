@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 
 import optap
 from optap.features import RunFolder
-from optap.provisional import atomic_write
 from optap_plugins.analysis.comparison.distance import is_same
 from optap_plugins.analysis.comparison.runs.tape import Results, Scalar, Tape, TapeCall, Value
 from optap_plugins.capture import TensorStore
@@ -76,7 +76,7 @@ def _converter() -> cattrs.Converter:
 
 
 def save(tape: Tape, folder: Path) -> None:
-    """Finish a tape whose store spills into `folder`. The JSON comes last: without it, there is no tape."""
+    """Finish a tape whose store spills into `folder`."""
     assert tape.untapped is not None
     for number, value in enumerate(tape.values):
         # Small weights let a comparison say what differs. Large ones would be a second checkpoint.
@@ -98,15 +98,22 @@ def save(tape: Tape, folder: Path) -> None:
         tape.functions,
         tape.dtype,
     )
-    try:
-        with atomic_write(folder / TAPE) as draft:
-            draft.write_text(json.dumps(_converter().unstructure(content), allow_nan=False), encoding="ascii")
-    except OSError as error:
-        raise optap.OptapError(f"{folder / TAPE} cannot be written: {error}") from error
+    data = {**_converter().unstructure(content), "tensors_crc32": tape.store.checksum()}
+    text = json.dumps({**data, "crc32": _checksum(data)}, allow_nan=False)
+    (folder / TAPE).write_text(text, encoding="ascii")
+
+
+def _checksum(data: dict[str, Any]) -> int:
+    """Of the content and not the text, so that a tool may indent the file.
+
+    The devices are left out: one is only a hint where to replay, and any name will do.
+    """
+    content = json.loads(json.dumps({**data, "values": [{**it, "device": None} for it in data["values"]]}))
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def load(run: RunFolder) -> Tape:
-    """The tape, whose tensors stay on disk until they are needed."""
+    """The tape, checked as a whole. Its tensors stay on disk until they are needed."""
     path = run.path / TAPE
     if not path.is_file():
         raise optap.OptapError(
@@ -115,12 +122,14 @@ def load(run: RunFolder) -> Tape:
         )
     try:
         data = json.loads(path.read_bytes())
-        if data["version"] > VERSION:
-            raise optap.OptapError(f"{path} has version {data['version']}, which is too new. Upgrade optap.")
-        file = _converter().structure(data, _File)
-        store = TensorStore.open(run.path / TENSORS, file.files)
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise optap.OptapError(f"The saved run in {run.path} is damaged or incomplete: {error!r}") from error
+        if is_known := data["version"] <= VERSION:
+            file, store = _read(data, run.path)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(run.path, f"{TAPE} cannot be used: {error!r}") from error
+    except optap.OptapError as error:
+        raise damaged(run.path, str(error)) from error
+    if not is_known:
+        raise optap.OptapError(f"{path} has version {data['version']}, which is too new. Upgrade optap.")
     tape = Tape(store, file.values, file.calls, file.example, Results(file.outputs, file.gradients))
     tape.has_gradients, tape.trainable, tape.functions = file.has_gradients, file.trainable, file.functions
     tape.dtype = file.dtype
@@ -134,6 +143,77 @@ def load(run: RunFolder) -> Tape:
             if number not in store or (tapped in store and is_same(*tape.tensors((number, tapped)))):
                 tape.untapped.outputs[name] = tapped
     return tape
+
+
+def damaged(folder: Path, reason: str) -> optap.OptapError:
+    return optap.OptapError(
+        f"The saved run in {folder} is damaged or incomplete: {reason}. Copy it again, or save it again."
+    )
+
+
+def _read(data: dict[str, Any], folder: Path) -> tuple[_File, TensorStore]:
+    has_checksums = "crc32" in data or "tensors_crc32" in data  # the first release wrote none
+    if has_checksums and data.pop("crc32") != _checksum(data):
+        raise ValueError("it has changed since it was written")
+    file = _converter().structure(data, _File)
+    store = TensorStore.open(folder / TENSORS, file.files)
+    if has_checksums and data["tensors_crc32"] != store.checksum():
+        raise optap.OptapError(f"the files in {TENSORS}/ are not those that were saved with {TAPE}")
+    # Every tensor is read now: later on, a check that fails to read one would take that for a finding.
+    for number, value in enumerate(file.values):
+        if number in store and ((tensor := store.get(number)).dtype, tensor.shape) != (
+            value.dtype,
+            value.shape,
+        ):
+            raise ValueError(f"value {number} has another type or shape than its tensor")
+    numbers = [*file.example, *file.outputs.values(), *(value.root for value in file.values)]
+    for call in file.calls:
+        numbers += [
+            *call.inputs,
+            *call.outputs,
+            *call.input_gradients.values(),
+            *call.output_gradients.values(),
+        ]
+    if not all(0 <= number < len(file.values) for number in numbers):
+        raise ValueError("it names a value that it does not have")
+    return file, store
+
+
+def unexplained_zeros(tape: Tape, reference: Tape) -> bool:
+    """Whether a file without checksums ends in zeros that the reference's tensors do not have in their place.
+
+    An interrupted copy leaves such zeros, so a difference from that run proves nothing.
+    """
+    doubtful = [number for number in range(len(tape.values)) if tape.store.is_doubtful(number)]
+    if not doubtful:
+        return False
+    theirs = dict(zip(tape.example, reference.example, strict=False))
+    for results in filter(None, (tape.tapped, tape.untapped)):
+        outputs = reference.tapped.outputs
+        theirs |= {number: outputs[name] for name, number in results.outputs.items() if name in outputs}
+    calls = {call.key: call for call in reference.calls}
+    for call in tape.calls:
+        if (other := calls.get(call.key)) is not None:
+            theirs |= zip(call.inputs, other.inputs, strict=False)
+            theirs |= zip(call.outputs, other.outputs, strict=False)
+            for ours, others in (
+                (call.input_gradients, other.input_gradients),
+                (call.output_gradients, other.output_gradients),
+            ):
+                theirs |= {number: others[place] for place, number in ours.items() if place in others}
+
+    def has_the_same_zeros(number: int) -> bool:
+        if number not in theirs or not reference.store.has_plain(theirs[number]):
+            return False
+        ours, other = tape.store.get(number), reference.store.get(theirs[number]).cpu()
+        if ours.shape != other.shape:
+            return False
+        # The last elements in the file are those that lie last in memory.
+        order = sorted(range(ours.dim()), key=ours.stride().__getitem__, reverse=True)
+        is_set, is_theirs_set = ((it.permute(order) != 0).flatten() for it in (ours, other))
+        return not is_theirs_set[int(is_set.nonzero()[-1]) + 1 if is_set.any() else 0 :].any()
+
+    return not all(map(has_the_same_zeros, doubtful))
 
 
 def _add_up_gradients(tape: Tape) -> None:
