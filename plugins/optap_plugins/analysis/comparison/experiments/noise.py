@@ -24,7 +24,7 @@ _BEYOND_DOUBT = 4.0  # times the limit, which no further sample would raise as f
 
 
 @attrs.frozen
-class _Rounding:
+class Rounding:
     """What the candidate rounds at one of the reference's calls."""
 
     inputs: dict[int, torch.dtype]
@@ -33,7 +33,7 @@ class _Rounding:
     """It works on activations. Positions and masks round the same way in every run."""
 
 
-def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> dict[CallKey, _Rounding]:
+def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> dict[CallKey, Rounding]:
     """A dtype that is coarser than the `declared` one is a fault, and no part of the noise."""
 
     def allowed(dtype: torch.dtype) -> torch.dtype:
@@ -60,7 +60,7 @@ def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> d
             if replay.last is not None and not set(call.outputs).isdisjoint(replay.outputs):
                 dtype = allowed(replay.last)
             results.update(dict.fromkeys(call.outputs, dtype))
-            found[call.key] = _Rounding(inputs, dtype, call.outputs[0] in activations)
+            found[call.key] = Rounding(inputs, dtype, call.outputs[0] in activations)
     return found
 
 
@@ -76,10 +76,12 @@ class Noise:
         hooks: list[Hook],
         memory_mb: float,
         announce: Callable[[], None],
+        roundings: dict[CallKey, Rounding] | None = None,
     ) -> None:
+        """The `roundings` follow from the `checks`, unless they are given."""
         self._runner, self._scorer, self._hooks, self._memory_mb = runner, scorer, hooks, memory_mb
         self._checks, self._declared, self._announce = checks, declared, announce
-        self._roundings: dict[CallKey, _Rounding] | None = None
+        self._roundings = roundings
         self._samples = 0
         self._largest: Errors = {}
         self.failure: str | None = None
@@ -107,9 +109,10 @@ class Noise:
             )
             if not found or (is_clear and self._samples) or self._samples >= _MOST_SAMPLES or self.failure:
                 return found
-            self._sample()
+            self.sample()
 
-    def _sample(self) -> None:
+    def sample(self) -> None:
+        """Run the reference once more, with new noise."""
         self._announce()
         if self._roundings is None:
             self._roundings = _roundings(self._scorer.reference, self._checks, self._declared)
@@ -145,9 +148,7 @@ class Noise:
                 self._largest[item] = max(self._largest.get(item, 0.0), error)
 
 
-def _run_rounded(
-    call: Call, run: Run, rounding: _Rounding, generator: torch.Generator, is_first: bool
-) -> Any:
+def _run_rounded(call: Call, run: Run, rounding: Rounding, generator: torch.Generator, is_first: bool) -> Any:
     if rounding.inputs:
         tensors = call.tensors
         dtypes = {id(tensors[at]): dtype for at, dtype in rounding.inputs.items() if at < len(tensors)}

@@ -57,7 +57,9 @@ def sensitivities(reference: Tape, candidate: Tape, outputs: Mapping[str, str], 
         gradients = {at: pending.pop(number) for at, number in enumerate(call.outputs) if number in pending}
         for at, gradient in gradients.items():
             store.put(call.outputs[at], gradient)
-        for place, gradient in (_backward(reference, call, gradients, cast) if gradients else {}).items():
+        for place, gradient in (
+            input_gradients(reference, call, gradients, cast) if gradients else {}
+        ).items():
             add(call.inputs[place], gradient)
     for number, gradient in pending.items():
         store.put(number, gradient)
@@ -70,7 +72,7 @@ def sensitivities(reference: Tape, candidate: Tape, outputs: Mapping[str, str], 
     return lookup
 
 
-def _backward(
+def input_gradients(
     tape: Tape, call: TapeCall, gradients: dict[int, torch.Tensor], cast: set[int]
 ) -> dict[int, torch.Tensor]:
     """By place, the gradients of the call's inputs.
