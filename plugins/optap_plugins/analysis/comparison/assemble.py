@@ -184,24 +184,24 @@ def _remark(suspect: Suspect) -> str:
     return f"it {verb}, and later operators give the right results all the same"
 
 
-def _and_more(count: int) -> str:
+def and_more(count: int) -> str:
     return f" and {count - 1:,} more" if count > 1 else ""
 
 
 def _notes(verdict: Verdict, rows: list[Row]) -> Iterator[str]:
     case = verdict.case
-    yield from _notes_on_results(case)
+    yield from notes_on_results(case.reference, case.candidate, case.outputs)
     for reasons, verb in ((True, "overflow"), (False, "differ")):
         if harmless := [it for it in verdict.harmless if (it.cause.reason == "overflow") == reasons]:
             ending = "" if len(harmless) > 1 else "s"
-            first = f"{harmless[0].call.address}{_and_more(len(harmless))}"
+            first = f"{harmless[0].call.address}{and_more(len(harmless))}"
             yield f"{first} {verb}{ending}, without harm to the results of this example."
     yield from verdict.notes
     if case.ours.runner is not None and (taps := optap.taps(case.ours.runner.model)):
         yield f"The reference ran with {taps[0]!r} on it. optap.detach(model) takes that off."
     if verdict.accepted and any(verdict.real_errors.values()):
         yield (
-            f"{verdict.accepted[0].call.address}{_and_more(len(verdict.accepted))} differed by more than "
+            f"{verdict.accepted[0].call.address}{and_more(len(verdict.accepted))} differed by more than "
             "rounding, and select, exclude or tolerance passed over that. The verdict covers the other "
             "operators, and not the results."
         )
@@ -236,14 +236,14 @@ def _notes(verdict: Verdict, rows: list[Row]) -> Iterator[str]:
         yield from _notes_on_gradients(case)
 
 
-def _notes_on_results(case: Case) -> Iterator[str]:
-    ours, theirs = case.reference.tapped.outputs, case.candidate.tapped.outputs
+def notes_on_results(reference: Tape, candidate: Tape, outputs: dict[str, str]) -> Iterator[str]:
+    ours, theirs = reference.tapped.outputs, candidate.tapped.outputs
     if (ours.keys() & theirs.keys() or len(ours) != len(theirs)) and (
         alone := sorted(ours.keys() ^ theirs.keys())
     ):
         yield f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}"
-    if skipped := [name for name in ours if name in theirs and name not in case.outputs]:
-        yield f"Not judged, as it is no plain dense tensor: the result {skipped[0]}{_and_more(len(skipped))}."
+    if skipped := [name for name in ours if name in theirs and name not in outputs]:
+        yield f"Not judged, as it is no plain dense tensor: the result {skipped[0]}{and_more(len(skipped))}."
 
 
 def _notes_on_choices(verdict: Verdict) -> Iterator[str]:
@@ -267,6 +267,6 @@ def _notes_on_gradients(case: Case) -> Iterator[str]:
     judged = {name for it in case.parameters for name in it.ours}
     if left := [name for name in case.reference.tapped.gradients if name not in judged]:
         yield (
-            f"The gradient of {left[0]}{_and_more(len(left))} was not compared: the candidate has no "
+            f"The gradient of {left[0]}{and_more(len(left))} was not compared: the candidate has no "
             "trainable parameter with the same values."
         )

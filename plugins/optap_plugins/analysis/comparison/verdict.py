@@ -71,10 +71,7 @@ class Verdict:
             self._judge_untapped()
         self._check_uninitialised()
         if not any(item.kind == "result" for item in self.errors):
-            self.unknown = (
-                "The two models return no plain tensors or numbers that correspond, so their results were "
-                "not judged. Pass run_reference and run_candidate that return the tensors to compare."
-            )
+            self.unknown = NO_RESULTS
 
     def _new_noise(self, scorer: Scorer, *, aligned: bool) -> Noise:
         case = self.case
@@ -254,7 +251,7 @@ class Verdict:
             return
         unchecked = [it.judgement.unchecked for it in case.checks if it.judgement.unchecked]
         if any("random" in reason for reason in unchecked):
-            self.unknown = _RANDOM
+            self.unknown = RANDOM
             return
         others = [it for it in case.checks if not it.judgement.is_control and it.judgement.failure is None]
         ranked = sorted(others, key=lambda it: -abs(it.judgement.effect))[:2]
@@ -278,7 +275,7 @@ class Verdict:
                 "kernel changes its result after the last operator."
             )
         if self._noise.failure and not failed:
-            self.unknown = _no_noise(self._noise)
+            self.unknown = no_noise(self._noise)
         else:
             self.hidden = failed or bool(unchecked) or max(wrong.values()) > _CLEARLY
 
@@ -377,7 +374,7 @@ class Verdict:
             and not noise.exceeding(real)
         )
         if worse and (is_random or noise.failure):
-            self.unknown = _RANDOM if is_random else _no_noise(noise)
+            self.unknown = RANDOM if is_random else no_noise(noise)
         elif worse or is_better:
             items = list(worse or real)
             what = "results" if any(item.kind == "result" for item in items) else "gradients"
@@ -421,13 +418,17 @@ class Verdict:
         self.hidden = True
 
 
-_RANDOM = (
+NO_RESULTS = (
+    "The two models return no plain tensors or numbers that correspond, so their results were "
+    "not judged. Pass run_reference and run_candidate that return the tensors to compare."
+)
+RANDOM = (
     "The two runs draw other random numbers, so their results cannot be compared. "
     "Call eval() on both models, or set their dropout to 0."
 )
 
 
-def _no_noise(noise: Noise) -> str:
+def no_noise(noise: Noise) -> str:
     return f"The rounding noise could not be measured ({noise.failure}), so the results were not judged."
 
 
