@@ -58,3 +58,8 @@ def cast(model, dtype=torch.float32):
 
 def blamed(result):
     return [(row.address, row.reason) for row in result.suspects]
+
+
+@torch.no_grad()
+def relative(got, expected):
+    return float((got.double() - expected.double()).norm() / expected.double().norm())

@@ -8,15 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 import optap
-from compare_models import Apply, blamed, cast, transformer
+from compare_models import Apply, blamed, cast, relative, transformer
 from optap_plugins.analysis import compare
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 HALVES = [torch.bfloat16, torch.float16]
-
-
-def relative(got, expected):
-    return float((got.double() - expected.double()).norm() / expected.double().norm())
 
 
 @torch.no_grad()

@@ -161,7 +161,9 @@ def sorted_elements(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """All their elements in rising order, which is the same however they are arranged."""
     dtype = torch.float64 if any(it.dtype == torch.float64 for it in tensors) else torch.float32
     parts = [torch.view_as_real(it.resolve_conj()) if it.is_complex() else it for it in tensors]
-    elements = torch.cat([it.detach().to("cpu", dtype).reshape(-1) for it in parts])
+    elements = torch.empty(sum(it.numel() for it in parts), dtype=dtype, device="cpu")
+    for part, place in zip(parts, elements.split([it.numel() for it in parts]), strict=True):
+        place.view(part.shape).copy_(part.detach())
     np.asarray(elements.numpy()).sort()  # in place; torch would make a copy and a tensor of indices
     return elements
 

@@ -132,7 +132,7 @@ class ForwardChecker:
                     self._accept(check)
         if failed and not pair.is_sure:
             # The two calls may merely look alike, as parts of two ways to write one formula.
-            whole = self._check_segment(ours.outputs, theirs.outputs)
+            whole = self._check_segment(ours.outputs, theirs.outputs, narrows_down=False)
             if whole.judgement.passed:
                 return self._accept(whole, pair)
             if len(failed) == len(edges) > 1 and all(it.theirs or it.replay.calls for it in failed):
@@ -154,7 +154,9 @@ class ForwardChecker:
             self.reference.values[a].dtype == self.candidate.values[b].dtype for a, b in pairs
         )
 
-    def _check_segment(self, expected: list[int], got: list[int], reader: Pair | None = None) -> Check:
+    def _check_segment(
+        self, expected: list[int], got: list[int], reader: Pair | None = None, *, narrows_down: bool = True
+    ) -> Check:
         """A segment that is long or fails is split first, and the checks of its early parts are kept."""
         check = self._new_segment(expected, got)
         is_long = sum(call.computes for call in check.replay.calls) > _LONG_SEGMENT
@@ -168,7 +170,7 @@ class ForwardChecker:
             if is_long or len(self.checks) > count:
                 self._judge_segment(check := self._new_segment(expected, got))
         own, limit = check.judgement.own, check.judgement.explained or 0.0
-        if check.judgement.failure and own is not None and own.rel_l2 > 2 * limit:
+        if narrows_down and check.judgement.failure and own is not None and own.rel_l2 > 2 * limit:
             start = sound_tail(check.replay, check.theirs, got, limit)
             if (
                 start is not None

@@ -128,20 +128,17 @@ def judge(
     margin = (4 if replay.working else 3) if is_narrow(dtype) else 8
     limits = [_Limit(ours, right, dtype, margin) for ours, right in zip(got, centre, strict=True)]
 
-    def samples() -> Iterator[list[torch.Tensor] | Exception]:
-        yield control
-        # One control can be lucky. Perturbing the inputs shows how much the operator amplifies rounding.
-        for seed in _PERTURBATIONS if is_wide else ():
-            yield run("rounded" if replay.narrows else "exact", seed)
-
-    passed = False
-    for sample in samples():
+    # One control can be lucky. Perturbing the inputs shows how much the operator amplifies rounding.
+    passed, sample = False, control
+    del control
+    for seed in (0, *(_PERTURBATIONS if is_wide else ())):
+        if seed:
+            sample = run("rounded" if replay.narrows else "exact", seed)
         if not isinstance(sample, Exception) and len(sample) == len(got):
-            for limit, tensor in zip(limits, sample, strict=True):
-                limit.widen(tensor)
-        if (passed := all(limit.is_met() for limit in limits)) or any(
-            limit.is_hopeless() for limit in limits
-        ):
+            for at, limit in enumerate(limits):
+                limit.widen(sample[at])
+        sample = []  # so that no two are held at once
+        if (passed := all(it.is_met() for it in limits)) or any(it.is_hopeless() for it in limits):
             break
     explained = math.hypot(max(limit.relative for limit in limits), weights.rel_l2 if weights else 0.0)
     return Judgement(own, explained, None if passed else "error", effect=effect)

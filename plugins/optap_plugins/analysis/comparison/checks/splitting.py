@@ -98,13 +98,13 @@ def sound_tail(
         numbers = dict.fromkeys(number for call in calls if call.computes for number in call.inputs)
         return [it for it in numbers if tape.values[it].is_float and not tape.root(it).is_state]
 
-    starts = {(it.ours, it.theirs) for it in replay.inputs.values()}
+    starts = {it.ours: it.theirs for it in replay.inputs.values()}
     options = [
         (a, b)
         for a in read(reference, replay.calls)
         for b in filter(candidate.store.has_plain, read(candidate, theirs))
         if math.prod(reference.values[a].shape) == math.prod(candidate.values[b].shape)
-        and (a, b) not in starts
+        and not (a in starts and b in starts.values())
     ]
     for a, b in options[:_MOST_TRIES]:
         other = candidate.store.get(b).reshape(reference.values[a].shape)

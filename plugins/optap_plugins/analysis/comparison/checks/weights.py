@@ -1,10 +1,18 @@
 """Find each weight of the reference among the candidate's by its values, and say how two weights differ."""
 
+import math
 from collections import defaultdict
 
 import torch
 
-from optap_plugins.analysis.comparison.distance import agreed, pieces, sample_of, sorted_elements, widened
+from optap_plugins.analysis.comparison.distance import (
+    agreed,
+    pieces,
+    sample_of,
+    sorted_elements,
+    sums_of,
+    widened,
+)
 from optap_plugins.analysis.comparison.runs.tape import Tape, coarsest, unit
 from optap_plugins.capture.tensors import dtype_name
 
@@ -36,11 +44,13 @@ def is_rearrangement(got: list[torch.Tensor], right: list[torch.Tensor], slack: 
     """Whether both hold the same numbers in some order, but for rounding and a relative error of `slack`."""
     if not got or sum(it.numel() for it in got) != sum(it.numel() for it in right):
         return False
-    ours, theirs = sorted_elements(right), sorted_elements(got)
-    rounding = unit(coarsest(it.dtype for it in (*got, *right)))
-    aside = agreed(theirs, ours)
-    error = theirs.sub_(ours).masked_fill_(aside, 0).norm()
-    return bool(error <= max(rounding, slack) * ours.masked_fill_(aside, 0).norm())
+    limit = max(unit(coarsest(it.dtype for it in (*got, *right))), slack)
+    # Order changes no norm, which spares most of the sorting.
+    norms = [math.sqrt(sum(sums_of(it, it).expected for it in side)) for side in (got, right)]
+    if abs(norms[0] - norms[1]) > (limit + 1e-5) * norms[1]:
+        return False
+    sums = sums_of(sorted_elements(got), sorted_elements(right))
+    return not sums.lost and sums.errors <= limit**2 * sums.expected
 
 
 def difference(got: torch.Tensor, right: torch.Tensor) -> str | None:
