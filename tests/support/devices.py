@@ -5,6 +5,7 @@ the simulated device too. Its cases carry the markers ``sim`` and ``cuda``.
 """
 
 import contextlib
+import copy
 import functools
 import sys
 import types
@@ -81,16 +82,47 @@ def sim(device):
 
 
 @pytest.fixture
-def on_device(device, monkeypatch):
+def on_device(device, monkeypatch, request):
     """As `device`, and the tensors and modules that the test makes are on it unless it names another.
+
+    So are the tensors among its parameters, and its file's constants and default arguments.
 
     Unlike ``torch.set_default_device``, this adds no mode to torch's stack, and it leaves the tensors that
     optap makes on the CPU, as they are for a user who has called ``model.cuda()``.
     """
     if device.type != "cpu":
+        with torch.device("meta"):  # torch lists its factories at first use, and must list the real ones
+            torch.empty(0)
         for name in _FACTORIES:
             monkeypatch.setattr(torch, name, _placing(getattr(torch, name), device))
+        for name, value in list(vars(request.module).items()):
+            if isinstance(value, torch.Tensor):
+                monkeypatch.setattr(request.module, name, _moved(value, device))
+            elif isinstance(value, types.FunctionType) and value.__module__ == request.module.__name__:
+                monkeypatch.setattr(value, "__defaults__", _moved(value.__defaults__, device))
+            elif any(value is getattr(torch, it).__wrapped__ for it in _FACTORIES):
+                monkeypatch.setattr(request.module, name, _placing(value, device))
     return device
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    device = pyfuncitem.funcargs.get("on_device")
+    if device is not None and device.type != "cpu":
+        for name in pyfuncitem.callspec.params:
+            pyfuncitem.funcargs[name] = _moved(pyfuncitem.funcargs[name], device)
+
+
+def _moved(value, device):
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device) for item in value)
+    if type(value) is dict:
+        return {key: _moved(item, device) for key, item in value.items()}
+    if isinstance(value, torch.nn.Module):
+        return copy.deepcopy(value).to(device)
+    if type(value) is torch.Tensor and value.is_cpu:
+        return value.detach().to(device).requires_grad_(value.requires_grad)
+    return value
 
 
 def _placing(factory, device):

@@ -8,6 +8,8 @@ from torch import nn
 import optap
 from tapping import Lambda, Net
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

@@ -8,6 +8,8 @@ from torch import nn
 import optap
 from tapping import Lambda, Net, assert_same, keeper, results
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 G = torch.linspace(3, -2, 8).reshape(2, 4)
 close = torch.testing.assert_close

@@ -10,6 +10,8 @@ import optap
 from optap.tracing import Selector
 from tapping import Block, Lambda, Net, addresses, assert_same, watch
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

@@ -29,7 +29,10 @@ SHAPES = {
     "nested": lambda self, run, x: run(lambda y: run(lambda z: self.block(z * 2) * 3, y).exp() * 4, x),
 }
 kinds = pytest.mark.parametrize("run", KINDS.values(), ids=KINDS)
-pytestmark = pytest.mark.filterwarnings("error::optap.OptapWarning", "ignore:None of the inputs")
+pytestmark = [
+    pytest.mark.filterwarnings("error::optap.OptapWarning", "ignore:None of the inputs"),
+    pytest.mark.usefixtures("on_device"),
+]
 
 
 def directly(function, *args):

@@ -13,6 +13,8 @@ from torch import nn
 import optap
 from tapping import Net, assert_same, watch
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

@@ -15,6 +15,8 @@ from optap._cli import main
 from optap.tracing import Graph
 from tapping import Block, Lambda, Net, assert_nothing_left
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

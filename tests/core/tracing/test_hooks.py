@@ -10,6 +10,8 @@ from torch import nn
 import optap
 from tapping import Block, Lambda, Net, addresses, assert_nothing_left, assert_same, results, watch
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

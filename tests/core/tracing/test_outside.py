@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import optap
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.ones(2)
 
 

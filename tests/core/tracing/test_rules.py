@@ -11,6 +11,8 @@ import optap
 from optap.tracing import ModuleRule, OperatorRule
 from tapping import Block, Lambda, Net, addresses, assert_same, results, watch
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 SDPA = "scaled_dot_product_attention"
 

@@ -14,6 +14,8 @@ from torch.nn.utils import parametrizations, parametrize
 import optap
 from tapping import Lambda, Net, addresses, assert_nothing_left, assert_same, keeper, results, watch
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 

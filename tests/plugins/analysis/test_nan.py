@@ -6,6 +6,8 @@ import optap
 from nan_cases import brief, line_at
 from optap_plugins.analysis import find_nan, replay_call
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def test_a_healthy_model_has_no_culprit():
     report = find_nan(nn.Linear(2, 2), {"input": torch.ones(2)}, loss=torch.sum)

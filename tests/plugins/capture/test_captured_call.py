@@ -11,6 +11,8 @@ from torch.nn import functional as F
 import optap
 from optap_plugins.capture import CapturedCall
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.tensor([[1.0, -2, 3], [4, 5, -6]])
 
 

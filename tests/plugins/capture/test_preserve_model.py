@@ -15,7 +15,10 @@ import optap
 from optap_plugins.analysis import compare, find_nan, save_run, tune
 from optap_plugins.capture import preserve_model
 
-pytestmark = pytest.mark.filterwarnings("error::optap.OptapWarning", "ignore:Model gets its module")
+pytestmark = [
+    pytest.mark.filterwarnings("error::optap.OptapWarning", "ignore:Model gets its module"),
+    pytest.mark.usefixtures("on_device"),
+]
 LARGE = 4_100_000  # elements in float32: more than an analysis copies at the start
 
 

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 import optap
 from optap_plugins.capture import TensorStore, save_tensors
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 X = torch.arange(24.0).view(2, 3, 4)
 TENSORS = {
     "plain": X,

@@ -7,6 +7,8 @@ from torch import nn
 
 import optap
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def attach(model, out, *more, resume=False, **entry):
     return optap.attach(model, {"features": [{"use": "dump", **entry}, *more]}, out=out, resume=resume)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import optap
 from nan_cases import Apply, brief, config, either_path, line_at, run  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("either_path")
+pytestmark = [pytest.mark.usefixtures("either_path"), pytest.mark.usefixtures("on_device")]
 
 
 def leaf(*values, dtype=torch.float32):

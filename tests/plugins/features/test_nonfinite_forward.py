@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import optap
 from nan_cases import Apply, brief, config, either_path, line_at, run  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("either_path")
+pytestmark = [pytest.mark.usefixtures("either_path"), pytest.mark.usefixtures("on_device")]
 
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float16).min
 T = torch.tensor

@@ -13,6 +13,8 @@ from nan_cases import Apply, brief, config, either_path, run  # noqa: F401
 from optap_plugins.analysis import NonFiniteError, replay_call
 from optap_plugins.features.nonfinite import calls
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 BAD = torch.tensor([-1.0, 4])
 
 

@@ -1,7 +1,10 @@
+import pytest
 import torch
 from torch import nn
 
 import optap
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def counts(**options):

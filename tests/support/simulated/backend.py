@@ -75,6 +75,8 @@ def _register_kernels(library, fallbacks):
         "convolution_overrideable": functools.partial(kernels.run, aten.convolution.default),
         "convolution_backward_overrideable": _convolution_backward,
     }
+    for key in ("Conjugate", "Negative"):  # torch resolves these bits by a copy, which would never end
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     for qualified in _C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")

@@ -22,7 +22,7 @@ class Graph:
                 tensor.fill_(math.nan)
 
     def replay(self):
-        with torch.no_grad():
+        with torch.no_grad(), torch._C.DisableTorchFunction():
             for kernel in self._kernels:
                 kernel()
 

@@ -13,6 +13,8 @@ from torch.optim import optimizer as optimizers
 import optap
 from format_oracle import reference
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def config(*entries, **keys):
     return {"version": 1, "features": [*entries, {"use": "fake_quant", "format": "int4", **keys}]}
@@ -192,6 +194,9 @@ CHANGES = {
     "new parameter": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(40, 40))),
     "new data": lambda model: setattr(model.weight, "data", torch.randn(40, 40)),
     "through data": lambda model: model.weight.data.sub_(torch.randn(40, 40)),
+    "EMA swap": lambda model: model.weight.data.copy_(torch.randn(40, 40)),
+    "one element through data": lambda model: model.weight.data[0, 1].add_(5),
+    "rows reordered through data": lambda model: model.weight.data.copy_(model.weight.data.roll(1, 0)),
 }
 
 

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import optap
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 GEMMS = ("fprop", "dgrad", "wgrad")
 COMBINATIONS = [list(some) for count in (1, 2, 3) for some in itertools.combinations(GEMMS, count)]
 # Blocks so short that a wrong axis shows in every test.

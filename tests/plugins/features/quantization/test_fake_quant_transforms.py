@@ -7,6 +7,8 @@ from torch.autograd import forward_ad
 
 import optap
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 ALL_GEMMS = {"use": "fake_quant", "format": "int4", "gemms": ["fprop", "dgrad", "wgrad"]}
 
 

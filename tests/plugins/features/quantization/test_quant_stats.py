@@ -9,6 +9,8 @@ from torch import nn
 import optap
 from format_oracle import mx_exponent, reference
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def run(model, batches, *entries, backward=False):
     with optap.attach(model, {"version": 1, "features": list(entries)}) as tap:

@@ -22,6 +22,8 @@ from parallel_models import mesh_of
 from ranks import on_ranks
 from report_runs import points
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 @attrs.frozen
 class Moments:

@@ -9,6 +9,8 @@ import optap
 from optap_plugins.features.stats.summary import Stat
 from stats_oracle import assert_stats
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 ALL = list(get_args(Stat))
 
 
