@@ -28,6 +28,10 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_IN_GPU_BUILD = (_CUDA, "TensorrtExecutionProvider")
+# The two packages install the same module, so the one must go before the other comes.
+_INSTALL_GPU = "Run: pip uninstall onnxruntime && pip install onnxruntime-gpu."
 _FATAL_ONLY = 4  # errors come as exceptions, and need not be logged as well
 # An empty tensor has no address, and ONNX Runtime refuses a null pointer.
 _NOWHERE = numpy.zeros(8, numpy.int64)
@@ -55,13 +59,26 @@ def _name(provider: Provider) -> str:
     return provider if isinstance(provider, str) else provider[0]
 
 
+def _with_defaults(provider: Provider, gpus: Sequence[int]) -> Provider:
+    """Left alone, the CUDA provider takes the first GPU, and rounds float32 factors to TF32."""
+    if _name(provider) != _CUDA:
+        return provider
+    given = {} if isinstance(provider, str) else provider[1]
+    return _CUDA, {"use_tf32": 0, **({"device_id": gpus[0]} if gpus else {}), **given}
+
+
+def _uses_tf32(provider: Provider) -> bool:
+    options = {} if isinstance(provider, str) else provider[1]
+    return _name(provider) == _CUDA and str(options.get("use_tf32")).lower() in ("1", "true")
+
+
 @attrs.frozen(kw_only=True)
 class OnnxRuntime(OnnxBackend):
     """Runs the module on ONNX Runtime.
 
     Options:
         providers: Execution providers, each a name or (name, options). Default: CUDA for inputs on a GPU,
-            else the CPU.
+            else the CPU. CUDA computes in full float32 unless its options say ``use_tf32: 1``.
         threads: Threads within one operator. Default: as many as torch uses.
         optimization: How far the graph is optimized: none, basic, extended or all.
         dynamic_shapes: False compiles one graph with static shapes for each size.
@@ -80,17 +97,19 @@ class OnnxRuntime(OnnxBackend):
         super().__attrs_post_init__()
         for name in map(_name, self.providers or ()):
             if name not in available:
-                raise optap.ConfigError(
-                    f"This onnxruntime has no provider {name!r}.{optap.suggest(name, available)}"
-                )
+                hint = f" {_INSTALL_GPU}" if name in _IN_GPU_BUILD else optap.suggest(name, available)
+                raise optap.ConfigError(f"This onnxruntime has no provider {name!r}.{hint}")
 
     def compile(self, computation: Computation, weights: Sequence[Descriptor]) -> "_Executable":
         gpus = [it.device_index for it in computation.inputs if it.memory == "cuda"]
-        default: Provider = (
-            ("CUDAExecutionProvider", {"device_id": gpus[0]}) if gpus else "CPUExecutionProvider"
-        )
+        if gpus and _CUDA not in _runtime().get_available_providers():
+            raise optap.ConfigError(
+                f"The inputs are on a GPU, and this onnxruntime has no {_CUDA}. {_INSTALL_GPU} "
+                "Or move the model and its inputs to the CPU."
+            )
+        providers = [_with_defaults(it, gpus) for it in self.providers or [_CUDA if gpus else _CPU]]
         loaded = self.load(computation)
-        return _Executable(self, self.providers or (default,), loaded, loaded.weights(weights))
+        return _Executable(self, providers, loaded, loaded.weights(weights))
 
 
 class _Executable:
@@ -105,6 +124,8 @@ class _Executable:
     ) -> None:
         self._backend, self._providers, self._graph = backend, providers, graph
         self._session = self._open(weights)
+        has_float32 = any(weight.dtype == ElementType.FLOAT32 for weight in weights.values())
+        self.precision = "tf32" if has_float32 and any(map(_uses_tf32, providers)) else None
 
     def _open(
         self, weights: dict[str, Descriptor], exposed: Sequence[str] = (), folder: Path | None = None

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import types
 
 import pytest
 import torch
@@ -177,7 +178,49 @@ def test_tensors_on_a_gpu_stay_there():
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
     model, x = mlp().cuda(), torch.randn(5, 4, device="cuda")
-    torch.testing.assert_close(optap.offload(model, x, max_batch=4)(x), model(x), rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(optap.offload(model, x, max_batch=4)(x), model(x))
+
+
+@pytest.fixture
+def gpu_build(monkeypatch):
+    """Makes onnxruntime claim the CUDA provider, and lists the providers that sessions are opened with."""
+    runtime, asked = pytest.importorskip("onnxruntime"), []
+    names = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+
+    class Session(runtime.InferenceSession):
+        def __init__(self, *args, providers, **kwargs):
+            asked.append(providers)
+            super().__init__(*args, providers=names[1:], **kwargs)
+
+        def get_providers(self):
+            return names
+
+    monkeypatch.setattr(runtime, "get_available_providers", lambda: names)
+    monkeypatch.setattr(runtime, "InferenceSession", Session)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("options", "used", "precision"),
+    [
+        ({}, {"use_tf32": 0}, "float32"),
+        ({"device_id": 1}, {"use_tf32": 0, "device_id": 1}, "float32"),
+        ({"use_tf32": "1"}, {"use_tf32": "1"}, "tf32"),
+    ],
+)
+def test_cuda_computes_in_tf32_only_when_asked(gpu_build, options, used, precision):
+    provider = ("CUDAExecutionProvider", options) if options else "CUDAExecutionProvider"
+    fast = optap.offload(mlp(), torch.randn(5, 4), backend_options={"providers": [provider]})
+    assert (gpu_build[0], fast.precision) == ([("CUDAExecutionProvider", used)], precision)
+
+
+def test_a_gpu_model_is_told_of_the_gpu_build(monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(optap.ConfigError, match="pip install onnxruntime-gpu"):
+        optap.plugins.create("backend", "onnxruntime", providers="CUDAExecutionProvider")
+    on_gpu = types.SimpleNamespace(inputs=[types.SimpleNamespace(memory="cuda", device_index=0)])
+    with pytest.raises(optap.ConfigError, match="inputs are on a GPU.*pip install onnxruntime-gpu"):
+        optap.plugins.create("backend", "onnxruntime").compile(on_gpu, [])
 
 
 @pytest.mark.pretrained
