@@ -60,6 +60,14 @@ def test_resuming_goes_on_with_the_checkpoints_step_and_scaling_history(tmp_path
     assert torch.equal(resumed.model.lm_head.weight, whole.model.lm_head.weight)
 
 
+def test_several_gpus_in_one_process_stop_training_before_it_starts(tmp_path, monkeypatch):
+    training = trainer(tmp_path, OptapCallback({"features": [HEAD]}))
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(optap.ConfigError, match="2 GPUs.*DataParallel.*torchrun --nproc-per-node 2"):
+        training.train()
+    assert training.state.global_step == 0 and not (tmp_path / "optap").exists()
+
+
 def test_a_wrong_selector_stops_training_before_it_starts(tmp_path):
     training = trainer(tmp_path, OptapCallback({"features": [{**HEAD, "select": "lm_haed"}]}))
     with pytest.raises(optap.ConfigError, match="Nearest: 'lm_head'"):
