@@ -6,6 +6,7 @@ A third-party plugin that uses one should pin the version of optap.
 import pkgutil
 from typing import TYPE_CHECKING
 
+from optap._devices import is_capturing_graph, supports_dtype
 from optap._files import atomic_write, temporary_folder
 from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
@@ -95,6 +96,7 @@ __all__ = [
     "get_logger",
     "has_process_group",
     "import_file",
+    "is_capturing_graph",
     "is_failure",
     "is_finding",
     "is_symbolic",
@@ -107,6 +109,7 @@ __all__ = [
     "own_tensors",
     "read_progress",
     "starts_of",
+    "supports_dtype",
     "temporary_folder",
     "warn",
     "warn_of_fork",

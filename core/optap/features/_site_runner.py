@@ -102,6 +102,10 @@ class SiteRunner:
         actions = self.plan.inspect.get(name)
         if not actions:
             return
+        if self._tracer.notices_graph_capture():
+            for action in actions:
+                action.feature.fired = True  # the entry is right, so it is not to be reported as unused
+            return
         weight, mapped = self._identity(name, tensor), 0
         with contextlib.ExitStack() as stack:
             if _torch.is_transformed():
@@ -153,6 +157,7 @@ class SiteRunner:
         actions = self.plan.modify.get(key)
         if not actions:
             return tensor
+        self._tracer.notices_graph_capture()  # a module may begin the capture inside its own forward
         given = value = tensor.detach() if detach else tensor
         weight = self._identity(key[0], tensor)
         for action in actions:

@@ -249,6 +249,8 @@ class Tap:
     def step(self) -> None:
         """End the current step: merge and write its records, and plan the next."""
         self._check_attached()
+        if any(session.tracer.notices_graph_capture() for session in self._models.values()):
+            return  # no kernel of the step has run, and reading results would break the capture
         try:
             self._end_step()
         finally:

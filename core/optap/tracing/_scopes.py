@@ -75,11 +75,12 @@ def _enter_all(
     with contextlib.ExitStack() as stack:
         running = {scope.forward.tracer: scope for scope in head if not scope.forward.tracer.is_outside}
         scopes = [_open(s.forward, key, addressed) if t in tracers else s.copy() for t, s in running.items()]
-        first_runs = []  # the tracers that begin a forward pass here, unless it is a recomputation
+        first_runs = []  # the tracers that begin a forward pass here, unless it is recomputed or captured
         for tracer in tracers:
             if tracer not in running and (begun := _begin(tracer, head, stack)) is not None:
                 scopes.append(_open(begun, key, addressed))
-                if not begun.recomputing and key in begun.plan.modules:
+                is_real = not (tracer.notices_graph_capture() or begun.recomputing)
+                if is_real and key in begun.plan.modules:
                     first_runs.append((tracer, begun.plan.modules[key]))
         scopes.sort(key=lambda scope: scope.forward.tracer.order)
         for tracer, module in first_runs:

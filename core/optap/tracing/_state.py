@@ -53,6 +53,8 @@ class TracerProtocol(Protocol):
 
     def notify(self, topic: object, message: str) -> None: ...
 
+    def notices_graph_capture(self) -> bool: ...
+
 
 class ForwardPass:
     """One outermost call of a tapped model, for one tracer.

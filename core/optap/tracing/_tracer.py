@@ -13,6 +13,7 @@ from typing import Any, Literal
 from torch import nn
 
 from optap import _torch
+from optap._devices import is_capturing_graph
 from optap._errors import OptapError
 from optap._gc import gc_paused
 from optap._log import warn
@@ -224,6 +225,19 @@ class Tracer:
         if topic not in self._notified:
             self._notified.add(topic)
             warn(message)
+
+    def notices_graph_capture(self) -> bool:
+        """Whether a device's graph is being captured, so that tensors hold no values. It warns once."""
+        if not is_capturing_graph():
+            return False
+        self.notify(
+            "graph capture",
+            f"{self.index.name} is tapped while a CUDA graph, or another device's, is captured. A replay "
+            "runs no Python, so optap records nothing for it and counts no step. What a hook or fake_quant "
+            "changes now stays in the graph, whatever the schedule says and after detaching. To get records, "
+            "run those steps without the graph.",
+        )
+        return True
 
     def close(self) -> None:
         """Remove all hooks, which unwraps the model."""

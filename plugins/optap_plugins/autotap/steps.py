@@ -10,6 +10,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from optap.provisional import is_capturing_graph
 from optap_plugins.autotap import heap
 from optap_plugins.autotap.registry import Model
 
@@ -141,6 +142,8 @@ class StepDetector:
         return is_again or (apart and is_next)
 
     def _read_scale(self) -> float:
+        if is_capturing_graph():  # reading a scale is a host sync
+            return self._scale
         return sum(scaler.get_scale() for scaler in self._scalers if scaler.is_enabled())
 
     def on_backward(self) -> None:

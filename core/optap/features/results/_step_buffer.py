@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from optap import _torch
+from optap._devices import is_capturing_graph
 from optap._errors import PluginError
 from optap.features.results import _shards
 from optap.features.results._replicas import ReplicaKey, digest
@@ -56,7 +57,8 @@ class StepBuffer:
         return bool(self._rows or self._accumulated)
 
     def record(self, key: RecordKey, values: Mapping[str, Any]) -> None:
-        self._rows.append((key, map_tensors(dict(values), _snapshot)))
+        if not is_capturing_graph():  # under which tensors hold no values
+            self._rows.append((key, map_tensors(dict(values), _snapshot)))
 
     def note_operator(self, model: str | None, address: str, source: str | None) -> None:
         """Note an operator that features work on for the first time, for the run folder's list."""
@@ -97,6 +99,8 @@ class StepBuffer:
     ) -> None:
         if not (hasattr(partial, "merge") and hasattr(partial, "result")):
             raise PluginError(f"{key.feature}: accumulate() takes an object with merge() and result().")
+        if is_capturing_graph():
+            return
         checksum = None if replicas is None else replicas.checksum()
         slot = key, type(partial), None if replicas is None else (replicas.peers, replicas.part, weight)
         with self._lock:
@@ -118,6 +122,9 @@ class StepBuffer:
         if not (rows or accumulated):
             return results
         values, moved = to_host(([values for _, values in rows], list(accumulated.values())))
+        for item in moved if self._merges_with else ():
+            if hasattr(item.partial, "on_host"):
+                item.partial = item.partial.on_host()
         mine = {} if self.rank is None else {"rank": self.rank}
         results.records = [key.record(row, **mine) for (key, _), row in zip(rows, values, strict=True)]
         repeats: Counter[object] = Counter()  # two weights of one rank count twice, even if they are equal

@@ -17,6 +17,8 @@ class Partial(Protocol):
     them to the host at once, and calls `result`. Between ranks, partials travel pickled.
 
     An optional ``record_context()`` returns the record's ``context``: facts that help to read its values.
+    An optional ``on_host()`` is called after the move, before the partial travels. It returns an equal
+    partial that is cheaper to pickle and merge, such as one with Python numbers in place of tensors.
     """
 
     def merge(self, other: Self) -> Self:

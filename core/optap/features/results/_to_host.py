@@ -31,7 +31,8 @@ def to_host(value: _T, *, moves: Callable[[torch.Tensor], bool] | None = None) -
         parts = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in order]
         pieces = torch.cat(parts).cpu().split([part.numel() for part in parts])
         for tensor, piece in zip(order, pieces, strict=True):
-            moved[id(tensor)] = piece.view(tensor.dtype).view(tensor.shape)
+            # A copy, because pickling a view takes all of its storage along.
+            moved[id(tensor)] = piece.view(tensor.dtype).view(tensor.shape).clone()
     result: _T = _walk(value, lambda tensor: moved.get(id(tensor), tensor), set()) if moved else value
     return result
 

@@ -14,7 +14,7 @@ import attrs
 import torch
 
 import optap
-from optap.provisional import warn
+from optap.provisional import supports_dtype, warn
 from optap_plugins.analysis.tuning.references import Reference
 from optap_plugins.metrics.builtin import Kl, RelativeError
 from optap_plugins.plugin_specs import label_of, split_spec
@@ -25,7 +25,8 @@ _CHUNK = 1 << 18  # elements at a time, so that the float64 copies stay in the c
 
 def _wide_copy(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     # Always a copy, so that a plugin that works in place cannot spoil the reference.
-    return tensor.to(like.device, torch.float32 if like.is_mps else torch.float64, copy=True)
+    wide = torch.float64 if supports_dtype(like.device, torch.float64) else torch.float32
+    return tensor.to(like.device, wide, copy=True)
 
 
 def _piece_length(rows: torch.Tensor) -> int:

@@ -2,12 +2,14 @@
 
 import abc
 import copy
+import math
 from collections.abc import Iterator
 from typing import Self
 
 import attrs
 import torch
 
+from optap.provisional import supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import Block, is_readable, pieces
 from optap_plugins.dtypes.formats.elements import Element, FloatElement
@@ -91,7 +93,7 @@ class Format(abc.ABC):
         element, shape = self.element, tensor.shape
         tensor = torch.atleast_1d(tensor.detach())
         scales = self.scales_of(tensor) if tensor.numel() else None
-        codes = tensor.new_empty(tensor.shape, dtype=element.storage)
+        codes = tensor.new_empty(tensor.shape, dtype=_storable(element.storage, tensor.device))
         for values, target, _ in self._rounded(tensor, scales, codes):
             target.copy_(element.codes(values))
         nans = None if element.storage.is_floating_point else tensor.isnan().reshape(shape)
@@ -111,7 +113,9 @@ class Format(abc.ABC):
         block = scales.block if shape else None
 
         def store(grid: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-            return (grid.contiguous() if block else grid.reshape(())).to(dtype)
+            if (held_as := _storable(dtype, grid.device)) is not dtype:
+                grid = grid.nan_to_num(math.nan, math.nan)  # as a cast to a scale's 8 bits would
+            return (grid.contiguous() if block else grid.reshape(())).to(held_as)
 
         return attrs.evolve(
             encoded,
@@ -154,3 +158,8 @@ class Format(abc.ABC):
             # The CPU's generator reads only the low half of a seed.
             generator = torch.Generator(tensor.device).manual_seed(self.seed ^ self.seed >> 32)
         return torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)
+
+
+def _storable(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """`dtype`, or float32 with the same values on a device that lacks it, as MPS lacks float8."""
+    return dtype if supports_dtype(device, dtype) else torch.float32

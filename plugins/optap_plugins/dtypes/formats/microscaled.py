@@ -1,6 +1,7 @@
 """MX and NVFP4: formats with an 8-bit scale for each short block."""
 
 import math
+from typing import ClassVar
 
 import attrs
 import torch
@@ -23,6 +24,9 @@ _MX = """, with a power of two as the scale of each block.
 @attrs.define(kw_only=True)
 class _Mx(Format):
     """The base of the MX formats, which differ only in their `element`."""
+
+    has_exact_scales: ClassVar[bool] = True
+    """The scales are powers of two, so dividing by them rounds nothing."""
 
     scaling: str = attrs.field(default="floor", converter=word, validator=one_of("floor", "rceil"))
     block_size: tuple[int, ...] = attrs.field(default=(32,), converter=block_sizes)

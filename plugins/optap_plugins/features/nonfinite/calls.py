@@ -9,7 +9,7 @@ import torch
 
 from optap.features import FeatureTap
 from optap_plugins.capture import CapturedCall
-from optap_plugins.features.nonfinite.values import TensorSnapshot, read_ranges
+from optap_plugins.features.nonfinite.values import TensorSnapshot, read_counts, read_ranges
 
 _MOST_WAITING_CALLS = 4096
 _MOST_WAITING_BYTES = 1 << 29
@@ -91,12 +91,13 @@ class DeferredChecks:
 
     On the host a check runs at once. On another device, checks wait and then run in order, after one
     transfer of all their ranges. They keep their tensors meanwhile, so the findings are the same.
+    If some results are not finite, what the classifier will ask about their calls is read together too.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._waiting: list[Callable[[], None]] = []
-        self._results: list[TensorSnapshot] = []
+        self._results: list[tuple[TensorSnapshot, Operation | None]] = []
         self._users: dict[int, list[TensorSnapshot]] = {}  # by storage
         self._bytes = 0
         self.is_due_after_backward = False
@@ -105,9 +106,17 @@ class DeferredChecks:
         return bool(self._waiting)
 
     def submit(
-        self, check: Callable[[], None], results: list[TensorSnapshot], others: Iterable[TensorSnapshot] = ()
+        self,
+        check: Callable[[], None],
+        results: list[TensorSnapshot],
+        call: Operation | None = None,
+        *,
+        needs: Iterable[TensorSnapshot] = (),
     ) -> None:
-        """Run `check` once the ranges of `results` are on the host."""
+        """Run `check` once the ranges of `results`, which come from `call`, are on the host.
+
+        The elements of `results` and `needs` are kept from being overwritten until then.
+        """
         tensors = [snapshot.tensor for snapshot in results if snapshot.tensor is not None]
         with self.lock:
             if not self._waiting and not any(map(waits, tensors)):
@@ -115,9 +124,9 @@ class DeferredChecks:
             for snapshot in results:
                 snapshot.measure()
             self._waiting.append(check)
-            self._results += results
+            self._results += [(snapshot, call) for snapshot in results]
             self._bytes += sum(tensor.nbytes for tensor in tensors)
-            for snapshot in (*results, *others):
+            for snapshot in (*results, *needs):
                 self._users.setdefault(id(snapshot.storage), []).append(snapshot)
             if self._bytes > _MOST_WAITING_BYTES or len(self._waiting) >= _MOST_WAITING_CALLS:
                 self.flush()
@@ -134,6 +143,25 @@ class DeferredChecks:
             waiting, results = self._waiting, self._results
             self._waiting, self._results, self._users, self._bytes = [], [], {}, 0
             self.is_due_after_backward = False
-            read_ranges(results)
+            read_ranges(snapshot for snapshot, _ in results)
+            _read_surroundings(results)
             for check in waiting:
                 check()
+
+
+def _read_surroundings(results: list[tuple[TensorSnapshot, Operation | None]]) -> None:
+    """Read the other tensors of each call that has made or taken a non-finite result.
+
+    The classifier would read them one by one. A NaN reaches every later call, and a mask every layer.
+    """
+    bad = [(snapshot, call) for snapshot, call in results if not snapshot.is_finite]
+    if not bad:
+        return
+    calls = {call for _, call in bad if call is not None}
+    snapshots = [it for call in calls for it in (*call.operands, *call.outputs, *call.gradients.values())]
+    storages = {id(snapshot.storage) for snapshot, _ in bad if snapshot.storage is not None}
+    snapshots += [it for _, call in results if call for it in call.operands if id(it.storage) in storages]
+    for snapshot in snapshots:
+        snapshot.measure()
+    read_ranges(snapshots)
+    read_counts(snapshot for snapshot in snapshots if snapshot.only_minus_inf)

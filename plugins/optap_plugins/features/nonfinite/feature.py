@@ -13,6 +13,7 @@ from torch import nn
 
 import optap
 from optap.features import FeatureTap
+from optap.provisional import is_capturing_graph
 from optap.tracing import (
     Call,
     GradientWatch,
@@ -114,7 +115,7 @@ class NonFinite:
 
     def _around(self, call: Call, run: Run) -> Any:
         like = treated_as(call)
-        if like in VIEWS:
+        if like in VIEWS or is_capturing_graph():
             return run(in_place=True)
         return self._normalize(call, run) if like in NORMS else self._check(call, run)
 
@@ -229,7 +230,8 @@ class NonFinite:
         )
 
     def _submit(self, operation: Operation) -> None:
-        self._checks.submit(partial(self._classifier.forward, operation), operation.outputs, operation.inputs)
+        check = partial(self._classifier.forward, operation)
+        self._checks.submit(check, operation.outputs, operation, needs=operation.inputs)
 
     def _on_output_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
         if not self._attached:
@@ -240,7 +242,8 @@ class NonFinite:
         with optap.untraced():
             snapshot = operation.gradients[place] = TensorSnapshot(gradient)
             if not snapshot.shape:
-                self._in_backward(partial(self._classifier.differentiated, operation, snapshot), snapshot)
+                check = partial(self._classifier.differentiated, operation, snapshot)
+                self._in_backward(check, operation, snapshot)
             snapshot.release(keep=self.save)
 
     def _on_input_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
@@ -249,10 +252,11 @@ class NonFinite:
         with optap.untraced():
             if calls.waits(gradient) or not is_surely_finite(gradient):
                 snapshot = TensorSnapshot(gradient)
-                self._in_backward(partial(self._classifier.backward, operation, place, snapshot), snapshot)
+                check = partial(self._classifier.backward, operation, place, snapshot)
+                self._in_backward(check, operation, snapshot)
 
-    def _in_backward(self, check: Any, snapshot: TensorSnapshot) -> None:
-        self._checks.submit(check, [snapshot])
+    def _in_backward(self, check: Any, operation: Operation, snapshot: TensorSnapshot) -> None:
+        self._checks.submit(check, [snapshot], operation)
         # Before an optimizer overwrites the weights, or a scaler changes its scale.
         if self._checks and not self._checks.is_due_after_backward:
             self._checks.is_due_after_backward = True

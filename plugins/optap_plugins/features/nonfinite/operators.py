@@ -63,6 +63,8 @@ _DIVISIONS = _names("div reciprocal rsqrt pow float_power floor_divide addcdiv _
 _ELEMENTWISE = CASTS | _DIVISIONS | _names("add sub mul exp exp2 expm1 square addcmul log_softmax")
 _PARTLY_DEFINED = _names("sqrt log log2 log10 log1p xlogy acos asin acosh atanh logit erfinv fmod remainder")
 _ADDS_TO_FIRST = _names("baddbmm addmm")
+# Where an operand is infinite, their result is not finite. For a division, that holds of the first operand.
+_KEEP_INFINITIES = CASTS | _ADDS_TO_FIRST | _names("add sub mul div log_softmax")
 _ACCUMULATORS = _names("sum nansum cumsum index_add scatter_add")
 _REDUCTIONS = _names("sum mean nansum nanmean cross_entropy binary_cross_entropy_with_logits kl_div")
 # Their gradient does not exist at some ordinary inputs, such as a vector of zeros.
@@ -167,6 +169,8 @@ def new_infinity(call: Operation, output: TensorSnapshot) -> Literal["overflow",
             adds_up = call.like in _ACCUMULATORS
             return "overflow" if adds_up and replay.fails_without_infinities(call) else None
         return "pole" if call.like in _DIVISIONS and _may_be_zero(call) else "overflow"
+    if _counts_show_only_the_mask(call, output):
+        return None
     fresh = values.isinf()
     for operand in aligned:
         fresh &= operand.isfinite()
@@ -183,6 +187,18 @@ def new_infinity(call: Operation, output: TensorSnapshot) -> Literal["overflow",
         if not fresh.any() or output.is_pure_mask:
             return "mask"
     return "overflow"
+
+
+def _counts_show_only_the_mask(call: Operation, output: TensorSnapshot) -> bool:
+    """Whether one operand's -inf account for all those of `output`. It spares a host sync in each layer."""
+    masks = [snapshot for snapshot in call.operands if not snapshot.is_finite]
+    if call.like not in _KEEP_INFINITIES or len(masks) != 1:
+        return False
+    given, found = masks[0].known_minus_infs, output.known_minus_infs
+    if given is None or found is None or (call.like in _DIVISIONS and masks[0] is not call.operands[0]):
+        return False
+    # Broadcasting repeats each element of the mask equally often.
+    return found * math.prod(masks[0].shape) == given * math.prod(output.shape)
 
 
 def _aligned(call: Operation, output: TensorSnapshot) -> list[torch.Tensor] | None:

@@ -92,6 +92,9 @@ def wide_amax(call: Operation) -> float | None:
         ends = [abs(end) for snapshot in call.operands if snapshot.is_finite for end in snapshot.range or ()]
         return max(ends, default=None)
     results = _replayed(call, torch.Tensor.double, torch.float64)
+    if not results and any(it.tensor is not None and not it.tensor.is_cpu for it in call.arguments):
+        # The device lacks float64, or the memory.
+        results = _replayed(call, torch.Tensor.double, torch.float64, on_host=True)
     ends = [result.abs().max().item() for result in results if result.numel()]
     return float(max(ends)) if ends and all(map(math.isfinite, ends)) else None
 
@@ -103,7 +106,11 @@ def fails_without_infinities(call: Operation) -> bool:
 
 
 def _replayed(
-    call: Operation, convert: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
+    call: Operation,
+    convert: Callable[[torch.Tensor], torch.Tensor],
+    dtype: torch.dtype | None = None,
+    *,
+    on_host: bool = False,
 ) -> list[torch.Tensor]:
     """The call's results on the copies that `convert` makes of its floats; none if it cannot run again."""
     # Anything else may have effects, such as a collective that the other ranks would not join.
@@ -112,9 +119,11 @@ def _replayed(
     captured = call.captured.map_options(
         lambda _, it: dtype if dtype and isinstance(it, torch.dtype) and it.is_floating_point else it
     )
-    # It is only a hint: a device may lack float64, or the memory.
+    # It is only a hint: an operator may lack a kernel for the dtype, or the memory.
     with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError), torch.no_grad():
         # Copies, since an operator may write to a tensor without saying so.
-        copies = [convert(it.clone()) if it.is_floating_point() else it.clone() for it in tensors]
-        return tensors_in(captured.replay(copies))
+        device = torch.device("cpu") if on_host else None
+        copies = [it.to(device, copy=True) for it in tensors]
+        copies = [convert(it) if it.is_floating_point() else it for it in copies]
+        return tensors_in(captured.replay(copies, device=device))
     return []

@@ -166,14 +166,13 @@ class TensorSnapshot:
 
     @property
     def counts(self) -> NonFiniteCounts | None:
-        if self._counts is None and (values := self.values) is not None:
-            finite = values.isfinite()
-            sums = torch.stack([values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()])
-            ends = [values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()]
-            low, high = (end if math.isfinite(end) else None for end in torch.stack(ends).tolist())
-            nan, positive, negative = sums.tolist()
-            self._counts = NonFiniteCounts(nan, positive, negative, low, high)
+        read_counts([self])
         return self._counts
+
+    @property
+    def known_minus_infs(self) -> int | None:
+        """How many elements are -inf, if nothing else is non-finite and they have been counted already."""
+        return self._counts.negative if self._counts is not None and self.only_minus_inf else None
 
     @property
     def is_pure_mask(self) -> bool:
@@ -203,3 +202,20 @@ def read_ranges(snapshots: Iterable[TensorSnapshot]) -> None:
         ends = torch.stack([end for snapshot in group for end in snapshot._range]).view(-1, 2).tolist()
         for snapshot, pair in zip(group, ends, strict=True):
             snapshot._range = tuple(pair)
+
+
+def read_counts(snapshots: Iterable[TensorSnapshot]) -> None:
+    """Count the non-finite elements of those that are intact, with two transfers for each device."""
+    by_device: dict[torch.device, list[tuple[TensorSnapshot, torch.Tensor, torch.Tensor]]] = {}
+    for snapshot in dict.fromkeys(snapshots):
+        if snapshot._counts is None and (values := snapshot.values) is not None:
+            finite = values.isfinite()
+            sums = torch.stack([values.isnan().sum(), values.isposinf().sum(), values.isneginf().sum()])
+            ends = torch.stack([values.where(finite, math.inf).min(), values.where(finite, -math.inf).max()])
+            by_device.setdefault(values.device, []).append((snapshot, sums, ends))
+    for group in by_device.values():
+        counted, all_sums, all_ends = zip(*group, strict=True)
+        rows = zip(counted, torch.stack(all_sums).tolist(), torch.stack(all_ends).tolist(), strict=True)
+        for snapshot, (nan, positive, negative), pair in rows:
+            low, high = (end if math.isfinite(end) else None for end in pair)
+            snapshot._counts = NonFiniteCounts(nan, positive, negative, low, high)

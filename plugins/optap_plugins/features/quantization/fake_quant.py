@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 import torch
 
+import optap
+from optap.provisional import is_capturing_graph
 from optap_plugins.features.quantization.format_states import FormatStates
 from optap_plugins.features.quantization.last_activation import LastActivation
 from optap_plugins.features.quantization.sharded_format import round_distributed
@@ -34,7 +36,7 @@ class FakeQuant:
     Options:
         format: a name, as in ``mxfp4``, or a name with options, as in ``{name: int8, scaling: row}``.
         all_ops: take every selected operator, named or not.
-        cache_mb: the memory for reusing quantized weights, in millions of bytes.
+        cache_mb: the memory for reusing quantized weights on the CPU, in millions of bytes.
         reduce_scales: agree on a scale that spans the shards of a DTensor, by one all-reduce for each tensor.
     """
 
@@ -68,7 +70,9 @@ class FakeQuant:
 
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         format = self._states.at(site)
-        if not site.recomputing and site.notes.get(IN_USE) is format:
+        if not tensor.is_cpu and is_capturing_graph():
+            _check_capturable(format)
+        elif not site.recomputing and site.notes.get(IN_USE) is format:
             send_unrounded(site, tensor)
         if hasattr(tensor, "placements"):
             return round_distributed(format, site, tensor, reduces=self.reduce_scales)
@@ -101,6 +105,15 @@ class FakeQuant:
         if site.inputs[:1] == ("weight",) and (site.op.endswith("_") or site.op == "setitem"):
             return False
         return self.all_ops or is_quantized_by_default(site)
+
+
+def _check_capturable(format: SiteFormat) -> None:
+    if format.has_history or format.is_random:
+        what = "draw the same random numbers" if format.is_random else "use the history as it is now"
+        raise optap.OptapError(
+            f"fake_quant cannot apply {format.label} inside a CUDA graph: every replay would {what}. "
+            "Run these steps without the graph, or choose a format that rounds to nearest and has no history."
+        )
 
 
 @attrs.define

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 import attrs
 import torch
 
+from optap.provisional import supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import pieces
 from optap_plugins.features.quantization.site_format import SiteFormat, arrange
@@ -102,6 +103,7 @@ def _limits(format: SiteFormat, encoded: Encoded) -> _Limits | None:
         return -end, end
     # amax / (amax / largest) may come out an ulp or two above largest. Powers of two divide exactly.
     exact = encoded.scales is None or encoded.scales.dtype is torch.float8_e8m0fnu
+    exact = exact or getattr(format.format, "has_exact_scales", False)  # in float32, where float8 is lacking
     slack = 1 if exact else 1 + 2**-21
     # Two's complement reaches further down than up.
     lowest = -limits.largest if encoded.codebook is None else encoded.codebook.nan_to_num(0, 0, 0).amin()
@@ -124,7 +126,8 @@ def _measure_piece(
         totals["underflows%"] = torch.count_nonzero(nonzero & ~rounded.bool())
     if "mse" in stats or "sqnr_db" in stats:
         # The squares of float32's largest and smallest values need float64, which MPS lacks.
-        wide = tensor.to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
+        dtype = torch.float64 if supports_dtype(tensor.device, torch.float64) else torch.float32
+        wide = tensor.to(dtype, copy=True)
         totals["signal"] = torch.linalg.vector_norm(wide).square()
         totals["error"] = torch.linalg.vector_norm(wide.sub_(rounded)).square()
     if "overflows%" in stats and limits is not None:

@@ -57,6 +57,11 @@ class SiteFormat:
         """Whether the format keeps state, so that each site needs its own `fork`."""
         return hasattr(self.format, "end_step")
 
+    @property
+    def has_history(self) -> bool:
+        """Whether its results depend on earlier steps. A built-in scaled format may keep state unused."""
+        return self.learns and getattr(self.format, "scaling", "delayed") == "delayed"
+
     def fork(self) -> "SiteFormat":
         """A copy with the present state. Rounding with the copy leaves this format's state as it is."""
         return SiteFormat(self.label, copy.deepcopy(self.format)) if self.learns else self

@@ -25,13 +25,13 @@ class _CachedWeight:
     # Not the parameter: torch refuses to swap a tensor that has a weak reference, as Module.to may do.
     storage: "weakref.ref[torch.UntypedStorage]"
     identity: Hashable
-    sample: torch.Tensor | None
+    sample: torch.Tensor
     result: torch.Tensor
     is_copy: bool
 
     @property
     def size(self) -> int:
-        return self.result.nbytes + (self.sample.nbytes if self.is_copy and self.sample is not None else 0)
+        return self.result.nbytes + (self.sample.nbytes if self.is_copy else 0)
 
 
 @attrs.define(eq=False)
@@ -39,6 +39,10 @@ class WeightCache:
     """``fake_quant``'s rounded weights, reused until they change, within `budget` bytes.
 
     Once full, it takes no more: a model reads its weights in a cycle, so evicting would gain nothing.
+
+    It serves the CPU only. torch keeps no count of writes through ``.data``, so only a look at the values
+    shows them, and on a device that would be a host sync for each GEMM. A captured graph would also go on
+    reading a cached weight after it is freed.
     """
 
     budget: float
@@ -61,12 +65,12 @@ class WeightCache:
         sample = _sample(tensor, whole=is_copy)
         kept = self._kept.get(key)
         same = kept is not None and kept.storage() is storage and kept.identity == identity
-        if kept and same and (sample is None or kept.sample is None or torch.equal(sample, kept.sample)):
+        if kept and same and torch.equal(sample, kept.sample):
             return kept.result
-        random_state = _random_state(tensor.device)
+        random_state = torch.get_rng_state()
         result = compute()
         # Skipping a format's draws would shift those of a dropout that checkpointing recomputes.
-        if storage_pointer(result) and torch.equal(random_state, _random_state(tensor.device)):
+        if storage_pointer(result) and torch.equal(random_state, torch.get_rng_state()):
             self._keep(key, _CachedWeight(weakref.ref(storage), identity, sample, result, is_copy))
         return result
 
@@ -79,8 +83,7 @@ class WeightCache:
             if stale := self._kept.pop(key, None):
                 self._used -= stale.size
             if self._used + kept.size <= self.budget:
-                sample = None if kept.sample is None else kept.sample.clone()
-                self._kept[key] = attrs.evolve(kept, sample=sample)
+                self._kept[key] = attrs.evolve(kept, sample=kept.sample.clone())
                 self._used += kept.size
 
 
@@ -99,11 +102,6 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _random_state(device: torch.device) -> torch.Tensor:
-    state_of = getattr(torch.get_device_module(device), "get_rng_state", None)
-    return torch.get_rng_state() if state_of is None else state_of(device)
-
-
 def storage_pointer(tensor: torch.Tensor) -> int:
     """The address of a plain tensor's storage; 0 for a meta tensor, a subclass or a wrapper of torch.func."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -117,26 +115,28 @@ def storage_pointer(tensor: torch.Tensor) -> int:
 def _identity(parameter: torch.Tensor, tensor: torch.Tensor) -> Hashable | None:
     """What must stay the same for `tensor` to hold the same values, or None if nothing tells."""
     home, here = storage_pointer(parameter), storage_pointer(tensor)
-    if not home or not here or parameter.is_inference():
+    if not (home and here and tensor.is_cpu) or parameter.is_inference():
         return None
     if here != home:
-        # A cast does not show what was done on the way to it, so all its bytes are compared, which on a
-        # device would wait. One of a part, such as one expert of many, is seldom the same twice.
+        # A cast does not show what was done on the way to it, so all its bytes are compared.
+        # One of a part, such as one expert of many, is seldom the same twice.
         is_cast = tensor.dtype != parameter.dtype or tensor.device != parameter.device
-        if not (is_cast and tensor.is_cpu) or tensor.numel() != parameter.numel() or version_of(tensor):
+        if not is_cast or tensor.numel() != parameter.numel() or version_of(tensor):
             return None
     place = (id(parameter), parameter.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.stride())
     # Autograd cannot save a tensor that was made in inference mode.
     return version_of(parameter), place, tensor.dtype, tensor.device, torch.is_inference_mode_enabled()
 
 
-def _sample(tensor: torch.Tensor, *, whole: bool) -> torch.Tensor | None:
-    """A few elements' bytes, to notice writes through ``.data``. On a device, comparing them would wait."""
-    if not tensor.is_cpu:
-        return None
+def _sample(tensor: torch.Tensor, *, whole: bool) -> torch.Tensor:
+    """What shows a write through ``.data``: all bytes, or else a few elements' and a checksum of all."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    flat = tensor.as_strided((span,), (1,)).view(torch.uint8)
+    words = flat if flat.numel() % 8 or flat.storage_offset() % 8 else flat.view(torch.int64)
     if whole:
-        flat = tensor.as_strided((span,), (1,)).view(torch.uint8)
-        return flat if flat.numel() % 8 or flat.storage_offset() % 8 else flat.view(torch.int64)
+        return words
     gap = max(1, span // _SAMPLES) | 1
-    return tensor.as_strided((-(-span // gap), 1), (gap, 1)).view(torch.uint8)
+    # The sum shows a change of any one element, and the samples a change of their order.
+    samples = tensor.as_strided((-(-span // gap), 1), (gap, 1)).view(torch.uint8)
+    total = words.sum(dtype=torch.int64 if words.itemsize == 8 else torch.int32)
+    return torch.cat([samples.reshape(-1), total.view(1).view(torch.uint8)])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from optap.provisional import supports_dtype
 from optap_plugins.features.stats.masks import mask_threshold
 from optap_plugins.features.stats.summary import Number, Stat, Summary, largest
 
@@ -49,7 +50,7 @@ def summarize(
     may_hold_mask: bool = False,
 ) -> Summary:
     """The partial result for `stats`. Unless `on_host`, no value is read back from the device."""
-    if tensor.is_mps:  # which has no float64
+    if not supports_dtype(tensor.device, torch.float64):
         tensor = tensor.cpu()
     if on_host is None:
         on_host = tensor.is_cpu

@@ -31,6 +31,13 @@ class CombinedPartial:
         }
         return type(self)(parts, self.summary and other.summary and self.summary.merge(other.summary))
 
+    def on_host(self) -> Self:
+        parts = {
+            label: part.on_host() if part is not None and hasattr(part, "on_host") else part
+            for label, part in self.parts.items()
+        }
+        return type(self)(parts, self.summary and self.summary.on_host())
+
     def result(self) -> dict[str, Any]:
         built_in = self.summary.result() if self.summary else {}
         values: dict[str, Any] = {}

@@ -122,6 +122,16 @@ class Summary:
     def merge(self, other: Self) -> Self:
         return self.of([self, other])
 
+    def on_host(self) -> Self:
+        """The summary of a device's tensor in the form that one of the host has, for merging among ranks."""
+        for part in (*_MERGE, "unmasked_low"):
+            if isinstance(number := getattr(self, part), torch.Tensor):
+                setattr(self, part, number.item())
+        if self.bins is not None:
+            used = self.bins.nonzero().view(-1).tolist() or [0]
+            self.first_bin, self.bins = self.first_bin + used[0], self.bins[used[0] : used[-1] + 1].clone()
+        return self
+
     def result(self) -> dict[str, Any]:
         return {stat: _RESULTS[stat](self) for stat in self.stats} if self.count else {}
 

@@ -1,0 +1,119 @@
+"""A tapped model under graph capture, as with ``torch.cuda.graph``."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import optap
+from format_oracle import reference
+from optap_plugins.autotap import ScriptObserver
+from tapping import Lambda
+
+pytestmark = pytest.mark.usefixtures("on_device")
+OBSERVERS = [
+    {"use": "stats", "tensors": ["activation", "weight", "output", "gradient", "wgrad"]},
+    {"use": "quant_stats", "formats": ["mxfp4"]},
+    {"use": "nonfinite", "action": "raise"},
+    {"use": "dump"},
+]
+
+
+def warns_once():
+    return pytest.warns(optap.OptapWarning, match="tapped while a CUDA graph")
+
+
+@pytest.mark.parametrize("entry", OBSERVERS, ids=lambda entry: entry["use"])
+def test_an_observer_adds_nothing_to_a_graph_and_records_nothing_of_it(sim, tmp_path, entry):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+
+    def capture_step():
+        model.zero_grad()
+        with sim.count() as counted, sim.capture() as graph:
+            y = model(x)
+            y.square().sum().backward()
+        return graph, y, counted.kernels
+
+    kernels = capture_step()[2]
+    with warns_once() as caught, optap.attach(model, {"features": [entry]}, out=tmp_path) as tap:
+        with tap.outside() if entry["use"] == "nonfinite" else torch.enable_grad():
+            graph, y, tapped_kernels = capture_step()
+        tap.step()
+    assert (len(caught), tap.records, tapped_kernels) == (1, [], kernels)
+    x.mul_(2)
+    graph.replay()
+    torch.testing.assert_close(y, model(x))
+
+
+def test_a_step_inside_a_capture_leaves_the_results_of_the_warm_up_for_the_next(sim):
+    model, x = Lambda(lambda _, x: x * 2), torch.tensor([1.0, 3])
+    config = {"features": [{"use": "stats", "stats": ["max"], "tensors": ["output"]}]}
+    with warns_once(), optap.attach(model, config) as tap:
+        model(x)
+        with sim.capture():
+            model(x * 10)
+            tap.step()
+        assert tap.current_step == 0
+        tap.step()
+    assert [(record["step"], record["values"]) for record in tap.records] == [(0, {"max": 6})]
+
+
+def test_a_module_may_capture_inside_its_own_forward(sim):
+    def forward(module, x):
+        with sim.capture() as graph:
+            y = x.exp()
+        graph.replay()
+        return y + 1
+
+    model = Lambda(forward)
+    config = {"features": [{"use": "stats", "stats": ["max"], "tensors": ["output"]}, OBSERVERS[2]]}
+    with warns_once(), optap.attach(model, config) as tap:
+        model(torch.zeros(2))
+    assert [(record["address"], record["values"]) for record in tap.records] == [("/add/0", {"max": 2})]
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_graph_rounds_the_weights_of_each_replay(sim, format):
+    model, x = nn.Linear(32, 8, bias=False), torch.randn(4, 32)
+    config = {"features": [{"use": "fake_quant", "format": format}]}
+    with warns_once(), optap.attach(model, config) as tap, torch.no_grad():
+        model(x)  # the warm-up, whose rounded weight must not get into the graph
+        with sim.capture() as graph:
+            y = model(x)
+        tap.step()
+        model.weight.normal_()
+    graph.replay()
+    rounded = (reference(tensor.detach().cpu(), format) for tensor in (x, model.weight))
+    torch.testing.assert_close(y.cpu(), F.linear(*rounded))
+
+
+@pytest.mark.parametrize(
+    ("format", "reason"),
+    [("int8(rounding=stochastic)", "same random numbers"), ("fp8_e4m3(scaling=delayed)", "history")],
+)
+def test_a_format_that_a_graph_would_freeze_is_refused(sim, format, reason):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    config = {"features": [{"use": "fake_quant", "format": format}]}
+    with warns_once(), pytest.raises(optap.OptapError, match=f"inside a CUDA graph.*{reason}"):
+        with optap.attach(model, config), sim.capture():
+            model(x)
+
+
+def test_a_script_that_captures_its_whole_step_is_tapped_up_to_there(sim):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    config = {"features": [{"use": "stats", "tensors": ["output"]}]}
+    with warns_once(), optap.Tap(config) as tap, ScriptObserver(tap):
+        step()
+        with sim.capture() as graph:
+            step()
+        before = model.bias.detach().clone()
+        graph.replay()
+    assert [record["step"] for record in tap.records] == [0]
+    torch.testing.assert_close(model.bias.detach(), before - 0.4)
