@@ -38,15 +38,13 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """Give `device` and `accelerator` the devices of this run. ``cpu_only`` keeps a test from the others."""
     others = [_SIM] * metafunc.config.getoption("--sim") + [_CUDA] * torch.cuda.is_available()
+    stays = any(it.name in ("cpu_only", "cuda") for it in metafunc.definition.iter_markers())
     if "accelerator" in metafunc.fixturenames:
         metafunc.parametrize("device", others or [_SIM], indirect=True)
     elif "sim" in metafunc.fixturenames:
         metafunc.parametrize("device", [_SIM], indirect=True)
-    elif "device" in metafunc.fixturenames and others:
-        markers = list(metafunc.definition.iter_markers())
-        is_own = any(it.name == "parametrize" and "device" in it.args[0] for it in markers)
-        if not is_own and not any(it.name in ("cpu_only", "cuda") for it in markers):
-            metafunc.parametrize("device", ["cpu", *others], indirect=True)
+    elif "device" in metafunc.fixturenames and others and not stays:
+        metafunc.parametrize("device", ["cpu", *others], indirect=True)
 
 
 def pytest_runtest_setup(item):

@@ -33,11 +33,11 @@ def test_dgrad_is_the_calls_own_share_on_a_residual_branch(register):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_wgrad_is_the_calls_own_share_of_a_tied_weight(register, autocast):
+def test_wgrad_is_the_calls_own_share_of_a_tied_weight(device, register, autocast):
     config, kept = keeper(register)
     model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
     weight = model[1].weight = model[0].weight
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         run(model, config, gradient=G.bfloat16() if autocast else G)
     tolerance = {"atol": 0.05, "rtol": 0.05} if autocast else {}
     close(kept["1/linear/0", "wgrad"], [G.T @ (X @ weight.T)], **tolerance)
@@ -207,6 +207,7 @@ class Subclass(torch.Tensor):
         lambda: torch.nested.nested_tensor([X, X[:1]], layout=torch.jagged),
     ],
 )
+@pytest.mark.cpu_only("sparse and nested tensors")
 def test_every_kind_of_tensor_runs(make):
     model, x = Lambda(lambda _, x: x.clone().detach()), make()
     with optap.attach(model, STATS) as tap:
@@ -254,13 +255,13 @@ def test_transforms_give_the_plain_results_and_statistics(register, use, modify)
     assert values["a.fc/linear/0", "weight"]["min"] == model.a.fc.weight.min().item()
 
 
-def test_observing_every_tensor_changes_no_bit():
+def test_observing_every_tensor_changes_no_bit(device):
     model = nn.Sequential(
         nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(inplace=True), nn.Dropout(0.3), Net()
     )
     x = torch.randn(3, 2, 4)
     for autocast in (False, True):
-        with torch.autocast("cpu", enabled=autocast, cache_enabled=False):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast, cache_enabled=False):
             expected = results(model, x)
             with optap.attach(model, STATS):
                 assert_same(results(model, x), expected)

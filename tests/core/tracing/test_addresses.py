@@ -50,9 +50,13 @@ def test_one_operator_has_one_name(name, spellings):
         assert addresses(Lambda(lambda _, a, f=spelling: f(a)), torch.ones(2, 2)) == [f"/{name}/0"]
 
 
-def test_metadata_printing_and_grad_modes_are_no_operators():
+def test_metadata_printing_and_grad_modes_are_no_operators(device):
     def forward(_, x):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.profiler.record_function("x"):
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, torch.bfloat16, enabled=False),
+            torch.profiler.record_function("x"),
+        ):
             facts = x.shape, x.size(0), x.dim(), x.ndim, x.dtype, x.device, x.numel(), len(x), x.stride()
             facts += x.is_contiguous(), x.requires_grad, x.type(), torch.is_floating_point(x), x.tolist()
             facts += repr(x), str(x), f"{x}", torch.device("cpu"), x.data_ptr(), x.grad_fn
@@ -61,6 +65,7 @@ def test_metadata_printing_and_grad_modes_are_no_operators():
     assert addresses(Lambda(forward), X) == ["/mul/0"]
 
 
+@pytest.mark.cpu_only("it reads a printed tensor")
 def test_what_a_debugger_evaluates_is_no_operator():
     screen = io.StringIO()
 

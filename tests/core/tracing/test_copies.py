@@ -65,6 +65,7 @@ def test_data_parallel_replicas_use_their_own_weights_and_are_reported():
         assert_same(replica(X), X)
 
 
+@pytest.mark.cpu_only("DataParallel chooses the device")
 def test_data_parallel_on_one_device_has_the_plain_addresses():
     model = nn.DataParallel(Net(), device_ids=[0] if torch.cuda.is_available() else None)
     with optap.attach(model) as tap:

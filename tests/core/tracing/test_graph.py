@@ -177,6 +177,7 @@ def ops(tmp_path):
     return lambda *args: CliRunner().invoke(main, ["ops", f"{file}:make", *args])
 
 
+@pytest.mark.cpu_only("the command makes the model")
 def test_ops_prints_a_tree_of_the_selected_operators(ops):
     lines = ops("b", "--meta").stdout.splitlines()
     assert [line.split()[0] for line in lines] == [
@@ -192,6 +193,7 @@ def test_ops_prints_a_tree_of_the_selected_operators(ops):
 
 
 @pytest.mark.parametrize(("selector", "message"), [("c", "selects nothing"), ("*/lineer", "mean 'linear'")])
+@pytest.mark.cpu_only("the command makes the model")
 def test_ops_refuses_a_selector_that_matches_nothing(ops, selector, message):
     result = ops(selector)
     assert result.exit_code == 2

@@ -84,6 +84,7 @@ def test_a_tap_does_not_see_into_what_another_has_opened():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.cpu_only("the fused kernel of nn.LSTM")
 def test_torchscript_and_lstm_are_one_operator_each():
     model = Lambda(
         lambda self, x: self.lstm(self.script(x))[0], script=torch.jit.script(Block()), lstm=nn.LSTM(4, 4)

@@ -37,13 +37,15 @@ def test_an_operators_own_type_error_stays_one(kind):
         model(X)
 
 
-def test_a_decorator_that_copies_forwards_attributes_keeps_working():
+def test_a_decorator_that_copies_forwards_attributes_keeps_working(device):
     model = nn.Linear(4, 4)
-    with torch.autocast("cpu"):
+    with torch.autocast(device.type, torch.bfloat16):
         expected = model(X)
     with optap.attach(model) as tap:
         seen = watch(tap)
-        model.forward = types.MethodType(torch.autocast("cpu")(model.forward.__func__), model)
+        model.forward = types.MethodType(
+            torch.autocast(device.type, torch.bfloat16)(model.forward.__func__), model
+        )
         assert_same(model(X), expected)
     assert_same(model(X), expected)
     assert seen == ["/linear/0"]
@@ -128,6 +130,7 @@ def test_a_module_made_during_a_forward_gets_a_notice():
         ("cond", lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))),
     ],
 )
+@pytest.mark.cpu_only("the compiler does not know the simulated device")
 def test_what_torch_compiles_by_itself_is_one_operator(op, function):
     model, x = Lambda(lambda self, x: function(x)), torch.linspace(0, 1, 64).reshape(1, 1, 4, 16)
     with optap.attach(model) as tap:
@@ -137,6 +140,7 @@ def test_what_torch_compiles_by_itself_is_one_operator(op, function):
     assert seen == [f"/{op}/0"]
 
 
+@pytest.mark.cpu_only("the compiler does not know the simulated device")
 def test_a_full_graph_function_inside_a_tapped_module_runs_with_a_notice():
     helper = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
     model = Lambda(lambda self, x: helper(x) + 1)
@@ -199,6 +203,7 @@ def test_a_misspelled_operator_in_a_list_gets_a_warning():
         model(X)
 
 
+@pytest.mark.cpu_only("sparse tensors")
 def test_an_entry_that_met_only_sparse_tensors_says_so():
     model = nn.Embedding(4, 4, sparse=True)
     config = {"features": {"use": "stats", "tensors": "wgrad"}}
@@ -244,6 +249,7 @@ def test_a_module_can_be_copied_as_parametrizations_come_and_go():
     assert "__deepcopy__" not in vars(model)
 
 
+@pytest.mark.cpu_only("it is about wrappers, and uses CPU autocast")
 def test_accelerate_can_take_its_mixed_precision_off_again():
     utils = pytest.importorskip("accelerate.utils")
     model = Net()
@@ -289,10 +295,10 @@ def test_the_grouped_product_of_experts_is_a_gemm(gemm):
     torch.testing.assert_close([out, given.grad, model.w.grad], expected)
 
 
-def test_a_modified_gemm_that_autocast_leaves_alone_is_not_cast():
+def test_a_modified_gemm_that_autocast_leaves_alone_is_not_cast(device):
     ends = torch.tensor([2], dtype=torch.int32)
     model = Lambda(lambda self, x: F.grouped_mm(x, self.w, offs=ends), w=nn.Parameter(torch.ones(1, 4, 4)))
-    with torch.autocast("cpu"):
+    with torch.autocast(device.type, torch.bfloat16):
         expected = model(X)
         with optap.attach(model, {"features": {"use": "fake_quant", "format": "fp16", "tensors": "weight"}}):
             assert_same(model(X), expected)

@@ -81,11 +81,11 @@ def test_a_replay_gives_the_result_and_leaves_its_tensors(name, stored):
     assert all(map(torch.equal, tensors, before))
 
 
-def test_a_replay_takes_another_dtype_and_device_and_ignores_the_callers_autocast():
+def test_a_replay_takes_another_dtype_and_device_and_ignores_the_callers_autocast(device):
     captured, tensors = last_call(in_bfloat16)
     assert torch.equal(captured.replay(tensors, dtype=torch.float64), (X / 7).double() @ X.double().T)
     captured, tensors = last_call(lambda x: x @ x.T)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         assert captured.replay(tensors).dtype == torch.float32
     assert captured.replay(tensors, device="meta").is_meta
     assert last_call(CALLS["no tensor"])[0].replay([], device="meta").is_meta

@@ -130,10 +130,10 @@ def test_a_saved_call_gives_the_same_result_again(tmp_path, name):
     torch.testing.assert_close(replay_call(file), output, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_call_is_replayed_under_its_autocast_or_in_a_wider_type(tmp_path):
+def test_a_call_is_replayed_under_its_autocast_or_in_a_wider_type(device, tmp_path):
     model, x = nn.Linear(2, 1), torch.full((2,), 300.0)
     nn.init.constant_(model.weight, 300)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(device.type, torch.float16):
         file, _ = saved(tmp_path, model, x)
     assert replay_call(file).isinf().all()
     assert torch.equal(replay_call(file, dtype=torch.float32), model(x))

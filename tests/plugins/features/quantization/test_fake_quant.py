@@ -160,6 +160,7 @@ WEIGHTS = {"format": "counted", "tensors": "weight"}
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.cpu_only("only the CPU reuses rounded tensors")
 def test_a_weight_is_rounded_once_a_step_and_freed_at_its_end(results, autocast):
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     with optap.attach(model, config(**WEIGHTS)) as tap:
@@ -172,6 +173,7 @@ def test_a_weight_is_rounded_once_a_step_and_freed_at_its_end(results, autocast)
             assert results[-1]() is None
 
 
+@pytest.mark.cpu_only("only the CPU reuses rounded tensors")
 def test_the_budget_bounds_what_is_kept(results):
     model, x = nn.Sequential(*(nn.Linear(10, 10) for _ in range(3))), torch.randn(4, 10)
     with optap.attach(model, config(**WEIGHTS, cache_mb=800e-6)), torch.no_grad():
@@ -213,7 +215,7 @@ def test_a_changed_weight_is_rounded_anew(change):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_experts_that_share_an_address_do_not_share_a_rounded_weight(autocast):
+def test_experts_that_share_an_address_do_not_share_a_rounded_weight(device, autocast):
     class Experts(nn.Module):
         def __init__(self):
             super().__init__()
@@ -224,12 +226,15 @@ def test_experts_that_share_an_address_do_not_share_a_rounded_weight(autocast):
             return F.linear(x, self.weight[expert])
 
     model, x = Experts(), torch.eye(40)
-    with optap.attach(model, config(tensors="weight")), torch.autocast("cpu", enabled=autocast):
+    with (
+        optap.attach(model, config(tensors="weight")),
+        torch.autocast(device.type, torch.bfloat16, enabled=autocast),
+    ):
         assert [model(x, expert)[1, 0].item() for expert in (0, 1, 0)] == pytest.approx([1, 4, 1])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_what_an_earlier_modifier_made_of_a_weight_is_not_reused(autocast, register):
+def test_what_an_earlier_modifier_made_of_a_weight_is_not_reused(device, autocast, register):
     class Spike:
         height = 1
 
@@ -241,11 +246,12 @@ def test_what_an_earlier_modifier_made_of_a_weight_is_not_reused(autocast, regis
     model, x = nn.Linear(40, 40, bias=False), torch.eye(40)
     with (
         optap.attach(model, config({"use": "spike", "tensors": "weight"})),
-        torch.autocast("cpu", enabled=autocast),
+        torch.autocast(device.type, torch.bfloat16, enabled=autocast),
     ):
         assert [model(x)[1, 0].item() for _ in range(2)] == pytest.approx([2, 4])
 
 
+@pytest.mark.cpu_only("only the CPU reuses rounded tensors")
 def test_gemms_share_a_rounded_activation_only_while_it_is_the_same(register):
     shapes = []
 
@@ -303,10 +309,10 @@ class Pruning(nn.Linear):
 
 
 @pytest.mark.parametrize("context", ["autocast", "inference_mode"])
-def test_a_copy_of_a_weight_that_the_model_edits_is_never_stale(context):
+def test_a_copy_of_a_weight_that_the_model_edits_is_never_stale(device, context):
     model, x = Pruning(64, 64), torch.eye(64, dtype=torch.bfloat16)
     dtype = torch.float32 if context == "autocast" else torch.bfloat16
-    inside = torch.autocast("cpu") if context == "autocast" else torch.inference_mode()
+    inside = torch.autocast(device.type, torch.bfloat16) if context == "autocast" else torch.inference_mode()
     with optap.attach(model, config(format="mxfp8", tensors="weight")), inside:
         model(x, (1, 2), dtype)
         found = model(x, (1, 4), dtype)
@@ -314,13 +320,14 @@ def test_a_copy_of_a_weight_that_the_model_edits_is_never_stale(context):
 
 
 @pytest.mark.parametrize(
-    ("make", "device", "reason"),
+    ("make", "place", "reason"),
     [(nn.LSTM, "cpu", "no GEMM or named operator that ran"), (nn.Linear, "meta", "no tensor that it takes")],
 )
-def test_rounding_nothing_is_explained(make, device, reason):
-    model = make(8, 8, device=device)
+@pytest.mark.cpu_only("it names its devices")
+def test_rounding_nothing_is_explained(make, place, reason):
+    model = make(8, 8, device=place)
     with pytest.warns(optap.OptapWarning, match=reason), optap.attach(model, config()):
-        model(torch.ones(2, 8, device=device))
+        model(torch.ones(2, 8, device=place))
 
 
 def test_a_format_may_be_written_as_its_label():

@@ -163,11 +163,11 @@ def test_each_combination_of_gemms_equals_the_products_by_hand(name, gemms):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_under_autocast_the_cast_tensors_are_rounded(name):
+def test_under_autocast_the_cast_tensors_are_rounded(device, name):
     layer = Layer(name)
     x = layer.example()
     with optap.attach(layer, config(gemms=list(GEMMS))):
-        found, gradient = forward_and_backward(layer, x, torch.autocast("cpu")(layer))
+        found, gradient = forward_and_backward(layer, x, torch.autocast(device.type, torch.bfloat16)(layer))
     assert [tensor.dtype for tensor in found[:3]] == [torch.bfloat16, torch.float32, torch.float32]
     expected = by_hand(name, layer, x, gradient, GEMMS, torch.bfloat16)
     torch.testing.assert_close(found[:3], expected, check_dtype=False, rtol=0.01, atol=0.04)
@@ -175,9 +175,9 @@ def test_under_autocast_the_cast_tensors_are_rounded(name):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_a_format_that_changes_nothing_is_bitwise_native_also_before_an_in_place_relu(name, autocast):
+def test_a_format_that_changes_nothing_is_bitwise_native_also_before_an_in_place_relu(device, name, autocast):
     model = nn.Sequential(Layer(name), nn.ReLU(inplace=True))
-    x, run = model[0].example(), torch.autocast("cpu", enabled=autocast)(model)
+    x, run = model[0].example(), torch.autocast(device.type, torch.bfloat16, enabled=autocast)(model)
     native, _ = forward_and_backward(model, x, run)
     with optap.attach(model, config(gemms=list(GEMMS), format={"name": "float", "mantissa_bits": 23})):
         found, _ = forward_and_backward(model, x, run)
