@@ -10,6 +10,8 @@ from optap.testing import optap_model, optap_records, optap_register  # noqa: F4
 os.environ["CI"] = "true"
 os.environ["NNCF_CI"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# These tests are of the torch path. With an empty OPTAP_BLOCK they use optap-kernels, if it is installed.
+os.environ.setdefault("OPTAP_BLOCK", "optap-kernels:numba")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 

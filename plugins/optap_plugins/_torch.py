@@ -4,7 +4,12 @@ Classes and packages are named by strings, so that importing this file imports n
 ``torch.distributed``.
 """
 
+from typing import Any
+
+import torch
 from torch import nn
+
+_C: Any = torch._C
 
 # The packages whose frames are on the stack while torch.compile runs a graph that it made.
 COMPILER_PACKAGES = ("torch._dynamo.", "torch._functorch.", "torch._inductor.")
@@ -25,3 +30,21 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Whether this is the module that ``torch.compile(model)`` returns. Its ``__init__`` need not be done."""
     return type(module).__name__ == "OptimizedModule"
+
+
+def is_plain_eager(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds its values, and nothing is recording or replacing torch's operators.
+
+    Only then may other code than torch's do the work on it.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) is torch.Tensor
+        and not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+        and _C._get_tracing_state() is None
+        and _C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg() or torch._is_functional_tensor(tensor))
+        # FSDP frees the storage of a parameter that keeps its shape.
+        and tensor.untyped_storage().nbytes() > 0
+        and tensor.data_ptr() != 0
+    )

@@ -21,3 +21,8 @@ def optap_add_kinds(register: RegisterKind) -> None:
         "optap_register_report_sections",
         "Sections of the report. ``factory()`` gives an object that reads records and draws conclusions.",
     )
+    register(
+        "kernel",
+        "optap_register_kernels",
+        "Faster statistics and formats. ``factory()`` gives an object with ``kernel(job, dtype, device)``.",
+    )

@@ -4,5 +4,15 @@ A third-party plugin that uses one should pin the version of optap.
 """
 
 from optap_plugins.findings import FindingLog, finding_lines
+from optap_plugins.kernels import FormatJob, Kernel, KernelProvider, QuantErrorJob, RoundTripJob, SummaryJob
 
-__all__ = ["FindingLog", "finding_lines"]
+__all__ = [
+    "FindingLog",
+    "FormatJob",
+    "Kernel",
+    "KernelProvider",
+    "QuantErrorJob",
+    "RoundTripJob",
+    "SummaryJob",
+    "finding_lines",
+]

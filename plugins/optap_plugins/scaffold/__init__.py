@@ -37,6 +37,9 @@ KINDS = {
     ),
     "statistic": KindTemplate("optap_plugins.testing.StatisticSuite", "`stats: [%s]` in a `stats` entry"),
     "metric": KindTemplate("optap_plugins.testing.MetricSuite", "`optap tune --metric %s`"),
+    "kernel": KindTemplate(
+        "optap_plugins.testing.KernelSuite", "it is: optap asks `%s` once it is installed"
+    ),
 }
 
 

@@ -3,11 +3,13 @@
 They are used as those of `optap.testing` are: subclass one in a test file, and name the plugin.
 """
 
+from optap_plugins.testing.kernels import KernelSuite
 from optap_plugins.testing.metrics import MetricSuite
 from optap_plugins.testing.sections import ReportSectionSuite
 from optap_plugins.testing.statistics import StatisticSuite
 
 __all__ = [
+    "KernelSuite",
     "MetricSuite",
     "ReportSectionSuite",
     "StatisticSuite",

@@ -17,6 +17,7 @@ KINDS = (
     "statistic",
     "report-section",
     "metric",
+    "kernel",
 )
 
 

@@ -4,7 +4,7 @@ import abc
 import copy
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Self, cast
 
 import attrs
 import torch
@@ -13,7 +13,9 @@ from optap.provisional import supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import Block, is_readable, pieces
 from optap_plugins.dtypes.formats.elements import Element, FloatElement
+from optap_plugins.dtypes.formats.jobs import kernel_for
 from optap_plugins.dtypes.formats.options import one_of, whole_number, word
+from optap_plugins.kernels import Kernels, RoundTripJob
 
 
 @attrs.define
@@ -43,6 +45,7 @@ class Format(abc.ABC):
     seed: int | None = attrs.field(
         default=None, validator=attrs.validators.optional(whole_number(0, 2**63 - 1))
     )
+    _kernels: Kernels = attrs.field(init=False, factory=Kernels, repr=False, eq=False)
 
     @property
     @abc.abstractmethod
@@ -75,6 +78,8 @@ class Format(abc.ABC):
             return tensor.clone()
         if not tensor.dim():
             return self.round_trip(tensor.reshape(1)).reshape(())
+        if (kernel := kernel_for(self, RoundTripJob, tensor)) and (fused := kernel(tensor)) is not None:
+            return cast(torch.Tensor, fused)
         scales = self.scales_of(tensor)
         result = torch.empty_like(tensor)
         for values, target, grids in self._rounded(tensor, scales, result):

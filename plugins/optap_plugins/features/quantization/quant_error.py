@@ -11,7 +11,9 @@ import torch
 from optap.provisional import supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import pieces
+from optap_plugins.dtypes.formats.jobs import kernel_for
 from optap_plugins.features.quantization.site_format import SiteFormat, arrange
+from optap_plugins.kernels import QuantErrorJob
 
 if TYPE_CHECKING:
     from optap.features import Site
@@ -22,6 +24,12 @@ _Limits: TypeAlias = tuple[torch.Tensor | float, float]
 
 NEED_ENCODING = ("overflows%", "scale_inv_min", "scale_inv_max")
 _MERGE = {"scale_inv_min": torch.minimum, "scale_inv_max": torch.maximum}
+# The totals that each statistic needs.
+_TOTALS = {
+    **{stat: (stat,) for stat in ("underflows%", "overflows%")},
+    **dict.fromkeys(["mse", "sqnr_db"], ("signal", "error")),
+    **dict.fromkeys(_MERGE, tuple(_MERGE)),
+}
 
 
 @attrs.frozen
@@ -78,6 +86,9 @@ def measure(
 
 
 def _measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequence[QuantStat]) -> Totals:
+    kernel = kernel_for(format.format, QuantErrorJob, tensor) if tensor.numel() else None
+    if kernel and (fused := kernel(torch.atleast_1d(arrange(site, tensor.detach())))) is not None:
+        return {name: _as_tensor(fused[name]) for stat in stats for name in _TOTALS[stat]}
     needs_scales = any(stat in NEED_ENCODING for stat in stats)
     encoded = format.encode(site, tensor) if needs_scales else None
     if encoded is None:
@@ -90,6 +101,12 @@ def _measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequ
     grids = [grid.contiguous() if block else grid.reshape((1,) * tensor.dim()) for grid in grids]
     found = (_measure_piece(stats, limits, *piece) for piece in pieces(block, [tensor, rounded], grids))
     return functools.reduce(_merged, found)
+
+
+def _as_tensor(total: torch.Tensor | float) -> torch.Tensor:
+    return (
+        total if isinstance(total, torch.Tensor) else torch.tensor(total, dtype=torch.float64, device="cpu")
+    )
 
 
 def _limits(format: SiteFormat, encoded: Encoded) -> _Limits | None:
@@ -131,8 +148,8 @@ def _measure_piece(
         totals["signal"] = torch.linalg.vector_norm(wide).square()
         totals["error"] = torch.linalg.vector_norm(wide.sub_(rounded)).square()
     if "overflows%" in stats and limits is not None:
-        # An inf counts also where it has made its block's scale NaN.
-        scaled = tensor.float() if scales is None else tensor.float() / scales.nan_to_num(3e38)
+        # An inf counts also where it has made its block's scale NaN. A scale that underflowed clips nothing.
+        scaled = tensor.float() if scales is None else tensor.float() / scales.where(scales > 0, 3e38)
         scaled = scaled if zero_points is None else scaled + (zero_points + 0.5)
         totals["overflows%"] = torch.count_nonzero((scaled < limits[0]) | (scaled > limits[1]))
     if scales is not None and any(stat in _MERGE for stat in stats):

@@ -11,6 +11,7 @@ from optap_plugins.features.stats.builtin import MaxBlockwiseDynamicRange, is_bu
 from optap_plugins.features.stats.measure import summarize
 from optap_plugins.features.stats.operators import may_hold_integers, may_hold_mask
 from optap_plugins.features.stats.partials import CombinedPartial, partial_of
+from optap_plugins.kernels import Kernels
 from optap_plugins.plugin_specs import RegisteredName, label_of, split_spec
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Stats:
     block_size: int = attrs.field(default=32, validator=attrs.validators.ge(1))
     dims: Literal[1, 2] = attrs.field(default=1, validator=attrs.validators.in_((1, 2)))
     _all: _Selection = attrs.field(init=False, repr=False, eq=False)
+    _kernels: Kernels = attrs.field(init=False, factory=Kernels, repr=False, eq=False)
     _warned: set[str] = attrs.field(init=False, factory=set, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -88,6 +90,7 @@ class Stats:
                 block_size=blocks.block_size,
                 dims=blocks.dims,
                 may_hold_mask=may_hold_mask(site.op, site.tensor),
+                kernels=self._kernels,
             )
             summary.may_hold_integers = may_hold_integers(site.op, site.tensor)
         if self._all.plugins:

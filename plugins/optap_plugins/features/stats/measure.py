@@ -6,17 +6,21 @@ memory once, and all further passes run in the cache.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 import torch
 
 from optap.provisional import supports_dtype
+from optap_plugins.features.stats import device
 from optap_plugins.features.stats.masks import mask_threshold
 from optap_plugins.features.stats.summary import Number, Stat, Summary, largest
+from optap_plugins.kernels import Kernel, Kernels, SummaryJob
 
 _HOST_PIECE = 1 << 16  # for each thread
 _LARGEST_PIECE = 1 << 23  # few kernel launches on a device, and a bounded copy
+_COPIED_PIECE = 1 << 21
 
 _NEEDS: dict[Stat, tuple[str, ...]] = {
     "min": ("extremes",),
@@ -33,11 +37,20 @@ _NEEDS: dict[Stat, tuple[str, ...]] = {
     "zero_fraction": ("zeros",),
     "histogram": ("bins", "extremes", "nonfinite"),  # the record's context has what no bin counts
 }
+# The fields of a `Summary` that each need fills, where that is not the one of its own name.
+_FIELDS = {"extremes": ("low", "high"), "nonfinite": ("nans", "infs"), "bins": ("bins", "first_bin")}
+_FEW_LAUNCHES = frozenset({"extremes", "total", "deviations"})
+_HAVE_AMINMAX = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
 
 
 @functools.cache
 def _needs(stats: tuple[Stat, ...]) -> frozenset[str]:
     return frozenset(part for stat in stats for part in _NEEDS[stat])
+
+
+@functools.cache
+def _fields(needs: frozenset[str]) -> frozenset[str]:
+    return frozenset(field for need in needs for field in _FIELDS.get(need, (need,)))
 
 
 def summarize(
@@ -48,6 +61,7 @@ def summarize(
     dims: int = 1,
     on_host: bool | None = None,
     may_hold_mask: bool = False,
+    kernels: Kernels | None = None,
 ) -> Summary:
     """The partial result for `stats`. Unless `on_host`, no value is read back from the device."""
     if not supports_dtype(tensor.device, torch.float64):
@@ -57,29 +71,71 @@ def summarize(
     size = min(_HOST_PIECE * torch.get_num_threads(), _LARGEST_PIECE) if on_host else _LARGEST_PIECE
     if not tensor.numel():
         return Summary(stats, 0)
-    pieces = list(_pieces(tensor, size))
-    # One buffer serves all pieces: a new one for each would be cold, and may cost page faults.
-    buffer = torch.empty(pieces[0].numel(), dtype=torch.float64, device=tensor.device)
     needs = _needs(stats)
-    summary = Summary.of([_measure(piece, buffer, stats, needs, on_host) for piece in pieces])
+    kernel = kernels.find(tensor, needs, lambda: SummaryJob(_fields(needs))) if kernels and needs else None
+    summary = None if kernel is None else _with_kernel(kernel, tensor, stats, needs)
+    if summary is None and not on_host and needs <= _FEW_LAUNCHES and tensor.dtype in _HAVE_AMINMAX:
+        summary = _with_few_launches(tensor, stats, needs)
+    if summary is None:
+        pieces = list(_pieces(tensor, size))
+        # One buffer serves all pieces: a new one for each would be cold, and may cost page faults.
+        buffer = torch.empty(pieces[0].numel(), dtype=torch.float64, device=tensor.device)
+        summary = Summary.of([_measure(piece, buffer, stats, needs, on_host) for piece in pieces])
     summary.dtypes = frozenset([tensor.dtype])
     if may_hold_mask and summary.low is not None and tensor.is_floating_point() and tensor.itemsize > 1:
         threshold = mask_threshold(tensor.dtype is torch.float16)
         if not on_host or summary.low <= threshold:  # only the host can tell that there is no need
-            lows = [torch.threshold(piece, threshold, math.inf).amin() for piece in pieces]
+            # On a device, a piece may take as much memory as the float64 copy did.
+            part = size if on_host else device.piece_size(tensor.numel(), tensor.itemsize)
+            lows = [torch.threshold(piece, threshold, math.inf).amin() for piece in _pieces(tensor, part)]
             lowest = lows[0] if len(lows) == 1 else torch.stack(lows).amin()
-            summary.unmasked_low = lowest.item() if on_host else lowest.double()
+            summary.unmasked_low = lowest.item() if on_host else lowest
     if "max_blockwise_dynamic_range" in stats:
         widest = _block_range(tensor, block_size, dims, size)
         summary.block_range = widest.item() if on_host else widest
     return summary
 
 
+def _with_kernel(
+    kernel: Kernel, tensor: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str]
+) -> Summary | None:
+    tensor, fields, summaries = _in_memory_order(tensor), _fields(needs), []
+    # A tensor with gaps is copied, in pieces of a bounded size.
+    for piece in [tensor] if tensor.is_contiguous() else _pieces(tensor, _COPIED_PIECE):
+        if (found := kernel(piece.contiguous())) is None:
+            return None
+        summaries.append(Summary(stats, piece.numel(), **{field: found[field] for field in fields}))
+    return summaries[0] if len(summaries) == 1 else Summary.of(summaries)
+
+
+def _with_few_launches(tensor: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str]) -> Summary:
+    tensor = tensor.detach()
+    summary = Summary(stats, tensor.numel())
+    if "total" in needs:
+        summaries = []
+        all_pieces = _pieces(tensor, device.piece_size(tensor.numel()))
+        for count, group in itertools.groupby(all_pieces, torch.Tensor.numel):
+            pieces = list(group)
+            total, deviations = device.moments(pieces)
+            summaries.append(Summary(stats, count * len(pieces), total=total, deviations=deviations))
+        summary = Summary.of(summaries)
+        if "deviations" not in needs:
+            summary.deviations = None
+    if "extremes" in needs:
+        summary.low, summary.high = torch.aminmax(tensor)
+    return summary
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """The order of elements does not matter, so take the one that they have in memory."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def _pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
     """Views that hold each element once between them, of about `size` elements. None outgrows the first."""
-    if not tensor.is_contiguous():
-        # The order of elements does not matter, so take the one that they have in memory.
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    tensor = _in_memory_order(tensor)
     count = tensor.numel() // size
     if count < 2:
         yield tensor
@@ -116,7 +172,7 @@ def _measure(
     if "deviations" in needs:
         mean = summary.total / count
         # The difference of the two sums is accurate unless it cancels them; only the host can branch on that.
-        if on_host and (rest := summary.squares - summary.total * mean) > 1e-5 * summary.squares:
+        if on_host and (rest := summary.squares - summary.total * mean) > summary.squares / 100:
             summary.deviations = rest
         else:
             centred = wide - mean

@@ -30,9 +30,14 @@ Stat: TypeAlias = Literal[
 Number: TypeAlias = Any
 
 
+def _wide(number: Number) -> Number:
+    """A device's extremes keep the tensor's dtype until they meet another number, which saves launches."""
+    return number.double() if isinstance(number, torch.Tensor) else float(number)
+
+
 def largest(numbers: Sequence[Number]) -> Number:
     """As `max`, but a NaN anywhere wins."""
-    best, *rest = numbers
+    best, *rest = map(_wide, numbers)
     for number in rest:
         if type(best) is float and type(number) is float:
             if number > best or number != number:
@@ -43,7 +48,7 @@ def largest(numbers: Sequence[Number]) -> Number:
 
 
 def _least(numbers: Sequence[Number]) -> Number:
-    return -largest([-number for number in numbers])
+    return -largest([-_wide(number) for number in numbers])
 
 
 def _sum(numbers: Sequence[Number]) -> Number:

@@ -1,0 +1,179 @@
+"""The compiled loop of the statistics. It reads each span from memory once, and then works in the cache."""
+
+import math
+from typing import Any
+
+from numba import float32, float64, int64, uint8, uint32
+
+from optap_kernels._compiling import helper
+from optap_kernels._simd import (
+    BYTE_LANES,
+    BYTES,
+    F32,
+    F64,
+    LANES,
+    U32,
+    WIDE_U16,
+    WIDE_U32,
+    add_square,
+    at_least,
+    at_most,
+    bit_mask,
+    convert,
+    lane_max,
+    lane_min,
+    lane_sum,
+    load,
+    lowest_bit,
+    magnitude,
+    prefetch,
+    splat,
+    stack_buffer,
+    store,
+    view,
+)
+from optap_kernels._spans import INFINITY_BITS, address_of, read_span
+
+SPAN = 4096  # at most 255 vectors of bytes, whose lanes count the exponents
+FIRST_BIN, BINS = -149, 277
+# What `summarize` computes beside the sums and extremes: each of the first three includes those before it.
+SUMS, ZEROS, HISTOGRAM, DEVIATIONS = range(4)
+SIGNATURE = "(int64, int64, int64, int64, int64, float64, int64[::1])"
+_BIN_OF_EXPONENT = -127 - FIRST_BIN  # added to the field of a float32
+
+
+@helper
+def _sums(values: int, count: int) -> tuple[float, float, float, float, float]:
+    """The extremes apart from NaN, and the sums of the values, their squares and their magnitudes."""
+    low, high = splat(F32, math.inf), splat(F32, -math.inf)
+    total = magnitudes = squares = more_squares = splat(F64, 0)
+    whole = count & -2 * LANES
+    for index in range(0, whole, 2 * LANES):
+        first, second = load(F32, values, index), load(F32, values, index + LANES)
+        low, high = at_most(at_most(low, first), second), at_least(at_least(high, first), second)
+        a, b = convert(F64, first), convert(F64, second)
+        total += a + b
+        magnitudes += magnitude(a) + magnitude(b)
+        squares, more_squares = add_square(squares, a), add_square(more_squares, b)
+    lowest, highest = float64(lane_min(low)), float64(lane_max(high))
+    sums = lane_sum(total), lane_sum(squares + more_squares), lane_sum(magnitudes)
+    for index in range(whole, count):
+        value = float64(load(float32, values, index))
+        lowest, highest = min(lowest, value), max(highest, value)
+        sums = sums[0] + value, sums[1] + value * value, sums[2] + abs(value)
+    return lowest, highest, sums[0], sums[1], sums[2]
+
+
+@helper
+def _deviations(values: int, count: int, mean: float) -> float:
+    squares = splat(F64, 0)
+    whole = count & -LANES
+    for index in range(0, whole, LANES):
+        squares = add_square(squares, convert(F64, load(F32, values, index)) - mean)
+    total: float = lane_sum(squares)
+    for index in range(whole, count):
+        total += (load(float32, values, index) - mean) ** 2
+    return total
+
+
+@helper
+def _nonfinite(values: int, count: int) -> tuple[int, int]:
+    nans = infs = splat(U32, 0)
+    for index in range(0, count, LANES):
+        bits = load(U32, values, index) & 0x7FFFFFFF
+        nans += convert(U32, bits > INFINITY_BITS)
+        infs += convert(U32, bits == INFINITY_BITS)
+    return int64(lane_sum(nans)), int64(lane_sum(infs))
+
+
+@helper
+def _scan_bits(values: int, count: int, exponents: int, upcoming: int) -> tuple[int, float]:
+    """Write each exponent field as a byte. Return the number of non-zeros, and their smallest magnitude."""
+    zeros, smallest = splat(U32, 0), splat(U32, (INFINITY_BITS << 1) - 2)
+    for start in range(0, count, BYTE_LANES):
+        # Memory would be idle while the span is worked on.
+        prefetch(upcoming + 4 * start)
+        prefetch(upcoming + 4 * start + 64)
+        store(exponents, start, convert(BYTES, load(WIDE_U32, values, start) << 1 >> 24))
+        for index in range(BYTE_LANES // LANES):
+            bits = load(U32, values, start + index * LANES) << 1
+            zeros += convert(U32, bits == 0)
+            smallest = at_most(smallest, bits - 2)  # Zero wraps around, and becomes the largest.
+    padded = count + -count % BYTE_LANES
+    return padded - int64(lane_sum(zeros)), float64(lane_min(view(F32, (smallest + 2) >> 1)))
+
+
+@helper
+def _count_exponents(values: int, exponents: int, count: int, nonzero: int, top: int, bins: Any) -> None:
+    """Add a span to the histogram. No exponent field is above `top`.
+
+    Most values lie within a dozen powers of two of the largest. Those bins are counted by comparing whole
+    vectors, four bins to a pass, which is several times quicker than an increment for each element.
+    """
+    left = nonzero
+    for _ in range(8):
+        if left < 24 or not 4 < top < 255:
+            break
+        a = b = c = d = splat(BYTES, 0)
+        for index in range(0, count, BYTE_LANES):
+            found = load(BYTES, exponents, index)
+            a += convert(BYTES, found == top)
+            b += convert(BYTES, found == top - 1)
+            c += convert(BYTES, found == top - 2)
+            d += convert(BYTES, found == top - 3)
+        for counts in (a, b, c, d):
+            number = int64(lane_sum(convert(WIDE_U16, counts)))
+            bins[top + _BIN_OF_EXPONENT] += number
+            left -= number
+            top -= 1
+    for index in range(0, count if left else 0, BYTE_LANES):
+        # The subtraction wraps the field of zeros and subnormals around. That of inf and NaN is 255.
+        mask = bit_mask(load(BYTES, exponents, index) - 1 < min(top, 254))
+        while mask:
+            bins[load(uint8, exponents, index + lowest_bit(mask)) + _BIN_OF_EXPONENT] += 1
+            mask &= mask - 1
+
+
+@helper
+def _count_subnormals(values: int, count: int, bins: Any) -> None:
+    for index in range(count):
+        bits = int64(load(uint32, values, index)) & 0x7FFFFFFF
+        if 0 < bits < 1 << 23:
+            position = 0
+            while bits >> position > 1:
+                position += 1
+            bins[position] += 1
+
+
+def summarize(base: int, dtype: int, start: int, stop: int, level: int, mean: float, bins: Any) -> Any:
+    """Sum up the elements from `start` to `stop`, and add them to `bins` if `level` is HISTOGRAM.
+
+    At the level DEVIATIONS, only `squares` is set: to the sum of the squared distances from `mean`.
+    """
+    buffer, exponents = stack_buffer(4096), stack_buffer(1024)
+    low, high, smallest = math.inf, -math.inf, math.inf
+    total = squares = magnitudes = 0.0
+    nans = infs = zeros = 0
+    for first in range(start, stop, SPAN):
+        count = min(SPAN, stop - first)
+        values = read_span(address_of(base, first, dtype), count, dtype, int64(BYTE_LANES), buffer)
+        if level == DEVIATIONS:
+            squares += _deviations(values, count, mean)
+            continue
+        found = _sums(values, count)
+        low, high = min(low, found[0]), max(high, found[1])
+        total, squares, magnitudes = total + found[2], squares + found[3], magnitudes + found[4]
+        if found[4] < math.inf:
+            largest = max(-found[0], found[1])
+            top = int64(view(uint32, float32(largest))) >> 23 & 255
+        else:
+            top, counts = 255, _nonfinite(values, count)
+            nans, infs = nans + counts[0], infs + counts[1]
+        if level >= ZEROS:
+            nonzero, least = _scan_bits(values, count, exponents, address_of(base, first + SPAN, dtype))
+            zeros, smallest = zeros + count - nonzero, min(smallest, least)
+            if level == HISTOGRAM:
+                _count_exponents(values, exponents, count, nonzero, top, bins)
+                if least < 2.0**-126:
+                    _count_subnormals(values, count, bins)
+    return low, high, smallest, total, squares, magnitudes, nans, infs, zeros
