@@ -68,6 +68,9 @@ def judge_values(
     if not (candidate.has_plain(got) and reference.has_plain(recorded)):
         return Judgement(unchecked="its result is no plain dense tensor")
     judgement = judge(replay, candidate.tensors(got), recorded, sensitivities, is_equal=is_equal)
+    if is_equal and judgement.own is not None and judgement.own.rel_l2 > 100 * floor_of(replay.dtype):
+        # Either the operator amplifies rounding, or the replay is not what ran. The control tells which.
+        judgement = judge(replay, candidate.tensors(got), recorded, sensitivities)
     if judgement.failure is None:
         return judgement
     if replay.is_random and replay.randomness is None and (replay.working is None or _draws(replay, got)):
