@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 import optap
+from optap_plugins.analysis.comparison import quantized
 from optap_plugins.analysis.comparison.case import Case
 from optap_plugins.analysis.comparison.checks.forward import error_between
 from optap_plugins.analysis.comparison.checks.judging import Judgement
@@ -80,6 +81,11 @@ def _shares(verdict: Verdict) -> dict[RowKey, float]:
     """To first order, but for a confirmed culprit, whose repair has measured its share."""
     case, attempt = verdict.case, verdict.attempt
     blamed = {check: it.call for it in verdict.suspects if it.phase == "forward" for check in it.checks}
+    blamed |= {
+        check: it.call
+        for it in (*quantized.explained_by_formats(case), *verdict.unread)
+        for check in it.checks
+    }
     harmless = {check for it in verdict.harmless for check in it.checks if check.judgement.failure}
     effects: dict[RowKey, float] = defaultdict(float)
     for check in case.checks:
@@ -91,7 +97,7 @@ def _shares(verdict: Verdict) -> dict[RowKey, float]:
         if it.judgement.effect and it.forward.pair is not None and it.forward not in harmless:
             effects[it.forward.pair.candidate, "backward"] += abs(it.judgement.effect)
     repaired, measured = set(), 0.0
-    if attempt is not None and attempt.removes:
+    if attempt is not None and attempt.removes and not attempt.is_apart:
         repaired = {(it.call, it.phase) for it in attempt.suspects}
         measured = 1 - (attempt.after / attempt.before) ** 2
     shares: dict[RowKey, float] = {}
@@ -151,6 +157,15 @@ def _rows(verdict: Verdict, shares: dict[RowKey, float]) -> dict[RowKey, Row]:
     for it in case.backward:
         if (pair := it.forward.pair) is not None and case.settings.selects(pair.candidate):
             add((pair.candidate, "backward"), case.candidate, pair.reference, it.judgement, it.error)
+    formats = quantized.formats_by_call(case)
+    for layer in (*quantized.explained_by_formats(case), *verdict.unread):
+        key, check = (layer.call, layer.phase), layer.checks[0]
+        if key not in rows and case.settings.selects(layer.call):
+            add(key, case.candidate, None, layer.judgement, check.error)
+        if key in rows and layer.call in formats:
+            rows[key] = attrs.evolve(rows[key], detail=f"its weight is in {formats[layer.call]}")
+        elif key in rows:
+            rows[key] = attrs.evolve(rows[key], status="unchecked", explained=None, detail=layer.cause.detail)
     counterparts = {it.pair.candidate: it.pair.reference for it in case.checks if it.pair}
     for suspect in verdict.suspects:
         key, cause, judgement = (suspect.call, suspect.phase), suspect.cause, suspect.judgement
@@ -196,6 +211,7 @@ def _notes(verdict: Verdict, rows: list[Row]) -> Iterator[str]:
             ending = "" if len(harmless) > 1 else "s"
             first = f"{harmless[0].call.address}{and_more(len(harmless))}"
             yield f"{first} {verb}{ending}, without harm to the results of this example."
+    yield from quantized.notes(case)
     yield from verdict.notes
     if case.ours.runner is not None and (taps := optap.taps(case.ours.runner.model)):
         yield f"The reference ran with {taps[0]!r} on it. optap.detach(model) takes that off."

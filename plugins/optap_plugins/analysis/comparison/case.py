@@ -9,6 +9,8 @@ from optap.tracing import Selector
 from optap_plugins.analysis.comparison.checks.backward import BackwardCheck, check_backward
 from optap_plugins.analysis.comparison.checks.forward import Check, ForwardChecker
 from optap_plugins.analysis.comparison.checks.pairing import Pair
+from optap_plugins.analysis.comparison.checks.quantized_calls import Quantization
+from optap_plugins.analysis.comparison.checks.quantized_review import Review, review
 from optap_plugins.analysis.comparison.checks.replay_builder import ReplayBuilder
 from optap_plugins.analysis.comparison.experiments.choices import (
     Choice,
@@ -72,6 +74,8 @@ class Case:
     checks: list[Check]
     backward: list[BackwardCheck]
     parameters: list[Parameters]
+    review: Review
+    """What the formats of the candidate's quantized layers explain, and what they do not."""
 
     @property
     def candidate(self) -> Tape:
@@ -104,7 +108,13 @@ def examine(
     assert ours.runner is not None
     reference, candidate, bars = ours.tape, theirs.tape, settings.bars
     outputs = paired_outputs(reference, candidate)
-    pairs = pair(reference, _results(reference, candidate, outputs))
+    quantization = Quantization(reference, candidate)
+
+    def pair_with(tape: Tape) -> list[Pair]:
+        links = [*quantization.links(tape), *_results(tape, candidate, outputs)]
+        return quantization.paired(tape, pair(tape, links))
+
+    pairs = pair_with(reference)
     reseeded = reseeded_call(reference, candidate, pairs) if candidate.knows_inputs else None
     choices: dict[TapeCall, Choice] = {}
     # Calls that depend on a choice pair up only once it is the same, and may make choices of their own.
@@ -116,12 +126,14 @@ def examine(
         bars.stage("Running the reference with the candidate's choices", None)
         reference = Tape(reference.store, reference.values)
         record(ours.runner, reference, bars.advance, *imposing(list(choices.values()), on_reference=True))
-        pairs = pair(reference, _results(reference, candidate, outputs))
+        pairs = pair_with(reference)
 
     bars.stage("Checking operators", len(pairs) * (1 + reference.has_gradients))
     with TensorStore(memory_mb=settings.memory_mb) as store:
-        checker = ForwardChecker(reference, candidate, sensitivities(reference, candidate, outputs, store))
+        sensitivity = sensitivities(reference, candidate, outputs, store)
+        checker = ForwardChecker(reference, candidate, sensitivity, quantization.calls)
         checker.run(pairs, _results(reference, candidate, outputs), bars.advance)
+    reviewed = review(quantization, checker.checks, configured=theirs.configured)
     backward, parameters = [], []
     if reference.has_gradients:
         parameters = match_parameters(reference, candidate, checker.checks)
@@ -140,4 +152,5 @@ def examine(
         checker.checks,
         backward,
         parameters,
+        reviewed,
     )

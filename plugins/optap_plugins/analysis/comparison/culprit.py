@@ -26,6 +26,8 @@ class Attempt:
     before: float
     after: float
     is_within_noise: bool
+    is_apart: bool = False
+    """Both errors are without that of the quantized layers, which were repaired in both runs."""
 
     @property
     def removes(self) -> bool:
@@ -69,6 +71,15 @@ class CulpritSearch:
             return None
         is_within_noise = all(errors[item] <= self.noise.limit(item) for item in items)
         return Attempt(suspects, items, largest(self.errors, items), largest(errors, items), is_within_noise)
+
+    def attempt_apart(self, suspects: Sequence[Suspect], known: Sequence[Suspect]) -> Attempt | None:
+        """As `attempt`, but the error before is measured with the `known` differences repaired too."""
+        gradients = any(item.kind == "gradient" for item in self.items)
+        if (errors := self.repairer.errors(known, self.scorer, self.hooks, gradients=gradients)) is None:
+            return None
+        search = attrs.evolve(self, errors=errors)
+        attempt = search.run([list(suspects)], known)
+        return attempt and attrs.evolve(attempt, is_apart=True)
 
     def run(self, ranks: list[list[Suspect]], known: Sequence[Suspect]) -> Attempt | None:
         """The first repair that removes the difference, or else that of the first suspect.

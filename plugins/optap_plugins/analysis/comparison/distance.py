@@ -175,4 +175,6 @@ def sample_of(tensor: torch.Tensor, count: int = 32) -> torch.Tensor:
         return tensor.detach().reshape(-1)
     # Steps of the golden ratio spread evenly, and favour no column.
     places = (torch.arange(1, count + 1, dtype=torch.float64, device="cpu") * 0.6180339887 % 1 * size).long()
+    if tensor.is_floating_point() and tensor.dtype.itemsize == 1:  # float8 has few kernels
+        return tensor.detach().view(torch.uint8).take(places.to(tensor.device)).view(tensor.dtype)
     return tensor.detach().take(places.to(tensor.device))

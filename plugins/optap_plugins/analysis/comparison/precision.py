@@ -55,7 +55,8 @@ def rounding_suspects(case: Case) -> tuple[list[Suspect], float]:
     places: dict[object, list[tuple[Check, TapeCall]]] = {}
     for check in case.checks:
         call = check.pair.candidate if check.pair else _narrowing_call(check)
-        if call is not None and check.judgement.effect:
+        is_rounding = not check.judgement.failure and check not in case.review.healthy
+        if call is not None and check.judgement.effect and is_rounding:
             has_weights = any(
                 case.candidate.root(n).origin == "parameter" for it in check.theirs for n in it.inputs
             )

@@ -5,13 +5,14 @@ from functools import partial
 
 import attrs
 
-from optap_plugins.analysis.comparison import precision
+from optap_plugins.analysis.comparison import precision, quantized
 from optap_plugins.analysis.comparison.case import Case
 from optap_plugins.analysis.comparison.checks.backward import GradientOrigins, backward_suspects
 from optap_plugins.analysis.comparison.checks.causes import Cause
 from optap_plugins.analysis.comparison.checks.downcasts import declared_dtype, stray_downcasts
 from optap_plugins.analysis.comparison.checks.forward import Check
 from optap_plugins.analysis.comparison.checks.judging import Judgement, floor_of
+from optap_plugins.analysis.comparison.checks.quantized_review import UNREAD
 from optap_plugins.analysis.comparison.checks.replay_builder import randomness_of
 from optap_plugins.analysis.comparison.checks.suspects import Suspect, find_suspects, suspect_of_passed
 from optap_plugins.analysis.comparison.checks.undone import mark_undone
@@ -39,6 +40,8 @@ class Verdict:
         """Differences that do not reach the results."""
         self.accepted: list[Suspect] = []
         """Differences that the user's selectors or tolerance pass over."""
+        self.unread: list[Suspect] = []
+        """Differences at quantized layers whose format is not known."""
         self.hidden = False
         self.unknown: str | None = None
         self.notes: list[str] = []
@@ -68,6 +71,7 @@ class Verdict:
             self._find_first_bit()
         else:
             self._explain()
+            self._set_formats_aside()
             self._judge_untapped()
         self._check_uninitialised()
         if not any(item.kind == "result" for item in self.errors):
@@ -105,7 +109,9 @@ class Verdict:
     def _explain(self) -> None:
         """Find the suspects in the tapped runs, and among them the culprit."""
         case = self.case
-        found = find_suspects(case.checks, configured=case.theirs.configured, precision=case.theirs.precision)
+        checks = [it for it in case.checks if it not in case.review.faults]
+        found = find_suspects(checks, configured=case.theirs.configured, precision=case.theirs.precision)
+        found += case.review.suspects()
         blamed = {it.call for it in found}
         found += [
             it
@@ -114,6 +120,14 @@ class Verdict:
         ]
         order = {check: at for at, check in enumerate(case.checks)}
         self.suspects = self._take(sorted(found, key=lambda it: order.get(it.checks[0], 0)))
+        if not case.settings.tolerance:
+            self.unread = [it for it in self.suspects if it.cause.reason == UNREAD]
+            self.suspects = [it for it in self.suspects if it.cause.reason != UNREAD]
+            if self.unread:
+                self.unknown = quantized.unread_sentence(self.unread)
+                self._mark_undone(self.suspects, {check for it in self.unread for check in it.checks})
+                self._clear([it for it in self.suspects if it.is_undone or it.is_unused])
+                return
 
         results = {item: error for item, error in self.errors.items() if item.kind == "result"}
         # If each call gives the bits of the reference's in those dtypes, so does the whole model.
@@ -135,6 +149,22 @@ class Verdict:
                 self._explain_gradients()
         if not (wrong or self.suspects or self.accepted or self.hidden):
             self._explain_rounding()
+
+    def _set_formats_aside(self) -> None:
+        """The error of quantized layers may hide what a repair does, so try it again without that error."""
+        known = [*quantized.explained_by_formats(self.case), *self.unread]
+        if not (known and self.suspects) or (self.attempt is not None and self.attempt.removes):
+            return
+        is_forward = self.suspects[0].phase == "forward"
+        search = self._search([item for item in self.errors if (item.kind == "result") == is_forward])
+        attempt = search and search.attempt_apart(self.suspects, [*known, *self.accepted])
+        if attempt and attempt.removes:
+            self.attempt = attempt
+            self.notes.append(
+                "The repair was measured with the reference's weights in the other quantized layers."
+            )
+        elif attempt and self.unread and attempt.before <= max(map(self._noise.limit, attempt.items)):
+            self._clear(self.suspects)  # without the quantized layers, the results are right
 
     def _reseeded(self) -> list[Suspect]:
         pair = self.case.reseeded
@@ -320,6 +350,12 @@ class Verdict:
     def _explain_rounding(self) -> None:
         """Nothing but rounding sets the results apart, and yet that may ruin them."""
         if not (harmed := precision.harmed_results(self.case, self.errors)):
+            return
+        if quantized.share_of_formats(self.case) > 0.5:
+            self.notes.append(
+                f"The formats make most of the results' error of {largest(self.errors, harmed):.2g}. "
+                "If that is too much, keep the layers with the largest shares in a wider one."
+            )
             return
         suspects, share = precision.rounding_suspects(self.case)
         suspects = [it for it in suspects if self.case.settings.selects(it.call)]

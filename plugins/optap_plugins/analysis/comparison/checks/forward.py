@@ -5,18 +5,19 @@ is checked as one piece, which covers the calls that only one side makes.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import attrs
 import torch
 
 from optap_plugins.analysis.comparison.checks.judging import Judgement, attempt, floor_of, judge
 from optap_plugins.analysis.comparison.checks.pairing import Pair
+from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
 from optap_plugins.analysis.comparison.checks.replay import Link, Replay
 from optap_plugins.analysis.comparison.checks.replay_builder import ReplayBuilder, own_replay
 from optap_plugins.analysis.comparison.checks.splitting import shared_values, sound_tail
 from optap_plugins.analysis.comparison.distance import NONE, Distance, worst
-from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, coarsest
+from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, TapeCall, coarsest
 
 _LONG_SEGMENT = 8  # calls that compute, from which the noise of a segment could hide a fault
 _UNSEEN_MARGIN = 5
@@ -99,10 +100,14 @@ class ForwardChecker:
     """Makes the `checks` of one comparison, in the reference's order."""
 
     def __init__(
-        self, reference: Tape, candidate: Tape, sensitivity: Callable[[int], torch.Tensor | None]
+        self,
+        reference: Tape,
+        candidate: Tape,
+        sensitivity: Callable[[int], torch.Tensor | None],
+        quantized: Mapping[CallKey, QuantizedCall],
     ) -> None:
         self.reference, self.candidate = reference, candidate
-        self.builder = ReplayBuilder(reference, candidate)
+        self.builder = ReplayBuilder(reference, candidate, quantized)
         self.checks: list[Check] = []
         self._sensitivity = sensitivity
         self._equal: set[Link] = set()  # the values that are the same on both sides, bit for bit

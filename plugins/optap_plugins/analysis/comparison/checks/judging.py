@@ -125,7 +125,10 @@ def judge(
     centre = exact if isinstance(centre, Exception) else centre
     weights = worst(centre, exact) if centre is not exact else None
     del exact
-    margin = (4 if replay.working else 3) if is_narrow(dtype) else 8
+    margin: float = (4 if replay.working else 3) if is_narrow(dtype) else 8
+    if any(it.is_noisy for it in replay.formats):
+        # The samples are the format's own error then, and no other kernel makes that larger.
+        margin = 2 + 8 / math.sqrt(max(min(it.numel() for it in got), 1))
     limits = [_Limit(ours, right, dtype, margin) for ours, right in zip(got, centre, strict=True)]
 
     # One control can be lucky. Perturbing the inputs shows how much the operator amplifies rounding.

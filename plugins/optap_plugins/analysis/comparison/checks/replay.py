@@ -8,9 +8,10 @@ import attrs
 import torch
 
 from optap.tracing import tensors_in
+from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
 from optap_plugins.analysis.comparison.distance import is_real, pieces
 from optap_plugins.analysis.comparison.runs.options import FLOAT_NAMED, is_same_limit
-from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, coarsest, unit
+from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, TapeCall, coarsest, unit
 from optap_plugins.capture import CapturedCall
 from optap_plugins.capture.captured_call import is_device_option
 from optap_plugins.capture.generators import default_generators, seeded
@@ -76,6 +77,16 @@ class Replay:
     cotangents: Mapping[int, int] | None = None
     """The candidate's gradients of the call's results. With them, it gives those of the `wanted` inputs."""
     wanted: list[int] = attrs.Factory(list)
+    quantized: Mapping[CallKey, QuantizedCall] = attrs.Factory(dict)
+    """The reference's calls whose weights the candidate has quantized."""
+
+    @property
+    def formats(self) -> list[QuantizedCall]:
+        return (
+            [self.quantized[it.key] for it in self.calls if it.key in self.quantized]
+            if self.quantized
+            else []
+        )
 
     @property
     def is_random(self) -> bool:
@@ -84,6 +95,8 @@ class Replay:
     @property
     def narrows(self) -> bool:
         """Whether the candidate rounds an input before it computes, as it does a weight."""
+        if self.formats:
+            return True
         return self.working is None and any(
             unit(it.narrowest) > unit(self._source(it)[0].values[self._source(it)[1]].narrowest)
             for it in self.inputs.values()
@@ -147,6 +160,14 @@ class Replay:
                 else perturbed(tensor, size * (perturbation / abs(perturbation)), generator)
             )
 
+        def quantized(call: TapeCall, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            if mode not in ("control", "rounded") or (found := self.quantized.get(call.key)) is None:
+                return inputs
+            inputs = found.operands(inputs, perturbation if perturbation or mode == "control" else None)
+            # A kernel may round the weight, its scale, the product and the scaled product.
+            inputs[found.place] = perturb(inputs[found.place], 2 * unit(self.dtype))
+            return inputs
+
         values = {}
         for key, given in self.inputs.items():
             tensor = substitute(given) if substitute else None
@@ -154,10 +175,12 @@ class Replay:
             doubt = unit(given.narrowest) if self.working and given.theirs is None else given.doubt
             values[key] = tensor if self.only_moves else perturb(tensor, max(blur, doubt))
         if self.cotangents is not None:
-            return self._as_candidate(self._gradients(list(values.values()), mode, perturb, blur), mode)
+            inputs = quantized(self.calls[0], list(values.values()))
+            return self._as_candidate(self._gradients(inputs, mode, perturb, blur), mode)
         last_use = {} if self.by_place else {number: call for call in self.calls for number in call.inputs}
         for call in self.calls:
             inputs = list(values.values()) if self.by_place else [values[number] for number in call.inputs]
+            inputs = quantized(call, inputs)
             for number, result in zip(call.outputs, self._call(call, inputs, mode), strict=False):
                 if self.working and call.computes:
                     result = rounded(result, self.working) if mode == "control" else perturb(result, blur)

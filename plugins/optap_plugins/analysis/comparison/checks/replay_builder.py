@@ -3,14 +3,23 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 import torch
 
 from optap_plugins.analysis.comparison.checks.pairing import Pair
+from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
 from optap_plugins.analysis.comparison.checks.replay import Link, Randomness, Replay, ReplayInput
-from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, Value, coarsest, is_narrow, unit
+from optap_plugins.analysis.comparison.runs.tape import (
+    CallKey,
+    Tape,
+    TapeCall,
+    Value,
+    coarsest,
+    is_narrow,
+    unit,
+)
 
 _SMALL = 1 << 14  # elements, up to which float64 costs next to nothing
 _SPARE_BYTES = 128e6  # what one replay may take in any case
@@ -29,8 +38,10 @@ def is_usable(device: str) -> bool:
 class ReplayBuilder:
     """Knows which of the candidate's values stand for the reference's, and makes replays that start there."""
 
-    def __init__(self, reference: Tape, candidate: Tape) -> None:
-        self.reference, self.candidate = reference, candidate
+    def __init__(
+        self, reference: Tape, candidate: Tape, quantized: Mapping[CallKey, QuantizedCall] | None = None
+    ) -> None:
+        self.reference, self.candidate, self._quantized = reference, candidate, quantized or {}
         self._counterparts: dict[int, list[int]] = defaultdict(list)
         self._links: set[Link] = set()
         self._linked: set[int] = set()  # the candidate's values, and their roots
@@ -86,7 +97,16 @@ class ReplayBuilder:
                 inputs[at] = ReplayInput(a, None, value.dtype, value.dtype)
         wide = self._wide([ours], inputs.values(), coarsest(dtypes))
         replay = Replay(
-            reference, candidate, [ours], inputs, ours.outputs, dtypes, wide, theirs, by_place=True
+            reference,
+            candidate,
+            [ours],
+            inputs,
+            ours.outputs,
+            dtypes,
+            wide,
+            theirs,
+            by_place=True,
+            quantized=self._quantized,
         )
         return (
             attrs.evolve(replay, randomness=randomness_of(candidate, theirs)) if theirs.is_random else replay
@@ -142,7 +162,19 @@ class ReplayBuilder:
         dtypes = [candidate.values[number].dtype for number in got]
         last = coarsest((candidate.values[number].narrowest for number in got), working)
         wide = self._wide(calls, inputs.values(), working)
-        return Replay(reference, candidate, calls, inputs, expected, dtypes, wide, None, working, last)
+        return Replay(
+            reference,
+            candidate,
+            calls,
+            inputs,
+            expected,
+            dtypes,
+            wide,
+            None,
+            working,
+            last,
+            quantized=self._quantized,
+        )
 
     def _dtypes(
         self, ours: list[TapeCall], theirs: list[TapeCall], got: list[int]

@@ -153,7 +153,9 @@ def _would_have_shown(group: _Group) -> bool:
         or not all(map(is_real, candidate.tensors(first.got)))
     ):
         return True
-    if len(group.suspects) > 1 and judgement.own.rel_l2 > _LARGE * (judgement.explained or 0.0):
+    is_large = judgement.own.rel_l2 > _LARGE * (judgement.explained or 0.0)
+    # What is large beside rounding may still drown in the error of a quantized layer.
+    if len(group.suspects) > 1 and is_large and not any(it.replay.formats for it in group.checks):
         return True
     # Put an error of the same size in other places, and see whether that arrives.
     plain, shuffled = _Values(group.checks, "exact"), _Values(group.checks, "exact")
@@ -168,6 +170,8 @@ def _would_have_shown(group: _Group) -> bool:
                 it + _shuffled(theirs.to(it) - it, generator) for it, theirs in zip(right, got, strict=True)
             ]
         if check in group.ends:
+            if check.replay.formats and _is_nearer(check, right):
+                return True
             error = worst(other, right)
             if error is not None and error.rel_l2 > _VISIBLE * group.ends[check]:
                 return True
@@ -175,6 +179,17 @@ def _would_have_shown(group: _Group) -> bool:
         plain.advance(check, right)
         shuffled.advance(check, other)
     return False
+
+
+def _is_nearer(check: Check, right: list[torch.Tensor]) -> bool:
+    """Whether the candidate's result is nearer to that from the right inputs than to that from its own.
+
+    Then a quantized weight makes up for its input, as with AWQ, however large the format's error is.
+    """
+    got, own = check.replay.candidate.tensors(check.got), check.judgement.own
+    error = worst(got, shaped_like(right, got))
+    chance = 2 / math.sqrt(max(got[0].numel(), 1))
+    return error is not None and own is not None and error.rel_l2 < (1 - chance) * own.rel_l2
 
 
 def _shuffled(error: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 from optap.tracing import Call, Run, map_tensors
 from optap_plugins.analysis.comparison.checks.forward import Check
 from optap_plugins.analysis.comparison.checks.judging import floor_of
+from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
 from optap_plugins.analysis.comparison.checks.replay import perturbed, rounded
 from optap_plugins.analysis.comparison.experiments.scores import Errors, Item, Scorer
 from optap_plugins.analysis.comparison.runs.inputs_outputs import named_outputs
@@ -31,6 +32,7 @@ class Rounding:
     results: torch.dtype
     varies: bool
     """It works on activations. Positions and masks round the same way in every run."""
+    quantized: QuantizedCall | None = None
 
 
 def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> dict[CallKey, Rounding]:
@@ -44,7 +46,7 @@ def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> d
     for check in checks:
         replay = check.replay
         for call in replay.calls:
-            if not call.computes:
+            if not call.computes and call.key not in replay.quantized:
                 continue
             inputs = {}
             for place, number in enumerate(call.inputs):
@@ -60,7 +62,9 @@ def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> d
             if replay.last is not None and not set(call.outputs).isdisjoint(replay.outputs):
                 dtype = allowed(replay.last)
             results.update(dict.fromkeys(call.outputs, dtype))
-            found[call.key] = Rounding(inputs, dtype, call.outputs[0] in activations)
+            found[call.key] = Rounding(
+                inputs, dtype, call.outputs[0] in activations, replay.quantized.get(call.key)
+            )
     return found
 
 
@@ -149,6 +153,10 @@ class Noise:
 
 
 def _run_rounded(call: Call, run: Run, rounding: Rounding, generator: torch.Generator, is_first: bool) -> Any:
+    if rounding.quantized is not None:
+        variant = int(torch.randint(1, 1000, (), generator=generator, device="cpu"))
+        operands = iter(rounding.quantized.operands(call.tensors, variant))
+        call.args, call.kwargs = map_tensors((call.args, call.kwargs), lambda _: next(operands))
     if rounding.inputs:
         tensors = call.tensors
         dtypes = {id(tensors[at]): dtype for at, dtype in rounding.inputs.items() if at < len(tensors)}

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 import optap
 from optap.features import RunFolder
 from optap_plugins.analysis.comparison.distance import is_same
-from optap_plugins.analysis.comparison.runs.tape import Results, Scalar, Tape, TapeCall, Value
+from optap_plugins.analysis.comparison.formats.reading import QuantizedWeight
+from optap_plugins.analysis.comparison.runs.quantized import find_layers
+from optap_plugins.analysis.comparison.runs.tape import QuantizedLayer, Results, Scalar, Tape, TapeCall, Value
 from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import dtype_name
 
@@ -39,6 +42,7 @@ class _File:
     trainable: list[str] = attrs.Factory(list)
     functions: list[TapeCall] = attrs.Factory(list)
     dtype: torch.dtype | None = None
+    quantized: list[QuantizedLayer] = attrs.Factory(list)
 
 
 def _dtype(name: str, _: Any) -> torch.dtype:
@@ -65,7 +69,8 @@ def _converter() -> cattrs.Converter:
     overrides: dict[type, dict[str, Any]] = {
         TapeCall: {"captured": cattrs.override(omit=True), **later},
         Value: {"made_by": cattrs.override(rename="step"), "function": optional},
-        _File: {"calls": cattrs.override(rename="steps")},
+        QuantizedWeight: dict.fromkeys(("decode", "input_scale"), cattrs.override(omit=True)),
+        _File: {"calls": cattrs.override(rename="steps"), "quantized": optional},
     }
     for cls, fields in overrides.items():
         converter.register_unstructure_hook(
@@ -82,6 +87,12 @@ def save(tape: Tape, folder: Path) -> None:
         # Small weights let a comparison say what differs. Large ones would be a second checkpoint.
         if value.is_state and math.prod(value.shape) <= _LARGEST_WEIGHT:
             tape.store.put(number, tape.store.get(number))
+    layers = find_layers(tape)
+    for layer in layers:
+        if (weight := layer.weight).decode is not None and math.prod(weight.shape) <= _LARGEST_WEIGHT:
+            tape.store.put(f"decoded {layer.call}", weight.decode())
+        if weight.input_scale is not None:
+            tape.store.put(f"input scale {layer.call}", weight.input_scale)
     tape.store.flush()
     content = _File(
         VERSION,
@@ -97,6 +108,7 @@ def save(tape: Tape, folder: Path) -> None:
         tape.trainable,
         tape.functions,
         tape.dtype,
+        layers,
     )
     data = {**_converter().unstructure(content), "tensors_crc32": tape.store.checksum()}
     text = json.dumps({**data, "crc32": _checksum(data)}, allow_nan=False)
@@ -132,7 +144,7 @@ def load(run: RunFolder) -> Tape:
         raise optap.OptapError(f"{path} has version {data['version']}, which is too new. Upgrade optap.")
     tape = Tape(store, file.values, file.calls, file.example, Results(file.outputs, file.gradients))
     tape.has_gradients, tape.trainable, tape.functions = file.has_gradients, file.trainable, file.functions
-    tape.dtype = file.dtype
+    tape.dtype, tape.quantized = file.dtype, [_with_tensors(it, store) for it in file.quantized]
     if file.has_gradients and not file.trainable:
         _add_up_gradients(tape)
     if file.untapped is not None:
@@ -176,6 +188,8 @@ def _read(data: dict[str, Any], folder: Path) -> tuple[_File, TensorStore]:
         ]
     if not all(0 <= number < len(file.values) for number in numbers):
         raise ValueError("it names a value that it does not have")
+    if not all(it.call in it.steps and max(it.steps) < len(file.calls) for it in file.quantized):
+        raise ValueError("a quantized layer names a call that it does not have")
     return file, store
 
 
@@ -214,6 +228,16 @@ def unexplained_zeros(tape: Tape, reference: Tape) -> bool:
         return not is_theirs_set[int(is_set.nonzero()[-1]) + 1 if is_set.any() else 0 :].any()
 
     return not all(map(has_the_same_zeros, doubtful))
+
+
+def _with_tensors(layer: QuantizedLayer, store: TensorStore) -> QuantizedLayer:
+    decoded, scale = f"decoded {layer.call}", f"input scale {layer.call}"
+    weight = attrs.evolve(
+        layer.weight,
+        decode=partial(store.get, decoded) if decoded in store else None,
+        input_scale=store.get(scale) if scale in store else None,
+    )
+    return attrs.evolve(layer, weight=weight)
 
 
 def _add_up_gradients(tape: Tape) -> None:

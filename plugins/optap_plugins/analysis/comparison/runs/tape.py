@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from optap.tracing import Call
+from optap_plugins.analysis.comparison.formats.reading import QuantizedWeight
 from optap_plugins.capture import CapturedCall, TensorStore
 
 Origin = Literal["op", "example", "parameter", "buffer", "unseen", "gradient"]
@@ -110,6 +111,20 @@ class TapeCall:
         return self.op in ("detach", "data")
 
 
+@attrs.frozen(eq=False)
+class QuantizedLayer:
+    """The calls of a tape that apply one quantized weight. `find_layers` makes it."""
+
+    weight: QuantizedWeight
+    call: int
+    """The number of the product or the lookup."""
+    operand: int | None
+    """The value that is the weight there. None if the call takes it as no tensor."""
+    steps: list[int]
+    """The numbers of the calls that decode the weight, of that one, and of those that scale its result."""
+    result: int
+
+
 @attrs.define
 class Results:
     """What one run of a model gave, as the numbers of values on a tape."""
@@ -143,6 +158,8 @@ class Tape:
     """The coarsest dtype among the model's parameters, whether it used them or not."""
     knows_inputs: bool = True
     """False for a runtime that shows results only."""
+    quantized: list[QuantizedLayer] = attrs.Factory(list)
+    """Only in a tape from a file. In any other, `find_layers` reads them from the weights."""
 
     def add(
         self, tensor: torch.Tensor, origin: Origin, *, name: str | None = None, made_by: int | None = None
