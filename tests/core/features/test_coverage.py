@@ -265,11 +265,11 @@ def test_a_worker_that_outlives_a_killed_run_holds_no_lock(tmp_path):
 def test_a_forked_child_writes_nothing_and_says_so(tmp_path):
     def child(tell):
         with warnings.catch_warnings(record=True, action="always") as said:
-            train(tap, 3)
+            train(tap, 3, math.nan)
             tap.detach()
-        tell(said[0].message)
+        tell([str(warning.message) for warning in said])
 
-    with attach(tmp_path, STATS, "dump", sinks=["csv"]) as tap:
+    with attach(tmp_path, STATS, "dump", {**NONFINITE, "save": True}, sinks=["csv"]) as tap:
         train(tap, 1)
         before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
         assert "was forked" in forked(child)[1][0]

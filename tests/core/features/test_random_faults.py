@@ -24,7 +24,7 @@ from optap_plugins.report import report
 
 pytestmark = [needs_fork, pytest.mark.slow]
 
-TRIALS = int(os.environ.get("OPTAP_FAULT_TRIALS", "48"))  # `tox -e faults` runs 1,000
+TRIALS = int(os.environ.get("OPTAP_FAULT_TRIALS", "48"))  # `tox -e faults` runs 400
 STEPS = 8  # of each attempt
 ADDRESSES = ["0/relu/0", "1/relu/0", "2/relu/0"]
 FILES = ["records.jsonl", "records.index.jsonl", "progress.json", "operators.jsonl", "records.csv"]

@@ -1,6 +1,7 @@
 """Turn a fault into a record, and into a warning or an error."""
 
 import contextlib
+import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -37,6 +38,7 @@ class FaultReporter:
     repeats: int
     _steps: Counter[object] = attrs.Factory(Counter)  # on how many steps each fault was recorded
     _last: dict[object, int] = attrs.Factory(dict)  # the last of those steps
+    _process: int = attrs.field(init=False, factory=os.getpid, repr=False)
 
     def report(self, fault: Fault) -> None:
         call, tap = fault.call, fault.call.tap
@@ -49,7 +51,8 @@ class FaultReporter:
         if not (is_recorded or self.action == "raise"):
             return
         values = _values(fault)
-        if is_first and self.save and tap.folder is not None and call.inputs:
+        may_write = self.save and os.getpid() == self._process  # a forked child records nothing
+        if is_first and may_write and tap.folder is not None and call.inputs:
             try:
                 values["file"] = replay.save(call, tap.folder, backward=fault.gradient is not None)
             except (OSError, ValueError) as error:
