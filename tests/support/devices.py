@@ -7,10 +7,10 @@ the simulated device too. Its cases carry the markers ``sim`` and ``cuda``.
 import contextlib
 import copy
 import functools
+import operator
 import sys
 import types
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +19,8 @@ _FACTORIES = (
     *("empty", "zeros", "ones", "full", "eye", "arange", "linspace", "logspace", "tensor"),
     *("rand", "randn", "randint", "randperm"),
 )
-_TESTS = Path(__file__).parent.parent
-_SIMULATOR = str(_TESTS / "support" / "simulated")
-_MOVED_CALLERS = (str(_TESTS), str(Path(torch.nn.__file__).parent / "modules"))
+_HELPERS = ("tapping", "nan_cases", "compare_models", "tune_oracle")
+_LAYERS = "torch.nn.modules."  # which make their parameters
 _SIM = pytest.param("sim", marks=pytest.mark.sim)
 _CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
@@ -83,24 +82,40 @@ def sim(device):
 def on_device(device, monkeypatch, request):
     """As `device`, and the tensors and modules that the test makes are on it unless it names another.
 
-    So are the tensors among its parameters, and its file's constants and default arguments.
+    So are those among its parameters, and among its file's constants and default arguments.
 
     Unlike ``torch.set_default_device``, this adds no mode to torch's stack, and it leaves the tensors that
     optap makes on the CPU, as they are for a user who has called ``model.cuda()``.
     """
-    if device.type != "cpu":
-        with torch.device("meta"):  # torch lists its factories at first use, and must list the real ones
-            torch.empty(0)
-        for name in _FACTORIES:
-            monkeypatch.setattr(torch, name, _placing(getattr(torch, name), device))
-        for name, value in list(vars(request.module).items()):
-            if isinstance(value, torch.Tensor):
-                monkeypatch.setattr(request.module, name, _moved(value, device))
-            elif isinstance(value, types.FunctionType) and value.__module__ == request.module.__name__:
-                monkeypatch.setattr(value, "__defaults__", _moved(value.__defaults__, device))
-            elif any(value is getattr(torch, it).__wrapped__ for it in _FACTORIES):
-                monkeypatch.setattr(request.module, name, _placing(value, device))
+    if device.type == "cpu":
+        return device
+    placing = _PlacingTorch(device)
+    helpers = [it for name, it in sys.modules.items() if name in _HELPERS or name.startswith(_LAYERS)]
+    for module in (request.module, *helpers):
+        if vars(module).get("torch") is torch:
+            monkeypatch.setattr(module, "torch", placing)
+    for name, value in list(vars(request.module).items()):
+        if isinstance(value, types.FunctionType) and value.__module__ == request.module.__name__:
+            monkeypatch.setattr(value, "__defaults__", _moved(value.__defaults__, device))
+        elif any(value is getattr(torch, it) for it in _FACTORIES):
+            monkeypatch.setattr(request.module, name, _placing(value, device))
+        elif name.isupper():
+            monkeypatch.setattr(request.module, name, _moved(value, device))
     return device
+
+
+class _PlacingTorch(types.ModuleType):
+    """What `on_device` puts in place of ``torch`` in a test's file: its factories default to the device."""
+
+    def __init__(self, device):
+        super().__init__("torch")
+        vars(self).update({name: _placing(getattr(torch, name), device) for name in _FACTORIES})
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    def __setattr__(self, name, value):
+        setattr(torch, name, value)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -112,10 +127,12 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def _moved(value, device):
-    if type(value) in (list, tuple):
-        return type(value)(_moved(item, device) for item in value)
-    if type(value) is dict:
-        return {key: _moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple, dict):
+        old = list(value.values() if type(value) is dict else value)
+        new = [_moved(item, device) for item in old]
+        if all(map(operator.is_, new, old)):
+            return value
+        return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value).to(device)
     if type(value) is torch.Tensor and value.is_cpu:
@@ -126,9 +143,7 @@ def _moved(value, device):
 def _placing(factory, device):
     @functools.wraps(factory)
     def make(*args, **kwargs):
-        file = sys._getframe(1).f_code.co_filename
-        is_moved = file.startswith(_MOVED_CALLERS) and not file.startswith(_SIMULATOR)
-        if not is_moved or kwargs.get("device") is not None or torch.get_default_device().type != "cpu":
+        if kwargs.get("device") is not None or torch.get_default_device().type != "cpu":
             return factory(*args, **kwargs)
         if (generator := kwargs.get("generator")) is not None and generator.device != device:
             return factory(*args, **kwargs).to(device)

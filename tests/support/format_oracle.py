@@ -72,7 +72,7 @@ def blocks_of(shape, block):
 
 def reference(tensor, name, scaling=None, block_size=None):
     """What ``fake_quantize`` should give for a finite tensor."""
-    values = np.atleast_1d(tensor.detach().float().numpy())
+    values = np.atleast_1d(tensor.detach().cpu().float().numpy())
     block = (block_size,) if isinstance(block_size, int) else block_size
     if block is None and name.startswith(("mx", "nv")):
         block = (16,) if name == "nvfp4" else (32,)
@@ -88,7 +88,7 @@ def reference(tensor, name, scaling=None, block_size=None):
                     _mx(name, values[index], scaling) if is_mx else _symmetric(name, values[index])
                 )
     limit = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max)
-    return torch.from_numpy(result.clip(-limit, limit).astype(F32)).to(tensor.dtype).reshape(tensor.shape)
+    return torch.from_numpy(result.clip(-limit, limit).astype(F32)).to(tensor).reshape(tensor.shape)
 
 
 def assert_same_bits(actual, expected):

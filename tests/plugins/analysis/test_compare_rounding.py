@@ -248,8 +248,7 @@ def test_autocast_is_rounding_and_hides_no_fault(dtype):
     assert blamed(compare(model, candidate, x, autocast=dtype)) == [("1.up/linear/0", "weight")]
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
-def test_a_gpu_is_rounding(dtype):
+def test_an_accelerator_is_rounding(accelerator, dtype):
     model, x = transformer()
-    assert compare(model, cast(model, dtype).cuda(), x, gradients=True).ok
+    assert compare(model, cast(model, dtype).to(accelerator), x, gradients=True).ok

@@ -250,9 +250,8 @@ def test_every_field_of_a_record_is_in_the_manual(tmp_path):
     assert {name for name in fields if f"`{name}`" not in section} == set()
 
 
-@pytest.mark.cuda
-def test_it_finds_the_same_on_a_gpu():
-    model, batches = Planted().cuda(), [batch.cuda() for batch in inputs(2)]
-    state = torch.cuda.get_rng_state()
+def test_it_finds_the_same_on_an_accelerator(accelerator):
+    model, batches = Planted().to(accelerator), [batch.to(accelerator) for batch in inputs(2)]
+    state = torch.get_device_module(accelerator).get_rng_state()
     assert sorted(tune(model, batches, format="int8", max_kl=2e-4).keep) == SPOILED
-    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert torch.equal(torch.get_device_module(accelerator).get_rng_state(), state)

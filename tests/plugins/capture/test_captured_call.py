@@ -92,6 +92,7 @@ def test_a_replay_takes_another_dtype_and_device_and_ignores_the_callers_autocas
 
 
 @pytest.mark.parametrize("generator", [None, torch.Generator()])
+@pytest.mark.cpu_only("its generator belongs to the CPU")
 def test_a_replay_can_be_seeded_and_advances_no_generator(generator):
     captured, _ = last_call(lambda x: torch.rand(4, generator=generator))
     state = (generator or torch.default_generator).get_state()

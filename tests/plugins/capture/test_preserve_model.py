@@ -83,7 +83,7 @@ def write_buffers(m):
 
 def write_parameters(m):
     m.table.data[:4].mul_(0.5)
-    m.norm.bias.detach().numpy()[:] = 2
+    (m.norm.bias.detach().numpy() if m.norm.bias.is_cpu else m.norm.bias.data)[:] = 2
     m.fc.bias.data = m.fc.bias.data + 1
     m.norm.weight = nn.Parameter(torch.ones(4))
 
@@ -266,12 +266,13 @@ def test_a_scripted_module_is_put_back():
     assert (model.running_mean.tolist(), model.running_var.tolist()) == ([0, 0], [1, 1])
 
 
-def test_a_lazy_module_stays_usable_and_without_gradients():
-    model = nn.Sequential(nn.LazyLinear(2))
+def test_a_lazy_module_stays_usable_and_without_gradients(device):
+    model = nn.Sequential(nn.LazyLinear(2, device=device))
     assert find_nan(model, torch.ones(3), loss=torch.sum).findings == []
     assert (model[0].in_features, model[0].weight.grad, model(torch.ones(3)).shape) == (3, None, (2,))
 
 
+@pytest.mark.cpu_only("sparse tensors")
 def test_unusual_buffers_are_put_back_and_unchanged_ones_are_not_written():
     model = nn.Module()
     model.expanded = nn.Buffer(torch.tensor([torch.nan]).expand(3))

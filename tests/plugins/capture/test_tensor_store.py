@@ -24,6 +24,7 @@ TENSORS = {
 
 @pytest.mark.parametrize("memory_mb", [0, 1])
 @pytest.mark.parametrize("name", TENSORS)
+@pytest.mark.cpu_only("files are read on the CPU")
 def test_a_tensor_comes_back_as_it_was_put(name, memory_mb):
     expected, tensor = TENSORS[name], TENSORS[name].clone()
     with TensorStore(memory_mb=memory_mb) as store:
@@ -44,6 +45,7 @@ def test_files_begin_past_the_budget_and_temporary_ones_go_at_the_end(tmp_path, 
     assert not list(tmp_path.iterdir()) and 0 not in store
 
 
+@pytest.mark.cpu_only("files are read on the CPU")
 def test_a_folder_opens_again_with_the_last_tensor_of_each_key(tmp_path):
     (tmp_path / "00000.safetensors").write_text("someone else's")
     store = TensorStore(tmp_path, memory_mb=0)
@@ -59,6 +61,7 @@ def test_a_folder_opens_again_with_the_last_tensor_of_each_key(tmp_path):
             TensorStore.open(tmp_path, [name])
 
 
+@pytest.mark.cpu_only("sparse tensors")
 def test_weights_and_unusual_tensors_are_not_copied():
     store = TensorStore(memory_mb=0)
     store.refer("weight", X)
@@ -76,6 +79,7 @@ def test_a_failed_write_loses_nothing(tmp_path):
     assert torch.equal(store.get(0), X)
 
 
+@pytest.mark.cpu_only("files are read on the CPU")
 def test_save_tensors_takes_views_of_one_storage(tmp_path):
     views = {"row": X[1], "all": X, "again": X, "transposed": X.mT, "expanded": X[:1].expand(2, 3, 4)}
     save_tensors(tmp_path / "new" / "file", views)

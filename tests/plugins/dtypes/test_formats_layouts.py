@@ -72,12 +72,11 @@ def test_empty_and_meta_tensors_keep_their_shape(name, options):
         assert format.encode(tensor).decode().shape == tensor.shape
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize(("name", "options"), RECIPES, ids=str)
-def test_cuda_follows_the_definition(name, options):
+def test_an_accelerator_follows_the_definition(accelerator, name, options):
     tensor = torch.randn(9, 70)
     assert_same_bits(
-        optap.fake_quantize(tensor.cuda(), name, **options).cpu(), reference(tensor, name, **options)
+        optap.fake_quantize(tensor.to(accelerator), name, **options).cpu(), reference(tensor, name, **options)
     )
 
 

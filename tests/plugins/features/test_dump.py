@@ -16,7 +16,9 @@ def attach(model, out, *more, resume=False, **entry):
 
 def dumps(folder):
     records = optap.read_records(folder)
-    return [(record, safetensors.torch.load_file(folder / record["values"]["file"])) for record in records]
+    device = torch.empty(0).device  # the test's
+    found = [(record, safetensors.torch.load_file(folder / record["values"]["file"])) for record in records]
+    return [(record, {name: it.to(device) for name, it in file.items()}) for record, file in found]
 
 
 def size_of(folder):
@@ -94,6 +96,7 @@ def test_the_encoded_form_is_that_of_the_format_in_use(tmp_path, high_precision)
     assert torch.equal(stored["tensor"], x) if high_precision else "tensor" not in stored
 
 
+@pytest.mark.cpu_only("it decodes a file")
 def test_a_block_format_can_be_decoded_from_the_file_alone(tmp_path):
     mxfp4 = {"use": "fake_quant", "format": "mxfp4"}
     with attach(model := nn.Linear(64, 2), tmp_path, mxfp4, tensors="weight", encoded=True):

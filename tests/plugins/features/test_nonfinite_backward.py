@@ -135,10 +135,11 @@ def test_checkpointing_changes_no_finding(reentrant, x, kind, phase):
 
 
 def train_scaled(model, steps, scale, **options):
-    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler("cpu", scale)
+    device = next(model.parameters()).device
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-3), torch.amp.GradScaler(device.type, scale)
     with optap.attach(model, config(**options)) as tap, tap.outside():
         for _ in range(steps):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(device.type, torch.float16):
                 loss = model(torch.ones(4, 2)).float().sum()
             optimizer.zero_grad()
             scaler.scale(loss).backward()

@@ -97,6 +97,7 @@ BIRTHS = {
 @pytest.mark.filterwarnings("ignore:std_mean")
 def test_only_the_operator_of_the_birth_is_blamed(name):
     function, x, address, kind = BIRTHS[name]
+    x = x.cpu() if "numpy" in function.__code__.co_names else x
     assert brief(run(function, x)) == [(address, kind, "forward")]
 
 
@@ -200,6 +201,7 @@ def test_uninitialised_memory_does_not_hide_a_birth_in_it():
     assert brief(records) == [("/sqrt_/0", "nan", "forward")]
 
 
+@pytest.mark.cpu_only("it writes through NumPy")
 def test_finite_leftovers_that_overflow_in_a_cast_are_no_finding():
     def load_after_cast(x):
         weight = torch.empty(2)
@@ -352,6 +354,7 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("name", UNUSUAL)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.cpu_only("sparse tensors")
 def test_unusual_tensors_run_and_hide_nothing(name, mode):
     with mode():
         assert brief(run(UNUSUAL[name], T([-1.0, 4]))) == [("/sqrt/0", "nan", "forward")]

@@ -127,7 +127,9 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_saved_call_gives_the_same_result_again(tmp_path, name):
     file, output = saved(tmp_path, CALLS[name], BAD)
-    torch.testing.assert_close(replay_call(file), output, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        replay_call(file, device=output.device), output, rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_a_call_is_replayed_under_its_autocast_or_in_a_wider_type(device, tmp_path):
@@ -136,8 +138,8 @@ def test_a_call_is_replayed_under_its_autocast_or_in_a_wider_type(device, tmp_pa
     with torch.autocast(device.type, torch.float16):
         file, _ = saved(tmp_path, model, x)
     assert replay_call(file).isinf().all()
-    assert torch.equal(replay_call(file, dtype=torch.float32), model(x))
-    assert torch.equal(safetensors.torch.load_file(file)["input.1"], model.weight)
+    assert torch.equal(replay_call(file, dtype=torch.float32, device=device), model(x))
+    assert torch.equal(safetensors.torch.load_file(file)["input.1"], model.weight.cpu())
 
 
 @pytest.mark.usefixtures("either_path")
@@ -250,6 +252,7 @@ def one_rank():
 
 
 @pytest.mark.usefixtures("either_path", "one_rank")
+@pytest.mark.cpu_only("a process group on gloo")
 def test_a_weight_is_named_though_fsdp_has_freed_it():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -264,10 +267,11 @@ def test_a_weight_is_named_though_fsdp_has_freed_it():
     assert [(r["address"], r["values"].get("name")) for r in tap.records] == [("2/linear/0", "2.weight")]
 
 
-@pytest.mark.cuda
-def test_a_gpu_gives_the_findings_of_the_cpu():
+def test_an_accelerator_gives_the_findings_of_the_cpu(accelerator):
     def function(x):
         return (x.half() * 1e5).clamp(max=1).float() + x.sqrt()
 
-    x = torch.tensor([0.0, 1], requires_grad=True)
-    assert brief(run(function, x.cuda(), backward=True)) == brief(run(function, x, backward=True)) != []
+    x = torch.tensor([0.0, 1], requires_grad=True, device="cpu")
+    assert (
+        brief(run(function, x.to(accelerator), backward=True)) == brief(run(function, x, backward=True)) != []
+    )

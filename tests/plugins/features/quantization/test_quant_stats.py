@@ -45,7 +45,7 @@ def test_mxfp4_statistics_over_micro_batches_equal_the_definitions(piece, monkey
     entry = {"use": "quant_stats", "formats": "mxfp4", "tensors": "activation"}
     (record,) = run(nn.Linear(40, 2), batches, entry)
     whole = torch.cat(batches)
-    blocks = [block.numpy() for row in whole for block in row.split(32) if block.any()]
+    blocks = [block.cpu().numpy() for row in whole for block in row.split(32) if block.any()]
     scales = [2.0 ** mx_exponent("mxfp4", abs(block).max()) for block in blocks]
     clipped = sum(np.sum(abs(block) > 6 * scale) for block, scale in zip(blocks, scales, strict=True))
     expected = errors(whole, reference(whole, "mxfp4"))
@@ -237,13 +237,13 @@ def test_mxint8_clips_below_minus_two_and_above_its_largest():
 
 
 @pytest.mark.parametrize("format", ["nvfp4", {"name": "int4", "margin": 1}, {"name": "int4", "affine": True}])
-def test_the_dumped_codes_of_a_result_decode_to_what_the_model_got(format, tmp_path):
+def test_the_dumped_codes_of_a_result_decode_to_what_the_model_got(device, format, tmp_path):
     model = nn.Linear(32, 32)
     entries = [{"use": "fake_quant", "format": format}, {"use": "dump", "encoded": True}]
     config = {"version": 1, "features": [{**entry, "tensors": "output"} for entry in entries]}
     with optap.attach(model, config, out=tmp_path) as tap:
         output = model(torch.randn(8, 32))
     values = tap.records[0]["values"]
-    saved = load_file(tmp_path / values["file"])
+    saved = {name: it.to(device) for name, it in load_file(tmp_path / values["file"]).items()}
     assert torch.equal(saved.pop("tensor"), output)
     assert torch.equal(optap.runtime.Encoded(**saved, block=values.get("block")).decode(), output)

@@ -141,14 +141,11 @@ def test_nothing_is_read_back_from_a_device(dtype):
     assert merged.deviations.is_meta and merged.bins.is_meta and merged.block_range.is_meta
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("name", TENSORS)
-def test_a_gpu_gives_the_same_without_a_sync(name):
-    x = TENSORS[name]().cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+def test_an_accelerator_gives_the_same_without_a_sync(accelerator, count_syncs, name):
+    x = TENSORS[name]().to(accelerator)
+    with count_syncs() as counted:
         part = summarize(x, ALL)
         part = part.merge(part)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert counted.syncs == 0
     assert_stats(part.result(), [x, x])
