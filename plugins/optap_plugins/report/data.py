@@ -108,7 +108,7 @@ class ReportData:
             run.records += len(chunk)
             for key, rows in self._by_table(chunk, state, operators, readers).items():
                 if rows := self._filtered(rows):
-                    derived = {}
+                    derived: dict[str, tuple[list[int], list[float]]] = {}
                     for section in state.sections:
                         if section.derives and key[0] in section.features:
                             derived |= section.derive([row[4] for row in rows])

@@ -39,7 +39,11 @@ def derive(record: Mapping[str, Any]) -> dict[str, float]:
     values, context = record["values"], record.get("context")
     low, high, size = values.get("min"), values.get("max"), values.get("amax")
     if context is None:  # the short way, for the usual tensor: small, and not of whole numbers
-        plain = max(abs(low), abs(high)) if size is None and type(low) is type(high) is float else size
+        plain = size
+        if type(low) is type(high) is float:
+            plain = max(size if type(size) is float else 0.0, abs(low), abs(high))
+        elif low is not None or high is not None:
+            plain = None
         if type(plain) is float and plain < _SMALL and plain % 1:
             return {MAGNITUDE: plain}
     if type(context) is not dict:
@@ -48,10 +52,8 @@ def derive(record: Mapping[str, Any]) -> dict[str, float]:
         low = None
     if type(high) not in _NUMBERS:
         high = None
-    is_exact = True
-    if type(size) not in _NUMBERS:
-        is_exact = low is not None and high is not None
-        size = max(abs(low or 0), abs(high or 0)) if low is not None or high is not None else None
+    is_exact = type(size) in _NUMBERS or (low is not None and high is not None)
+    size = max((abs(end) for end in (size, low, high) if type(end) in _NUMBERS), default=None)
     dtype = context.get("dtype")
     if type(dtype) is str and "float" not in dtype:
         return {} if size is None else {INTEGER: size}
@@ -113,7 +115,7 @@ def _unusual(
         return {MASK: filling, **_under_mask(values, filling, rest, high)}
     if not has_infinity:
         return {MAGNITUDE: filling}
-    ends = [abs(end) for end in (low, values.get("max")) if type(end) in _NUMBERS and abs(end) < math.inf]
+    ends = [abs(end) for end in (low, _number(values, "max")) if end is not None and abs(end) < math.inf]
     return {MAGNITUDE: math.inf, INFINITY: 1, **({FINITE_END: max(ends)} if ends else {})}
 
 

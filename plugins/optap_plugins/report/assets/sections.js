@@ -75,7 +75,7 @@ function drawChart(target, chart, id) {
     .filter((mark) => isInView(mark.x));
   const setZoom = (ranges) => {
     const { [id]: _, ...others } = view.zooms;
-    update({ zooms: ranges ? { ...others, [id]: ranges } : others });
+    update({ zooms: ranges ? { ...others, [id]: ranges } : others, at: target.closest(".card").id });
   };
   const onclick = () => (setZoom(null), target.focus({ preventScroll: true }));
   Object.assign(target.nextElementSibling, { hidden: !zoomed, onclick });

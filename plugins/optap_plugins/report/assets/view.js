@@ -21,7 +21,7 @@ const blankView = () => ({
   reversed: false,
   folds: [], // the modules that are not as open or closed as at first
   zooms: {}, // by chart of a section, the ranges x and y
-  at: null, // the id of the part of the page that a link has led to
+  at: null, // the id of the part of the page that the last change led to
 });
 
 const isScaledFormat = (format) => (data.formats[format]?.scaling ?? "none") !== "none";
@@ -182,7 +182,7 @@ let retryTimer;
 
 /** Change the view, redraw, and add an entry to the history. Changes of one `gesture` in a row share an entry. */
 function update(changes, gesture = null) {
-  Object.assign(view, changes);
+  Object.assign(view, { at: null }, changes);
   byId("link-notice").hidden = true;
   remember(gesture !== null && gesture === lastGesture);
   lastGesture = gesture;
