@@ -60,7 +60,7 @@ def test_syncs_are_counted(accelerator, count_syncs, function, syncs):
 def test_on_device_moves_what_the_test_makes_and_nothing_else(on_device):
     assert torch.ones(1).device == nn.Linear(1, 1).weight.device == on_device
     assert torch.ones(1, device="cpu").is_cpu
-    assert eval(compile("torch.ones(1)", "library.py", "eval")).is_cpu
+    assert torch.nn.init.torch.ones(1).is_cpu  # as any library sees torch
 
 
 def test_tf32_follows_the_switch(sim):

@@ -155,7 +155,9 @@ def save_run(
 @contextlib.contextmanager
 def _plain_torch() -> Iterator[None]:
     """The caller's autocast would lower the reference too, and every replay."""
-    if any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))):
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = {"cpu", "cuda", "mps", "xpu", "cpu" if accelerator is None else accelerator.type}
+    if any(map(torch.is_autocast_enabled, filter(torch.amp.is_autocast_available, kinds))):
         raise optap.ConfigError(
             "Under torch.autocast, the reference would run in low precision too. "
             "Call this outside, and pass autocast=dtype for the candidate."

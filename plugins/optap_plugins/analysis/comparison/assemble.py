@@ -17,6 +17,7 @@ from optap_plugins.analysis.comparison.distance import Distance
 from optap_plugins.analysis.comparison.experiments.scores import largest
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.rows import Repair, Row, Unpaired
+from optap_plugins.analysis.comparison.runs.shortcuts import notes_on_shortcuts
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
 from optap_plugins.analysis.comparison.verdict import Verdict
 from optap_plugins.capture.tensors import dtype_name
@@ -224,6 +225,9 @@ def _notes(verdict: Verdict, rows: list[Row]) -> Iterator[str]:
     if case.theirs.precision is not None:
         name = dtype_name(case.theirs.precision)
         yield f"The runtime computes in {name}, a lower precision than the module's."
+    if any(verdict.real_errors.values()) and not case.settings.strict:
+        yield from notes_on_shortcuts(case.reference, case.candidate)
+    yield from _notes_on_replays(case)
     if not any(check.pair for check in case.checks):
         yield "No operator has a counterpart, so only the results were checked."
     if unchecked := [row for row in rows if row.status == "unchecked"]:
@@ -260,6 +264,19 @@ def notes_on_results(reference: Tape, candidate: Tape, outputs: dict[str, str]) 
         yield f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}"
     if skipped := [name for name in ours if name in theirs and name not in outputs]:
         yield f"Not judged, as it is no plain dense tensor: the result {skipped[0]}{and_more(len(skipped))}."
+
+
+def _notes_on_replays(case: Case) -> Iterator[str]:
+    if narrow := [it for it in case.checks if it.judgement.no_wide_run and it.replay.calls]:
+        yield (
+            f"{narrow[0].replay.calls[-1].address}{and_more(len(narrow))} could not be run in a wider dtype "
+            f"({narrow[0].judgement.no_wide_run}), so its own rounding error is not known."
+        )
+    if failed := list(dict.fromkeys(case.reference.out_of_memory)):
+        yield (
+            f"Running {failed[0]}{and_more(len(failed))} again ran out of memory, so the shares and the "
+            "causes may be incomplete. Use a smaller example."
+        )
 
 
 def _notes_on_choices(verdict: Verdict) -> Iterator[str]:

@@ -7,6 +7,8 @@ import attrs
 import numpy as np
 import torch
 
+from optap.provisional import supports_dtype
+
 _PIECE = 1 << 17
 _DEVICE_PIECE = 1 << 23  # each piece costs a device a sync
 _SMALL = 1 << 12
@@ -44,8 +46,14 @@ def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 def widened(tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
     """In float64, on the device of `like`. A complex number is two real ones."""
     device = (tensor if like is None else like).device
-    tensor = tensor.to("cpu" if device.type == "mps" else device)  # which has no float64
+    tensor = tensor.to(device if supports_dtype(device, torch.float64) else "cpu")
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only some of torch's allocators raise the error that is meant for it."""
+    says_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or says_so
 
 
 def is_real(tensor: torch.Tensor) -> bool:
@@ -91,6 +99,16 @@ class Sums:
 
 
 def sums_of(got: torch.Tensor, expected: torch.Tensor) -> Sums:
+    """On the device of `got`, or on the host if that has no room for a piece in float64."""
+    try:
+        return _sums_in_pieces(got, expected)
+    except RuntimeError as error:
+        if got.is_cpu or not is_out_of_memory(error):
+            raise
+    return _sums_in_pieces(got.cpu(), expected)
+
+
+def _sums_in_pieces(got: torch.Tensor, expected: torch.Tensor) -> Sums:
     total = Sums()
     is_small = got.numel() <= _SMALL or torch.float64 in (got.dtype, expected.dtype)
     is_quick = not is_small and got.is_floating_point() and expected.is_floating_point()

@@ -104,6 +104,7 @@ class ComparisonDriver:
         self.settings.bars.stage("Running the candidate", None)
         tape = Tape(stack.enter_context(TensorStore(memory_mb=self.settings.memory_mb)), knows_inputs=False)
         offloaded.record(candidate, example_for(candidate, example, reference), base, tape)
+        offloaded.note_tf32(candidate, tape)
         side = Side(tape, None, label_of(candidate), precision=offloaded.lower_precision(candidate))
 
         def by_address(base: Tape, _: object) -> list[Pair]:

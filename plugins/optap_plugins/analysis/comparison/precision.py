@@ -76,7 +76,8 @@ def rounding_suspects(case: Case) -> tuple[list[Suspect], float]:
         dtype = coarsest(
             [check.replay.dtype, *(it.narrowest for it in check.replay.inputs.values() if it.theirs is None)]
         )
-        detail = f"Rounding to {dtype_name(dtype)} here is what ruins the result."
+        name = {"tf32": "TF32", "bf16": "bfloat16"}.get(call.shortcut or "") or dtype_name(dtype)
+        detail = f"Rounding to {name} here is what ruins the result."
         cause = Cause("precision", detail, MORE_PRECISION)
         suspects.setdefault(call, Suspect(call, cause, [], check.judgement)).checks.append(check)
     return list(suspects.values()), 1.0 if len(found) > sum(map(len, chosen)) else share

@@ -17,6 +17,7 @@ from optap_plugins.analysis.comparison.checks.replay import Link, Replay
 from optap_plugins.analysis.comparison.checks.replay_builder import ReplayBuilder, own_replay
 from optap_plugins.analysis.comparison.checks.splitting import shared_values, sound_tail
 from optap_plugins.analysis.comparison.distance import NONE, Distance, worst
+from optap_plugins.analysis.comparison.runs.shortcuts import slack_of
 from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, TapeCall, coarsest
 
 _LONG_SEGMENT = 8  # calls that compute, from which the noise of a segment could hide a fault
@@ -93,7 +94,9 @@ def _is_reproducible(tape: Tape, call: TapeCall) -> bool:
     if isinstance(results := attempt(replay, "reference"), Exception) or not tape.has_plain(call.outputs):
         return False
     error = worst(results, tape.tensors(call.outputs))
-    return error is not None and error.rel_l2 <= 4 * floor_of(coarsest(replay.dtypes))
+    return error is not None and error.rel_l2 <= 4 * max(
+        floor_of(coarsest(replay.dtypes)), slack_of(tape, [call])
+    )
 
 
 class ForwardChecker:

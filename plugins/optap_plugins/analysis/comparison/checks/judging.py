@@ -15,6 +15,7 @@ from optap_plugins.analysis.comparison.distance import (
     Distance,
     agreed,
     is_mask,
+    is_out_of_memory,
     is_real,
     is_same,
     pieces,
@@ -25,6 +26,7 @@ from optap_plugins.analysis.comparison.distance import (
 from optap_plugins.analysis.comparison.runs.tape import is_narrow, unit
 
 _PERTURBATIONS = (1, -1, 2, -2)
+_BEYOND_NOISE = 1000  # times the limit: an error that no further sample of the noise would explain
 
 
 @attrs.frozen
@@ -41,6 +43,8 @@ class Judgement:
     """Why there is no judgement."""
     effect: float = 0.0
     """The own error times the sensitivity: to first order, what it adds to the model's squared error."""
+    no_wide_run: str | None = None
+    """Why it could not be run in a wider dtype, so that `own` is unknown or is measured from the control."""
 
     @property
     def passed(self) -> bool:
@@ -81,9 +85,34 @@ def judge(
 
     `is_equal` says that both sides have had the same inputs and results, which spares the control.
     """
+    for where in (None, "cpu"):  # the candidate's device, and then the host
+        try:
+            return _judge(replay, [it.to(where) for it in got], recorded, sensitivities, is_equal)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            reason = _first_line(error)
+        replay = attrs.evolve(replay, on_host=not replay.is_random)
+    return Judgement(unchecked=f"there is not enough memory to check it: {reason}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _judge(
+    replay: Replay,
+    got: list[torch.Tensor],
+    recorded: Sequence[int],
+    sensitivities: Sequence[torch.Tensor | None],
+    is_equal: bool,
+) -> Judgement:
+    no_room: list[Exception] = []  # of the runs that ran out of memory
 
     def run(mode: Mode, perturbation: int = 0) -> list[torch.Tensor] | Exception:
         results = attempt(replay, mode, perturbation)
+        if isinstance(results, Exception) and is_out_of_memory(results):
+            no_room.append(results.with_traceback(None))
         return results if isinstance(results, Exception) or replay.counterpart else shaped_like(results, got)
 
     control, dtype = got if is_equal else run("control"), replay.dtype
@@ -97,10 +126,11 @@ def judge(
     # In another dtype, the same generator draws other numbers.
     exact = control if replay.is_random or (replay.only_moves and not replay.rounds) else run("exact")
     is_wide = not (replay.is_random or isinstance(exact, Exception))
+    no_wide_run = _first_line(exact) if isinstance(exact, Exception) else None
     if isinstance(exact, Exception):
         exact = control
     if isinstance(exact, Exception):
-        return Judgement(unchecked=f"it cannot be run again: {str(exact).partition(chr(10))[0]}")
+        return Judgement(unchecked=f"it cannot be run again: {_first_line(exact)}")
     if (own := worst(got, exact)) is None:
         return Judgement(failure="shape")
     if own.mismatches:
@@ -118,7 +148,13 @@ def judge(
             or (is_wide and (replay.wide != dtype or dtype == torch.float64))
         )
         return Judgement(
-            own if is_measured else None, max(own.rel_l2, floor_of(dtype)), None, True, None, effect
+            own if is_measured else None,
+            max(own.rel_l2, floor_of(dtype)),
+            None,
+            True,
+            None,
+            effect,
+            no_wide_run,
         )
 
     centre = run("rounded") if replay.narrows and is_wide else exact
@@ -144,7 +180,10 @@ def judge(
         if (passed := all(it.is_met() for it in limits)) or any(it.is_hopeless() for it in limits):
             break
     explained = math.hypot(max(limit.relative for limit in limits), weights.rel_l2 if weights else 0.0)
-    return Judgement(own, explained, None if passed else "error", effect=effect)
+    if no_room and not passed and not own.rel_l2 > _BEYOND_NOISE * explained:
+        # The runs that are missing might have shown that rounding explains it.
+        return Judgement(unchecked=f"there is not enough memory to check it: {_first_line(no_room[0])}")
+    return Judgement(own, explained, None if passed else "error", effect=effect, no_wide_run=no_wide_run)
 
 
 def _effect(got: torch.Tensor, exact: torch.Tensor, sensitivity: torch.Tensor | None) -> float:

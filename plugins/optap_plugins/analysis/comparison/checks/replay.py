@@ -7,9 +7,10 @@ from typing import Any, Literal, TypeAlias
 import attrs
 import torch
 
+from optap.provisional import supports_dtype
 from optap.tracing import tensors_in
 from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
-from optap_plugins.analysis.comparison.distance import is_real, pieces
+from optap_plugins.analysis.comparison.distance import is_out_of_memory, is_real, pieces
 from optap_plugins.analysis.comparison.runs.options import FLOAT_NAMED, is_same_limit
 from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, TapeCall, coarsest, unit
 from optap_plugins.capture import CapturedCall
@@ -77,6 +78,10 @@ class Replay:
     cotangents: Mapping[int, int] | None = None
     """The candidate's gradients of the call's results. With them, it gives those of the `wanted` inputs."""
     wanted: list[int] = attrs.Factory(list)
+    slack: float = 0.0
+    """The relative change of the inputs that stands for either side's shortcuts, such as TF32."""
+    on_host: bool = False
+    """It runs on the CPU, because the reference's device lacks the memory or the `wide` dtype."""
     quantized: Mapping[CallKey, QuantizedCall] = attrs.Factory(dict)
     """The reference's calls whose weights the candidate has quantized."""
 
@@ -150,8 +155,36 @@ class Replay:
             substitute: May give another tensor for an input.
             visit: Is shown each value that a call makes, and returns the one to go on with.
         """
+        devices = {torch.device(self.reference.values[it].device) for it in self._reference_values()}
+        # Another device would draw other random numbers.
+        can_move = not (self.on_host or self.is_random) and any(it.type != "cpu" for it in devices)
+        is_wide = mode in ("exact", "rounded") and not self.only_moves
+        if not (can_move and is_wide) or all(supports_dtype(it, self.wide) for it in devices):
+            try:
+                return self._run(mode, perturbation, substitute, visit)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not can_move:
+                    self.reference.out_of_memory += [call.address for call in self.calls[-1:]]
+                    raise
+        # Outside the handler, whose traceback would keep the device's tensors.
+        on_host = attrs.evolve(self, on_host=True)
+        return on_host.run(mode, perturbation=perturbation, substitute=substitute, visit=visit)
+
+    def _reference_values(self) -> list[int]:
+        return [*(it.ours for it in self.inputs.values()), *self.outputs]
+
+    def _run(
+        self,
+        mode: Mode,
+        perturbation: int,
+        substitute: Callable[[ReplayInput], torch.Tensor | None] | None,
+        visit: Callable[[int, torch.Tensor], torch.Tensor] | None,
+    ) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(abs(perturbation)) if perturbation else None
         blur = unit(self.working) if self.working else min(unit(torch.float32), unit(coarsest(self.dtypes)))
+        blur = max(blur, self.slack)
 
         def perturb(tensor: torch.Tensor, size: float) -> torch.Tensor:
             return (
@@ -202,7 +235,8 @@ class Replay:
     def _converted(self, given: ReplayInput, tensor: torch.Tensor, mode: Mode) -> torch.Tensor:
         value = self.reference.values[given.ours]
         # The reference's own kernels do the work, as the candidate's device may be the one at fault.
-        if (device := str(self.randomness.device) if self.randomness else value.device) != str(tensor.device):
+        device = "cpu" if self.on_host else str(self.randomness.device) if self.randomness else value.device
+        if device != str(tensor.device):
             tensor = tensor.to(device)
         if self.counterpart is None and tensor.shape != value.shape:
             with contextlib.suppress(RuntimeError):
@@ -274,7 +308,7 @@ class Replay:
                 stack.enter_context(torch.no_grad())
             if call.is_random and self.randomness is not None:
                 captured = stack.enter_context(_drawing(captured, self.randomness))
-            results = tensors_in(captured.replay(inputs))
+            results = tensors_in(captured.replay(inputs, device="cpu" if self.on_host else None))
         is_held = mode != "reference" and (self.working or mode != "control") and not self.only_moves
         return [self._held(it, mode) for it in results] if is_held else results
 

@@ -11,6 +11,7 @@ import torch
 from optap_plugins.analysis.comparison.checks.pairing import Pair
 from optap_plugins.analysis.comparison.checks.quantized_calls import QuantizedCall
 from optap_plugins.analysis.comparison.checks.replay import Link, Randomness, Replay, ReplayInput
+from optap_plugins.analysis.comparison.runs.shortcuts import slack_of
 from optap_plugins.analysis.comparison.runs.tape import (
     CallKey,
     Tape,
@@ -106,6 +107,7 @@ class ReplayBuilder:
             wide,
             theirs,
             by_place=True,
+            slack=max(slack_of(reference, [ours]), slack_of(candidate, [theirs])),
             quantized=self._quantized,
         )
         return (
@@ -173,6 +175,7 @@ class ReplayBuilder:
             None,
             working,
             last,
+            slack=max(slack_of(reference, calls), slack_of(candidate, theirs)),
             quantized=self._quantized,
         )
 
@@ -211,8 +214,7 @@ class ReplayBuilder:
         if dtype == torch.float64 or any(it.dtype == torch.float64 for it in values):
             return torch.float64
         is_needless = is_narrow(dtype) and size > _SMALL
-        is_impossible = 8 * size > self._room or any(it.device.startswith("mps") for it in values)
-        return torch.float32 if is_needless or is_impossible else torch.float64
+        return torch.float32 if is_needless or 8 * size > self._room else torch.float64
 
 
 def randomness_of(tape: Tape, call: TapeCall) -> Randomness | None:

@@ -15,6 +15,7 @@ from optap_plugins.analysis.comparison.checks.replay import perturbed, rounded
 from optap_plugins.analysis.comparison.experiments.scores import Errors, Item, Scorer
 from optap_plugins.analysis.comparison.runs.inputs_outputs import named_outputs
 from optap_plugins.analysis.comparison.runs.runner import Hook, ModelRunner, describe, zero_uninitialised
+from optap_plugins.analysis.comparison.runs.shortcuts import is_product, slack_of
 from optap_plugins.analysis.comparison.runs.tape import CallKey, Tape, coarsest, is_narrow, key_of, unit
 from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import is_plain
@@ -66,6 +67,15 @@ def _roundings(reference: Tape, checks: list[Check], declared: torch.dtype) -> d
                 inputs, dtype, call.outputs[0] in activations, replay.quantized.get(call.key)
             )
     return found
+
+
+def _slacks(reference: Tape, checks: list[Check]) -> dict[CallKey, float]:
+    """For the reference's products, the change of their factors that stands for either side's shortcuts."""
+    slacks = {call.key: slack_of(reference, [call]) for call in reference.calls if call.shortcut}
+    for check in checks:
+        if check.replay.slack:
+            slacks |= {call.key: check.replay.slack for call in filter(is_product, check.replay.calls)}
+    return slacks
 
 
 class Noise:
@@ -123,6 +133,7 @@ class Noise:
         generator = torch.Generator().manual_seed(self._samples)
         self._samples += 1
         roundings, gradients = self._roundings, self._runner.options.gradients
+        slacks = _slacks(self._scorer.reference, self._checks)
 
         def hook(call: Call, run: Run) -> Any:
             if (rounding := roundings.get(key_of(call))) is None:
@@ -131,7 +142,10 @@ class Noise:
             seed = call.memory.setdefault(
                 "seed", int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
             )
-            return _run_rounded(call, run, rounding, torch.Generator().manual_seed(seed), self._samples == 1)
+            own = torch.Generator().manual_seed(seed)
+            if slack := slacks.get(key_of(call)):
+                _perturb_factors(call, slack, own)
+            return _run_rounded(call, run, rounding, own, self._samples == 1)
 
         try:
             with TensorStore(memory_mb=self._memory_mb) as store:
@@ -150,6 +164,14 @@ class Noise:
         for item, error in errors.items():
             if math.isfinite(error):  # a NaN is never mere noise
                 self._largest[item] = max(self._largest.get(item, 0.0), error)
+
+
+def _perturb_factors(call: Call, size: float, generator: torch.Generator) -> None:
+    written = call.tensors[0] if call.in_place else call.kwargs.get("out")
+    call.args, call.kwargs = map_tensors(
+        (call.args, call.kwargs),
+        lambda it: perturbed(it, size, generator) if it is not written and is_plain(it) else it,
+    )
 
 
 def _run_rounded(call: Call, run: Run, rounding: Rounding, generator: torch.Generator, is_first: bool) -> Any:

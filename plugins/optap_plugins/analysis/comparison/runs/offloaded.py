@@ -9,6 +9,7 @@ import optap
 from optap.runtime import Inspection, Offloaded
 from optap_plugins.analysis.comparison.runs.inputs_outputs import copy_example, example_tensors, named_outputs
 from optap_plugins.analysis.comparison.runs.recording import keep_if_new
+from optap_plugins.analysis.comparison.runs.shortcuts import is_product
 from optap_plugins.analysis.comparison.runs.tape import Results, Tape, TapeCall, unit
 from optap_plugins.examples import Example, call_model, split_example
 
@@ -59,6 +60,12 @@ def _path_of(values: dict[tuple[str, int], Any], reference: Tape) -> str:
         (".".join(parts[:count]) for count in range(len(parts) + 1)),
         key=lambda path: sum((below(path, it.address), it.visit) in values for it in reference.calls),
     )
+
+
+def note_tf32(module: Offloaded, tape: Tape) -> None:
+    """Mark the products of a runtime that was asked for TF32, which is no dtype of torch."""
+    for call in filter(is_product, tape.calls) if module.precision == "tf32" else ():
+        call.shortcut = "tf32"
 
 
 def lower_precision(module: Offloaded) -> torch.dtype | None:

@@ -21,6 +21,7 @@ from optap_plugins.analysis.comparison.runs.runner import (
     is_uninitialised,
     zero_uninitialised,
 )
+from optap_plugins.analysis.comparison.runs.shortcuts import shortcut_of
 from optap_plugins.analysis.comparison.runs.tape import RESHAPES, Results, Tape, TapeCall, is_cast, unit
 from optap_plugins.capture import CapturedCall
 from optap_plugins.capture.generators import default_generators
@@ -120,6 +121,7 @@ class _Recorder:
 
         if outputs := tensors_in(result):
             taped.is_cast = bool(tensors) and is_cast(call, tensors[0].dtype, outputs[0].dtype)
+            taped.shortcut = shortcut_of(taped, outputs[0])
             self._finish(taped, tensors, outputs)
             if watch is not None:
                 watch.on_outputs(outputs, partial(self._keep_gradient, taped.output_gradients))

@@ -64,7 +64,9 @@ def _converter() -> cattrs.Converter:
         lambda kind: kind == Scalar, lambda it, _: float(it["$float"]) if isinstance(it, dict) else it
     )
     optional = cattrs.override(omit_if_default=True)
-    later = dict.fromkeys(("category", "forward", "generator", "untracked", "in_function"), optional)
+    later = dict.fromkeys(
+        ("category", "forward", "generator", "untracked", "in_function", "shortcut"), optional
+    )
     # In the file, an operator call is a "step".
     overrides: dict[type, dict[str, Any]] = {
         TapeCall: {"captured": cattrs.override(omit=True), **later},

@@ -85,6 +85,8 @@ class TapeCall:
     """In a run with gradients, autograd was off for it: under ``no_grad`` or inside a Function."""
     in_function: bool = False
     """It is part of the forward of an ``autograd.Function``."""
+    shortcut: str | None = None
+    """How its kernel was allowed to be less exact than its dtype, such as ``tf32``. See `shortcuts`."""
     captured: CapturedCall | None = None
     """None in a tape from a file or from a runtime, whose calls are never replayed."""
     module: str = attrs.field(init=False)
@@ -158,6 +160,8 @@ class Tape:
     """The coarsest dtype among the model's parameters, whether it used them or not."""
     knows_inputs: bool = True
     """False for a runtime that shows results only."""
+    out_of_memory: list[str] = attrs.Factory(list)
+    """The addresses whose replay found no room, not even on the host. It is not saved."""
     quantized: list[QuantizedLayer] = attrs.Factory(list)
     """Only in a tape from a file. In any other, `find_layers` reads them from the weights."""
 
