@@ -158,7 +158,8 @@ def launched(name, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     prefs = {"network.dns.disabled": True, "network.proxy.type": 0, "accessibility.tabfocus": 7}
-    client = marionette.Marionette(bin=program, port=port, headless=True, workspace=str(folder), prefs=prefs)
+    files = {"workspace": str(folder), "gecko_log": str(folder / "gecko.log")}
+    client = marionette.Marionette(bin=program, port=port, headless=True, prefs=prefs, **files)
     try:
         client.start_session()
         client.set_window_rect(width=_WIDTH, height=_HEIGHT)
