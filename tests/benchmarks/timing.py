@@ -8,6 +8,8 @@ import torch
 # OpenVINO and NNCF send usage data unless they believe that they run in CI.
 os.environ["CI"] = "true"
 os.environ["NNCF_CI"] = "1"
+# The figures are of the torch path. With an empty OPTAP_BLOCK they use optap-kernels, if it is installed.
+os.environ.setdefault("OPTAP_BLOCK", "optap-kernels")
 torch.set_num_threads(1)
 
 

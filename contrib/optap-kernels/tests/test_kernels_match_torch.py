@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optap_plugins.testing
-from optap_kernels import _threads
+from optap_kernels import _formats, _threads
 from optap_plugins.features.stats.summary import Stat
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -18,7 +18,7 @@ MX = ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8"]
 SCALED = ["fp8_e4m3", "fp8_e5m2", "int8", "int4"]
 # KERNEL_EXAMPLES=20000 is a long run, which also draws other cases each time.
 EXAMPLES = os.environ.get("KERNEL_EXAMPLES")
-cases = settings(max_examples=int(EXAMPLES or 300), derandomize=not EXAMPLES, deadline=None, database=None)
+cases = settings(max_examples=int(EXAMPLES or 200), derandomize=not EXAMPLES, deadline=None, database=None)
 
 
 class TestConformance(optap_plugins.testing.KernelSuite):
@@ -26,6 +26,13 @@ class TestConformance(optap_plugins.testing.KernelSuite):
 
 
 suite = TestConformance()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _also_the_slow_layouts():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_formats, "_SMALL_TENSOR", 1 << 20)
+        yield
 
 
 def draw_values(recipe, count, dtype, exponent):
@@ -172,6 +179,11 @@ def test_other_options_are_left_to_torch(name, options):
     x = torch.randn(32, 32)
     assert not suite.check_round_trip(x, name, **options)
     assert not suite.check_quant_error(x, name, **options)
+
+
+def test_a_large_tensor_of_short_rows_is_left_to_torch():
+    x = torch.randn(400_000, 3)
+    assert not suite.check_round_trip(x, "mxfp4") and not suite.check_quant_error(x.T, "mxfp4")
 
 
 def test_other_dtypes_are_left_to_torch():

@@ -27,6 +27,11 @@ def helper(function: _F) -> _F:
     return cast(_F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: _F) -> _F:
+    """As `helper`, with a copy at each call, in which LLVM folds the constant arguments."""
+    return cast(_F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
 @functools.cache
 def _source_digest() -> str:
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)

@@ -22,6 +22,8 @@ _SCALINGS: dict[str, dict[Any, int]] = {
 }
 _KNOWN_OPTIONS = {"scaling", "block_size", "seed"}  # A seed has no effect on rounding to nearest.
 _Layout = tuple[int, int, int]
+# Where rows or odd blocks are shorter than this, torch is quicker on all but a small tensor.
+_SHORTEST_SPAN, _SMALL_TENSOR = 24, 1 << 14
 
 
 class FormatKernel:
@@ -55,28 +57,32 @@ class FormatKernel:
         )
         return cls(scaling, block, rounding, dtype_code)
 
-    def round_trip(self, tensor: torch.Tensor) -> torch.Tensor:
+    def round_trip(self, tensor: torch.Tensor) -> torch.Tensor | None:
         result = torch.empty_like(tensor)
         if not (tensor.is_contiguous() or tensor.stride() == result.stride()):
             tensor = result.copy_(tensor)  # which closes its gaps. The loop then works in place.
-        self._run(tensor, result, loop.WRITE)
-        return result
+        return result if self._run(tensor, result, loop.WRITE) else None
 
-    def measure(self, tensor: torch.Tensor) -> dict[str, float]:
+    def measure(self, tensor: torch.Tensor) -> dict[str, float] | None:
         if not _is_dense(tensor):
             tensor = tensor.clone()
-        _, _, *totals, least, largest = zip(*self._run(tensor, tensor, loop.MEASURE), strict=True)
+        if not (parts := self._run(tensor, tensor, loop.MEASURE)):
+            return None
+        _, _, *totals, least, largest = zip(*parts, strict=True)
         found = dict(zip(("underflows%", "overflows%", "signal", "error"), map(sum, totals), strict=True))
         return found | {"scale_inv_min": min(least), "scale_inv_max": max(largest)}
 
     def _run(self, source: torch.Tensor, target: torch.Tensor, action: int) -> list[tuple[Any, ...]]:
-        """`source` and `target` have no gaps, and the same strides."""
+        """Each thread's totals, or none to decline. The tensors have no gaps, and the same strides."""
         count, length = source.numel(), source.shape[-1]
         flat = layout = (count, 1, loop.SPAN)
         if self._scaling != loop.TENSOR_AMAX:
             inner, block = source.stride(-1) if length > 1 else 1, min(self._block or length, length)
             # Rows of whole runs follow each other as one row does.
             layout = (count if inner == 1 and not length % block else length, inner, block)
+            span = inner if inner > 1 else block if block % LANES else layout[0]
+            if span < _SHORTEST_SPAN and count > _SMALL_TENSOR:
+                return []
         amax = 0.0
         if self._scaling in (loop.NVFP4, loop.TENSOR_AMAX):
             amax = max(part[0] for part in self._pass(source, target, flat, loop.SCAN))

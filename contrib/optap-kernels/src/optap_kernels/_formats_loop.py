@@ -10,9 +10,9 @@ Each float32 operation on a scale is the one that optap's torch code does, so th
 import math
 from typing import Any, NamedTuple
 
-from numba import float32, float64, int64, uint32
+from numba import boolean, float32, float64, int64, uint32
 
-from optap_kernels._compiling import helper
+from optap_kernels._compiling import helper, inlined
 from optap_kernels._simd import (
     F32,
     F64,
@@ -23,6 +23,7 @@ from optap_kernels._simd import (
     at_most,
     convert,
     lane_max,
+    lane_maxima,
     lane_min,
     lane_sum,
     load,
@@ -66,24 +67,39 @@ class Rounding(NamedTuple):
     """The largest result, or inf where the scales rule out one beyond the dtype."""
 
 
+@inlined
+def _raise_keys(values: int, count: int, run: int, finite_only: bool, keys: int) -> None:
+    start = 0
+    while start < count:
+        largest = load(U32, keys, 0)
+        for index in range(-(-run // LANES)):
+            found = load(U32, values, start + index * LANES) << 1
+            largest = at_least(largest, where(found >= _INFINITY_KEY, 1, found) if finite_only else found)
+        store(keys, 0, largest)
+        start, keys = start + run, keys + 4 * LANES
+
+
 @helper
 def _find_keys(values: int, count: int, run: int, finite_only: bool, keys: int) -> None:
-    """Raise each block's key to that of its largest element in this span. `run` is 0 for columns.
+    """For each `run` elements of a span, raise a vector of `keys` to theirs, lane by lane.
 
     With `finite_only`, inf and NaN get the key 1: as a magnitude it is 0, but the block is not all zeros.
     """
-    for block, start in enumerate(range(0, count, run or LANES)):
-        largest = splat(U32, 0)
-        for index in range(start, min(start + (run or LANES), count), LANES):
-            found = load(U32, values, index) << 1
-            largest = at_least(largest, where(found >= _INFINITY_KEY, 1, found) if finite_only else found)
-        if run:
-            store(keys, block, uint32(max(load(uint32, keys, block), lane_max(largest))))
-        else:
-            store(keys, start, at_least(largest, load(U32, keys, start)))
+    whole = count // run * run
+    # Each call with constants becomes a loop of its own, without branches.
+    if run == 8 and not finite_only:
+        _raise_keys(values, whole, int64(8), boolean(0), keys)
+    elif run == 16 and not finite_only:
+        _raise_keys(values, whole, int64(16), boolean(0), keys)
+    elif run == 32 and not finite_only:
+        _raise_keys(values, whole, int64(32), boolean(0), keys)
+    else:
+        _raise_keys(values, whole, run, finite_only, keys)
+    rest = count - whole
+    _raise_keys(values + 4 * whole, rest, rest, finite_only, keys + 4 * LANES * (count // run))
 
 
-@helper
+@inlined
 def _scales(keys: Any, scaling: int, tensor_amax: float, rounding: Rounding) -> Any:
     """The scales of a vector of blocks. They are NaN for an MX or NVFP4 block with an inf or a NaN."""
     amax = view(F32, keys >> 1)
@@ -105,7 +121,7 @@ def _scales(keys: Any, scaling: int, tensor_amax: float, rounding: Rounding) -> 
     return where(keys >= _INFINITY_KEY, math.nan, scales)
 
 
-@helper
+@inlined
 def _round(values: Any, rounding: Rounding) -> Any:
     """The nearest elements, with ties to even. The addition drops the bits that the format lacks."""
     values = at_most(at_least(values, rounding.lowest), rounding.largest)
@@ -114,41 +130,60 @@ def _round(values: Any, rounding: Rounding) -> Any:
     return view(F32, view(U32, values + shifter - shifter) | bits & view(uint32, rounding.zero))
 
 
-@helper
-def _round_span(
-    values: int,
-    target: int,
-    count: int,
-    run: int,
-    scales: int,
-    inverses: int,
-    counts_clipped: bool,
-    upcoming: int,
-    rounding: Rounding,
-) -> int:
-    """Write the rounded values, and return how many were clipped. Without `inverses` (0), this divides."""
+class _Span(NamedTuple):
+    """What `_round_span` works on. All but `count` and `run` are addresses."""
+
+    values: int
+    target: int
+    count: int
+    run: int
+    """The elements that share a scale, or 0 if each has its own."""
+    scales: int
+    inverses: int
+    """To multiply by. If it is 0, the values are divided by the scales."""
+    upcoming: int
+    """What the next tile will read."""
+
+
+@inlined
+def _round_vectors(span: _Span, has_runs: bool, multiplies: bool, checks: bool, rounding: Rounding) -> int:
     clipped = splat(U32, 0)
     low, high = float32(rounding.lowest * rounding.slack), float32(rounding.largest * rounding.slack)
-    factors = inverses or scales
-    for block, start in enumerate(range(0, count, run or LANES)):
-        if run:
-            scale, factor = (
-                splat(F32, load(float32, scales, block)),
-                splat(F32, load(float32, factors, block)),
-            )
+    factors = span.inverses if multiplies else span.scales
+    reciprocal = (1 << 20) // span.run + 1 if has_runs else 0  # exact enough to divide an index in a span
+    index = 0
+    while index < span.count:
+        if has_runs:
+            block = index * reciprocal >> 20
+            scale = splat(F32, load(float32, span.scales, block))
+            factor = splat(F32, load(float32, factors, block))
         else:
-            scale, factor = load(F32, scales, start), load(F32, factors, start)
-        for index in range(start, min(start + (run or LANES), count), LANES):
-            prefetch(upcoming + 4 * index)
-            given = load(F32, values, index)
-            scaled = given * factor if inverses else given / factor
-            if counts_clipped:  # An inf counts also where it has made its block's scale NaN.
-                clipped += convert(U32, (scaled < low) | (scaled > high) | (magnitude(given) == math.inf))
-            result = _round(scaled, rounding) * scale
-            if rounding.limit < math.inf:
-                result = at_most(at_least(result, -rounding.limit), rounding.limit)
-            store(target, index, result)
+            scale, factor = load(F32, span.scales, index), load(F32, factors, index)
+        prefetch(span.upcoming + 4 * index)
+        given = load(F32, span.values, index)
+        scaled = given * factor if multiplies else given / factor
+        result = _round(scaled, rounding) * scale
+        if checks:  # An inf counts also where it has made its block's scale NaN.
+            clipped += convert(U32, (scaled < low) | (scaled > high) | (magnitude(given) == math.inf))
+            result = at_most(at_least(result, -rounding.limit), rounding.limit)
+        store(span.target, index, result)
+        index += LANES
     return int64(lane_sum(clipped))
+
+
+@helper
+def _round_span(span: _Span, checks: bool, rounding: Rounding) -> int:
+    """Write the rounded values. With `checks`, keep them within the limit, and count the clipped ones."""
+    yes, no = boolean(1), boolean(0)
+    if checks:
+        return _round_vectors(span, span.run != 0, span.inverses != 0, yes, rounding)
+    if span.run:
+        if span.inverses:
+            return _round_vectors(span, yes, yes, no, rounding)
+        return _round_vectors(span, yes, no, no, rounding)
+    if span.inverses:
+        return _round_vectors(span, no, yes, no, rounding)
+    return _round_vectors(span, no, no, no, rounding)
 
 
 @helper
@@ -187,6 +222,7 @@ def round_tiles(
     buffer, results, halves = stack_buffer(1024), stack_buffer(1024), stack_buffer(512)
     keys, scales, inverses = stack_buffer(1024), stack_buffer(1024), stack_buffer(1024)
     inverses = inverses if scaling <= RCEIL else 0  # Only a power of two has an exact inverse.
+    checks = action == MEASURE or rounding.limit < math.inf
     top = finite_top = splat(U32, 0)
     least_scale, largest_scale = splat(F32, math.inf), splat(F32, 0)
     underflows = overflows = 0
@@ -202,15 +238,15 @@ def round_tiles(
         else:
             end, stride, width, run = first + rows * inner, inner, min(SPAN, inner - column), 0
             blocks = width
-        for index in range(0, blocks, LANES):
+        for index in range(0, -(-blocks // LANES) * LANES * (LANES if run else 1), LANES):
             store(keys, index, splat(U32, 0))
         values = 0
         for at in range(first, end, stride):
             count = min(width, end - at)
             values = read_span(address_of(source, at, dtype), count, dtype, lanes, buffer)
-            _find_keys(values, count, run, scaling >= BLOCK_AMAX, keys)
+            _find_keys(values, count, run or LANES, scaling >= BLOCK_AMAX, keys)
         for index in range(0, blocks, LANES):
-            found = load(U32, keys, index)
+            found = lane_maxima(keys + 4 * LANES * index) if run else load(U32, keys, index)
             if action == SCAN:
                 top, finite_top = (
                     at_least(top, found),
@@ -234,7 +270,7 @@ def round_tiles(
             rounded = address_of(target, at, dtype) if is_direct else results
             upcoming = address_of(given, rows * inner, dtype)
             overflows += _round_span(
-                values, rounded, count, run, scales, inverses, action == MEASURE, upcoming, rounding
+                _Span(values, rounded, count, run, scales, inverses, upcoming), checks, rounding
             )
             if action == MEASURE:
                 if dtype != FLOAT32:  # The error includes the rounding to the tensor's dtype.

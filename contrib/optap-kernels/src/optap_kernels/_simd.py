@@ -278,6 +278,27 @@ lane_sum, lane_min, lane_max = map(_reduction, (_instruction("fadd", "add"), _bo
 
 
 @intrinsic
+def lane_maxima(_: Any, address: Any) -> Any:
+    """The `lane_max` of each of the eight U32 vectors at `address`, for a third of the instructions."""
+    # Each round halves the number of vectors. The first two stay within the halves of a register.
+    neighbours = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
+    halves = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(U32)
+        pointers = (_pointer(builder, args[0], _I32(index), kind, kind) for index in range(LANES))
+        vectors = [builder.load(pointer, align=1) for pointer in pointers]
+        for picks in (neighbours, neighbours, halves):
+            vectors = [
+                _bound(">")(builder, U32, *(builder.shuffle_vector(a, b, kind(pick)) for pick in picks))
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
+
+    return U32(types.int64), emit
+
+
+@intrinsic
 def bit_mask(_: Any, condition: Any) -> Any:
     """An integer whose bit i says whether `condition` holds in lane i."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import float32
 
-from optap_kernels._compiling import helper
+from optap_kernels._compiling import helper, inlined
 from optap_kernels._simd import F32, LANES, U16, U32, convert, copy_bytes, load, store, view, where
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -17,12 +17,12 @@ _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = (127 - 14) << 23
 
 
-@helper
+@inlined
 def address_of(base: int, index: int, dtype: int) -> int:
     return base + index * (4 if dtype == FLOAT32 else 2)
 
 
-@helper
+@inlined
 def _from_half(bits: Any) -> Any:
     size = (bits & 0x7FFF) << 13
     normal = size + _REBIAS
@@ -31,7 +31,7 @@ def _from_half(bits: Any) -> Any:
     return size | (bits & 0x8000) << 16
 
 
-@helper
+@inlined
 def _to_half(bits: Any) -> Any:
     size = bits & 0x7FFFFFFF
     # Adding a half leaves the multiples of 2^-24 in the lowest bits, rounded.

@@ -99,7 +99,7 @@ def summarize(
 def _with_kernel(
     kernel: Kernel, tensor: torch.Tensor, stats: tuple[Stat, ...], needs: frozenset[str]
 ) -> Summary | None:
-    tensor, fields, summaries = _in_memory_order(tensor), _fields(needs), []
+    tensor, fields, summaries = _in_memory_order(tensor.detach()), _fields(needs), []
     # A tensor with gaps is copied, in pieces of a bounded size.
     for piece in [tensor] if tensor.is_contiguous() else _pieces(tensor, _COPIED_PIECE):
         if (found := kernel(piece.contiguous())) is None:
