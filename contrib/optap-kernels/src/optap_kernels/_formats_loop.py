@@ -131,11 +131,11 @@ def _round(values: Any, rounding: Rounding) -> Any:
 
 
 class _Span(NamedTuple):
-    """What `_round_span` works on. All but `count` and `run` are addresses."""
+    """What `_round_span` works on. All but `size` and `run` are addresses."""
 
     values: int
     target: int
-    count: int
+    size: int
     run: int
     """The elements that share a scale, or 0 if each has its own."""
     scales: int
@@ -152,7 +152,7 @@ def _round_vectors(span: _Span, has_runs: bool, multiplies: bool, checks: bool, 
     factors = span.inverses if multiplies else span.scales
     reciprocal = (1 << 20) // span.run + 1 if has_runs else 0  # exact enough to divide an index in a span
     index = 0
-    while index < span.count:
+    while index < span.size:
         if has_runs:
             block = index * reciprocal >> 20
             scale = splat(F32, load(float32, span.scales, block))
@@ -168,7 +168,8 @@ def _round_vectors(span: _Span, has_runs: bool, multiplies: bool, checks: bool, 
             result = at_most(at_least(result, -rounding.limit), rounding.limit)
         store(span.target, index, result)
         index += LANES
-    return int64(lane_sum(clipped))
+    count: int = int64(lane_sum(clipped))
+    return count
 
 
 @helper

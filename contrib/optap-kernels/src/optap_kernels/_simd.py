@@ -155,9 +155,8 @@ def store(_: Any, address: Any, index: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         target = args[2].type
-        builder.store(
-            args[2], _pointer(builder, *args[:2], getattr(target, "element", target), target), align=1
-        )
+        pointer = _pointer(builder, args[0], args[1], getattr(target, "element", target), target)
+        builder.store(args[2], pointer, align=1)
 
     return types.none(types.int64, types.int64, value), emit
 

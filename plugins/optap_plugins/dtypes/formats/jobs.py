@@ -58,7 +58,9 @@ def job_of(format: Any, kind: type[FormatJob]) -> FormatJob | None:
 def kernel_for(format: Any, kind: type[FormatJob], tensor: torch.Tensor) -> Kernel | None:
     """The kernel that does the job `kind` for this format and tensor, if there is one."""
     kernels: Kernels | None = getattr(format, "_kernels", None)  # An old pickle has none.
-    if not kernels or (read := _option_reader(type(format))) is None or format.rounding != "nearest":
+    cls: Any = type(format)
+    if not kernels or (read := _option_reader(cls)) is None or format.rounding != "nearest":
         return None
     # The options are part of the key, because they can be assigned to.
-    return kernels.find(tensor, (kind, read(format)), lambda: job_of(format, kind))
+    key: Any = (kind, read(format))
+    return kernels.find(tensor, key, lambda: job_of(format, kind))
