@@ -10,6 +10,8 @@ import optap
 from compare_models import Apply, blamed, cast, transformer
 from optap_plugins.analysis import compare
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
@@ -156,6 +158,7 @@ def test_an_operator_that_cannot_be_repeated_is_unchecked_and_not_blamed():
     assert "/as_strided/0" in result.notes[0]
 
 
+@pytest.mark.cpu_only("sparse tensors")
 def test_sparse_results_are_unchecked():
     model = Apply(lambda x: x.to_sparse().to_dense().sin())
     result = compare(model, cast(model), torch.randn(4, 4))
@@ -255,7 +258,9 @@ def test_tokens_that_are_routed_otherwise_give_no_culprit(rows):
     ],
     ids=["lstm", "fused encoder", "training encoder", "weight norm", "scripted"],
 )
-def test_torch_layers(make):
+def test_torch_layers(device, make):
+    if (make, device.type) == ("lstm", "sim"):
+        pytest.skip("the simulated device lacks the fused kernel of nn.LSTM")
     model, x = make(), torch.randn(2, 5, 8)
     assert compare(model, cast(model, torch.bfloat16), x).ok
     candidate = cast(model)
