@@ -59,6 +59,12 @@ def _candidate(
 @click.option("--autocast", type=DTYPE, help="Run the candidate under autocast to bf16 or fp16.")
 @click.option("--backend", metavar="NAME", help="Offload the candidate to this runtime.")
 @backend_options
+@click.option(
+    "--against",
+    type=click.Choice(["cache", "padding", "batch"]),
+    help="Call the candidate with a KV cache, padded, or in a batch, and the reference without.",
+)
+@click.option("--strict", is_flag=True, help="Name the first operator that is not the same bit for bit.")
 @click.option("--gradients", is_flag=True, help="Also compare the backward pass.")
 @click.option("--select", multiple=True, metavar="SELECTOR", help="Check only these operators.")
 @click.option("--exclude", multiple=True, metavar="SELECTOR", help="Do not check these.")
@@ -83,6 +89,8 @@ def compare(
     candidate_device: torch.device | None,
     backend: str | None,
     options: dict[str, Any],
+    against: str | None,
+    strict: bool,
     select: tuple[str, ...],
     exclude: tuple[str, ...],
     tolerance: float,
@@ -95,21 +103,25 @@ def compare(
     """Compare a candidate with the reference MODEL, operator by operator.
 
     CANDIDATE is another MODEL, a config, or a folder that --save wrote. Without it, the candidate is
-    MODEL as --candidate-dtype, --candidate-device, --config, --autocast and --backend change it.
-    The exit status is 1 if more than rounding sets the two apart.
+    MODEL as --candidate-dtype, --candidate-device, --config, --autocast, --backend and --against
+    change it. The exit status is 1 if more than rounding sets the two apart, and 2 if there is no verdict.
     """
     if options and backend is None:
         raise click.UsageError("--option needs --backend.")
-    other = candidate or candidate_dtype or candidate_device or backend
-    if save is not None and (other or out or select or exclude or tolerance):
+    other = candidate or candidate_dtype or candidate_device or backend or against
+    if save is not None and (other or out or select or exclude or tolerance or strict):
         raise click.UsageError(
             "--save records MODEL alone, as --dtype, --device, --config, --autocast and --gradients have it."
         )
     if not (save or other or shared["config"] or shared["autocast"]):
         raise click.UsageError(
             "There is nothing to compare MODEL with. Give a CANDIDATE, or one of --candidate-dtype, "
-            "--candidate-device, --config, --autocast and --backend. --dtype and --device change both sides."
+            "--candidate-device, --config, --autocast, --backend and --against. "
+            "--dtype and --device change both sides."
         )
+    if against and backend:
+        raise click.UsageError("--against calls the candidate in PyTorch, so it cannot go with --backend.")
+    two_ways = None if against is None else model.two_ways(against)
     if out is not None:
         RunFolder.check_free(out)
     reference = _load(model)
@@ -125,7 +137,11 @@ def compare(
                 example = move_example(reference.example, dtype=candidate_dtype, device=candidate_device)
                 theirs = optap.offload(theirs, example, backend=backend, backend_options=options)
             limits: dict[str, Any] = {"select": select or "*", "exclude": exclude, "tolerance": tolerance}
-            result = analysis.compare(reference.model, theirs, reference.example, **limits, **shared)
+            if two_ways is not None:
+                limits["run_reference"], limits["run_candidate"] = two_ways(reference)
+            result = analysis.compare(
+                reference.model, theirs, reference.example, strict=strict, **limits, **shared
+            )
     if save is not None:
         said = f"Saved the run in {click.format_filename(folder)}. Give it to optap compare as CANDIDATE."
         click.echo(to_json({"saved": folder}) if as_json else said)
@@ -133,4 +149,4 @@ def compare(
     click.echo(to_json(result.to_dict()) if as_json else as_text(result, every_row=every_row))
     if out is not None:  # last, so that a full disk costs no result
         result.save(out, config=theirs if isinstance(theirs, Path) and theirs.is_file() else shared["config"])
-    sys.exit(not result.ok)
+    sys.exit(2 if result.outcome == "unknown" else int(not result.ok))

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import click
@@ -26,9 +26,12 @@ from optap_plugins.text_files import FALLBACK, decode
 
 __all__ = ["DTYPE", "Loaded", "ModelLoader", "ModelSource", "call_model", "load_model", "model_options"]
 
+Way: TypeAlias = Callable[[Any, Any], Any]
+"""One way to call a model, as ``way(model, example)``."""
+
 
 class ModelLoader(Protocol):
-    """What a ``model_loader`` plugin's factory gives. `batches` is optional."""
+    """What a ``model_loader`` plugin's factory gives. `batches` and `two_ways` are optional."""
 
     def load(self, what: str, *, dtype: torch.dtype | None, meta: bool) -> tuple[torch.nn.Module, Example]:
         """The model, in `dtype` if given, and an example. With `meta`, read and allocate no weights."""
@@ -37,6 +40,12 @@ class ModelLoader(Protocol):
         self, what: str, texts: Sequence[str], *, batch_size: int, max_length: int
     ) -> Iterable[Example]:
         """Batches of up to `batch_size` rows and `max_length` tokens, made from `texts`."""
+
+    def two_ways(self, model: torch.nn.Module, example: Example, *, against: str) -> tuple[Way, Way]:
+        """The plain way to call what `load` gave, and the way with a ``cache``, ``padding`` or a ``batch``.
+
+        Both return the same tensors if the model is right. If it has no such way, raise a `ConfigError`.
+        """
 
 
 @attrs.frozen
@@ -75,10 +84,9 @@ class ModelSource:
                 f"{self.spec!r} names no model. Write file.py:factory or package.module:factory, "
                 "where the factory returns (model, example), or loader:WHAT, such as hf:NAME."
             )
-        loaders = {known.rpartition(":")[2].casefold() for known in optap.plugins.names("model_loader")}
         # What the user's code prints must not end up in a command's JSON.
         with contextlib.redirect_stdout(sys.stderr), as_usage_error(self.spec):
-            if loader.casefold() in loaders:
+            if _is_loader(loader):
                 model, example, batches = self._from_loader(loader, what, texts)
             else:
                 model, example, batches = self._from_factory(find_factory(where, name), texts)
@@ -92,6 +100,18 @@ class ModelSource:
         if self.dtype is not None or device is not None:
             example, batches = move_example((example, batches), dtype=self.dtype, device=device)
         return Loaded(model, example, batches or [example])
+
+    def two_ways(self, against: str) -> Callable[[Loaded], tuple[Way, Way]]:
+        """What gives the loader's two ways to call a loaded model. Ask first, as loading may take long."""
+        name = self.spec.partition(":")[0]
+        loader = optap.plugins.create("model_loader", name) if _is_loader(name) else None
+        if loader is None or not hasattr(loader, "two_ways"):
+            lack = "a factory has none" if loader is None else f"the loader {name!r} has none"
+            raise optap.ConfigError(
+                f"--against needs a model loader with a method two_ways, as hf: has, and {lack}. "
+                "From Python, pass run_reference and run_candidate to compare."
+            )
+        return lambda loaded: loader.two_ways(loaded.model, loaded.example, against=against)
 
     def _from_loader(self, name: str, what: str, texts: list[str] | None) -> tuple[Any, Any, list[Any]]:
         loader: ModelLoader = optap.plugins.create("model_loader", name)
@@ -126,6 +146,10 @@ class ModelSource:
                 "tensor, a tuple of arguments or a mapping of keyword arguments."
             )
         return result[0], result[1], list(result[2]) if len(result) == 3 else []
+
+
+def _is_loader(name: str) -> bool:
+    return name.casefold() in {it.rpartition(":")[2].casefold() for it in optap.plugins.names("model_loader")}
 
 
 def load_model(

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import optap
@@ -87,3 +88,50 @@ def test_the_demo_finds_the_fault_that_it_plants(tmp_path, capsys):
     demo_step.run(Demo(tmp_path, 2))
     said = " ".join(capsys.readouterr().out.split())
     assert "first copy: none. Of the second: blocks.1.attn_norm/layer_norm/0." in said
+
+
+class Sums:
+    """A loader whose model takes its softmax across the batch, unless it is ``sums:apart``."""
+
+    def load(self, what, *, dtype, meta):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softmax(-1 if what == "apart" else 0))
+        return model.append(torch.nn.Dropout(0.5 * (what == "random"))), torch.randn(4, 8)
+
+
+class SumsInTwoWays(Sums):
+    def two_ways(self, model, example, *, against):
+        if against != "batch":
+            raise optap.ConfigError(f"There is no {against} here.")
+        return lambda model, x: torch.cat([model(it) for it in x.split(2)]), lambda model, x: model(x)
+
+
+@pytest.fixture
+def loaders():
+    class Plugin:
+        @optap.hookimpl
+        def optap_register_model_loaders(self, register):
+            register("sums", SumsInTwoWays)
+            register("plain", Sums)
+
+    name = optap.plugins.register(Plugin())
+    yield
+    optap.plugins.unregister(name)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("sums:apart --against batch", 0, "No culprit"),
+        ("sums:mixed --against batch", 1, "Culprit: 1/softmax/0"),
+        ("sums:mixed --against batch --strict", 1, "bit for bit"),
+        ("sums:random --against batch", 2, "No verdict"),
+        ("sums:apart --against cache", 2, "There is no cache here"),
+        ("plain:apart --against batch", 2, "the loader 'plain' has none"),
+        ("missing.py:make --against batch", 2, "a factory has none"),
+        ("sums:apart --against batch --backend eager", 2, "cannot go with --backend"),
+    ],
+)
+def test_against_calls_the_model_in_the_two_ways_of_its_loader(loaders, words, status, said):
+    result = CliRunner().invoke(main, ["compare", *words.split()])
+    assert result.exit_code == status, result.output
+    assert said in " ".join(result.output.split())

@@ -9,6 +9,7 @@ import transformers
 
 import optap
 from optap_huggingface._inputs import Batch, Inputs
+from optap_huggingface._two_ways import Way, two_ways
 
 
 @attrs.define
@@ -37,6 +38,9 @@ class HuggingFace:
 
     def batches(self, what: str, texts: Sequence[str], *, batch_size: int, max_length: int) -> list[Batch]:
         return Inputs(what, *_look_up(what)).batches(texts, batch_size, max_length)
+
+    def two_ways(self, model: Any, example: Batch, *, against: str) -> tuple[Way, Way]:
+        return two_ways(model, example, against)
 
 
 def _look_up(name: str) -> tuple[Any, Any]:

@@ -22,6 +22,9 @@ from optap_plugins.analysis.comparison.runs.inputs_outputs import example_for
 from optap_plugins.analysis.comparison.runs.recording import record, run_untapped
 from optap_plugins.analysis.comparison.runs.runner import ModelRunner, RunFunction, RunOptions
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, unit
+from optap_plugins.analysis.comparison.two_ways.outside import with_outside
+from optap_plugins.analysis.comparison.two_ways.row_assemble import compare_rows
+from optap_plugins.analysis.comparison.two_ways.splitting import splits_otherwise
 from optap_plugins.analysis.comparison.verdict import Verdict
 from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import dtype_name
@@ -63,7 +66,11 @@ class ComparisonDriver:
             ours.roots = theirs.roots = shared
             (base, _), (tape, _) = (self._record(stack, *it) for it in runners.items())
         side = Side(tape, theirs, label_of(candidate, self.options), bool(self.options.config.entries))
-        whole = self._conclude(Side(base, ours, label_of(reference)), side)
+        if splits_otherwise(first := Side(base, ours, label_of(reference)), side):
+            first, side = (with_outside(stack, it, self.settings) for it in (first, side))
+            _check_selection(self.settings.selector, first.tape.calls + side.tape.calls)
+            return compare_rows(stack, first, side, self.settings)
+        whole = self._conclude(first, side)
         for call, original, part, inputs in parts.offloaded_parts(reference, candidate, tape):
             settings = attrs.evolve(self.settings, selector=Selector())
             driver = ComparisonDriver(RunOptions(load_config(None)), settings)
