@@ -259,9 +259,9 @@ def test_tokens_that_are_routed_otherwise_give_no_culprit(rows):
     ids=["lstm", "fused encoder", "training encoder", "weight norm", "scripted"],
 )
 def test_torch_layers(device, make):
-    if (make, device.type) == ("lstm", "sim"):
-        pytest.skip("the simulated device lacks the fused kernel of nn.LSTM")
     model, x = make(), torch.randn(2, 5, 8)
+    if isinstance(model, nn.LSTM) and device.type == "sim":
+        pytest.skip("the simulated device lacks the fused kernel of nn.LSTM")
     assert compare(model, cast(model, torch.bfloat16), x).ok
     candidate = cast(model)
     next(candidate.parameters()).data.mul_(1.1)
