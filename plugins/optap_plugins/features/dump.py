@@ -91,12 +91,14 @@ class Dump:
             and isinstance(file := values.get("file"), str)
             if file.startswith(f"{_FOLDER}/")
         }
-        next_step = run.steps
+        next_step, losses = run.steps, run.coverage().losses
         for folder in (run.path / _FOLDER).glob("step*"):
             for file in folder.glob(".*.part"):
                 file.unlink()
-            # An earlier step's file stays even if its record is lost, since it is all that is left of that.
-            if (number := folder.name.removeprefix("step")).isdecimal() and int(number) >= next_step:
+            if not (number := folder.name.removeprefix("step")).isdecimal() or int(number) < next_step:
+                continue
+            # The file of a step that may have finished stays, since it is all that is left of a lost record.
+            if not any(gap.cause == "unknown_end" or int(number) in gap.steps for gap in losses):
                 for file in folder.glob("e*-r*-*.safetensors"):
                     if file.relative_to(run.path).as_posix() not in named:
                         file.unlink()

@@ -74,6 +74,17 @@ def test_the_dumps_of_a_killed_step_go(tmp_path):
     assert dumps_agree(tmp_path)
 
 
+def test_the_dumps_of_finished_steps_stay_in_a_copy_that_has_lost_their_count(tmp_path):
+    train(tmp_path, 3, ["dump"], [])
+    files = {file: file.read_bytes() for file in tmp_path.glob("dumps/*/*")}
+    for name in ("progress.json", "records.index.jsonl", "records.jsonl"):
+        (tmp_path / name).unlink()
+    for until in (1, 2):
+        with pytest.warns(optap.OptapWarning, match="count of steps was lost"):
+            train(tmp_path, until, ["dump"], [])
+    assert len(files) == 9 and all(file.read_bytes() == data for file, data in files.items())
+
+
 def test_the_dumps_of_a_marked_step_stay_and_a_damaged_one_is_named(tmp_path):
     with pytest.raises(KeyError), optap.attach(MODEL, {"features": ["dump"]}, out=tmp_path):
         MODEL(torch.ones(2))
