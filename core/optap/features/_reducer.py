@@ -152,4 +152,4 @@ class LocalReducer:
     def close(self, unused: UnusedEntryReport | None) -> None:
         atexit.unregister(self._at_exit)
         if self._recorder is not None:
-            self._recorder.close()
+            self._recorder.close(() if unused is None else unused.never_fired())

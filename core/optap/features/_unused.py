@@ -52,6 +52,10 @@ class UnusedEntryReport:
     def unmatched(self) -> list[tuple[int, str | None]]:
         return list(self._unmatched or ())
 
+    def never_fired(self) -> list[int]:
+        """The entries that worked on no operator, by their index."""
+        return [index for index in range(len(self._config.entries)) if index not in self._fired]
+
     def outcome(self) -> Outcome:
         """What this rank has used, for the `add` of the rank that reports."""
         unmatched = None if self._unmatched is None else frozenset(self._unmatched)

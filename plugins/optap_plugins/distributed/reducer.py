@@ -274,11 +274,11 @@ class StoreReducer:
             if os.getpid() == self._process:
                 self._leave(unused, failed=unused is None)
         finally:
-            self._close_recorder()
+            self._close_recorder(unused)
 
-    def _close_recorder(self) -> None:
+    def _close_recorder(self, unused: UnusedEntryReport | None = None) -> None:
         if self._recorder is not None:
-            self._recorder.close()
+            self._recorder.close(() if unused is None else unused.never_fired())
 
     def _leave(self, unused: UnusedEntryReport | None, *, failed: bool) -> None:
         try:

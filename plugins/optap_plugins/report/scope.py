@@ -31,6 +31,8 @@ class Scope:
     """On how many of the steps that the folder holds in full it was due."""
     limits: str
     """Sentences on the steps, operators and ranks that it was limited to. Empty if there were no limits."""
+    entries: tuple[Mapping[str, Any], ...] = ()
+    """Its config entries in the run and its resumptions, whose options may set further limits."""
 
 
 def scope_of(run: Run, feature: str) -> Scope:
@@ -40,8 +42,10 @@ def scope_of(run: Run, feature: str) -> Scope:
     ends = [*firsts[1:], max((part.stop for part in coverage.complete.ranges), default=0)]
     due: list[range] = []
     selections: dict[str, None] = {}
+    entries: list[Mapping[str, Any]] = []
     for start, first, end in zip(starts, firsts, ends, strict=True):
         for entry in _entries(start, feature):
+            entries.append(entry)
             selections[_selection(entry)] = None
             due += _due_steps(entry, coverage.complete & RangeSet([range(first, end)]))
     steps = RangeSet(due)
@@ -52,15 +56,17 @@ def scope_of(run: Run, feature: str) -> Scope:
         limits.append(f"It looked at {listed([one or 'all operators' for one in selections], 4)}.")
     if coverage.ranks:
         limits.append(f"It ran on {coverage.ranks.named('rank')}.")
-    return Scope(len(steps), " ".join(limits))
+    return Scope(len(steps), " ".join(limits), tuple(entries))
 
 
 def _entries(start: Mapping[str, Any], feature: str) -> list[dict[str, Any]]:
     config = start.get("config")
     entries = config.get("features") if isinstance(config, dict) else None
+    never_fired = found if isinstance(found := start.get("never_fired"), list) else []
     return [
         entry
-        for entry in (entries if isinstance(entries, list) else ())
+        for index, entry in enumerate(entries if isinstance(entries, list) else ())
+        if index not in never_fired
         if isinstance(entry, dict) and str(entry.get("use")).rpartition(":")[2] == feature
     ]
 

@@ -63,6 +63,8 @@ def test_a_nan_in_what_is_lost_gives_no_all_clear(tmp_path, fault):
         ({"start": 7}, 3, " It covers steps 7 to 9."),
         ({"windows": [[0, 4]], "select": "1"}, 5, " It covers steps 0 to 4. It looked at '1'."),
         ({"exclude": "1"}, 10, " It looked at all operators but '1'."),
+        ({"backward": False}, 10, " It did not look at the gradients (backward: false)."),
+        ({"ignore": "*/tanh"}, 10, " It ignored those of '*/tanh' that did no harm."),
     ],
 )
 def test_an_all_clear_names_the_steps_and_operators_of_its_feature(tmp_path, entry, steps, limits):
@@ -70,6 +72,20 @@ def test_an_all_clear_names_the_steps_and_operators_of_its_feature(tmp_path, ent
         train(tap, 10)
     found = by_kind(tmp_path)["no_nan"]
     assert (found.level, found.message) == ("fine", f"In {steps} steps, {ALL_CLEAR}{limits}")
+
+
+def test_an_entry_that_never_fired_gives_no_all_clear(tmp_path):
+    def look_at_nothing():
+        with pytest.warns(optap.OptapWarning, match="never fired"), attach(tmp_path, select="*/exp") as tap:
+            train(tap, 2)
+
+    look_at_nothing()
+    with pytest.warns(optap.OptapWarning, match="no records to show"):
+        assert not by_kind(tmp_path)
+    with attach(tmp_path) as tap:
+        train(tap, 3)
+    look_at_nothing()
+    assert by_kind(tmp_path)["no_nan"].message == f"In 3 steps, {ALL_CLEAR} It covers steps 2 to 4."
 
 
 def test_it_does_not_speak_for_a_resumption_without_the_feature(tmp_path):

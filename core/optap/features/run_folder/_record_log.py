@@ -167,8 +167,12 @@ class RecordLog:
         self._lock.file.seek(0)
         self._lock.file.write(self.progress.encode())
 
+    @property
+    def is_open(self) -> bool:
+        return not self._lock.file.closed
+
     def _check_open(self) -> None:
-        if self._lock.file.closed:
+        if not self.is_open:
             raise OptapError(
                 f"{self.folder} is no longer this writer's: a newer one in this process has resumed it, or "
                 "this process is a fork of the one that writes it"
@@ -176,7 +180,7 @@ class RecordLog:
 
     def close(self) -> None:
         try:
-            if self._unlisted and not self._lock.file.closed:
+            if self._unlisted and self.is_open:
                 with contextlib.suppress(OSError):  # progress.json has the loss
                     self._list_waiting()
                     self.save_progress()

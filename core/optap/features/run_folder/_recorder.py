@@ -289,9 +289,12 @@ class Recorder:
             self._silent[merged.number] = RangeSet(merged.silent)
         remove_pending(file for file in files if file.rank not in self._silent.get(file.round, ()))
 
-    def close(self) -> None:
+    def close(self, never_fired: Sequence[int] = ()) -> None:
+        """`never_fired` has the entries that worked on no operator, so that no all-clear speaks for them."""
         if os.getpid() != self._process:
             return  # a sink would flush its parent's data a second time
+        if self._run is not None and never_fired:
+            self._run.attempt("to note its unused entries", self._run.target._note_never_fired, never_fired)
         if self._run is not None and self._held:
             self._write_held(self._run)
         destinations = [*self._sinks, *([self._run] if self._run else [])]

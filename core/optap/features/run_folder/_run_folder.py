@@ -155,6 +155,12 @@ class RunFolder:
                 raise
         self._log.write(step, lines, marks, is_finished=is_finished)
 
+    def _note_never_fired(self, entries: Sequence[int]) -> None:
+        if self._log is not None and self._log.is_open:
+            manifest = read_manifest(self.path)
+            manifest.get("resumed", [manifest])[-1]["never_fired"] = list(entries)
+            write_manifest(self.path, manifest)
+
     def add_operators(self, operators: Iterable[Mapping[str, Any]]) -> None:
         """Append to ``operators.jsonl``: each has an ``address``, a ``source`` and perhaps a ``model``."""
         rows = ({key: value for key, value in row.items() if value is not None} for row in operators)

@@ -1,6 +1,6 @@
 """The report section for the records of ``nonfinite``."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -10,7 +10,7 @@ from optap_plugins.features.nonfinite.findings import RECEIVED, as_finding
 from optap_plugins.features.nonfinite.text import render
 from optap_plugins.findings import UNKNOWN_FORM
 from optap_plugins.report import Operator, OperatorNote, RunData, Section, Text
-from optap_plugins.wording import count, variant_suffix
+from optap_plugins.wording import count, listed, variant_suffix
 
 _MOST_ROWS = 100
 _NOUNS = {"nan": "NaN", "overflow": "overflow"}
@@ -33,6 +33,15 @@ class _FirstRecord:
     def order(self) -> tuple[int, bool]:
         # Within a step, ranks have no order, and one may be handed what was born on another.
         return self.finding.step or 0, self.finding.rank is not None and self.finding.kind in RECEIVED
+
+
+def _limits_of_options(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    forward_only = [entry.get("backward") is False for entry in entries]
+    if any(forward_only):
+        yield f"It did not look at {'the' if all(forward_only) else 'all'} gradients (backward: false)."
+    given = (entry.get("ignore") or [] for entry in entries)
+    if ignored := {repr(one): None for some in given for one in ([some] if isinstance(some, str) else some)}:
+        yield f"It ignored those of {listed(list(ignored), 4)} that did no harm."
 
 
 @attrs.define
@@ -83,7 +92,8 @@ class NonFiniteSection:
         if self._has_records or not (scope := self._run.scope("nonfinite")).steps:
             return []
         message = f"In {count(scope.steps, 'step')}, nonfinite found no NaN and no overflow where it looked."
-        return [Finding("no_nan", f"{message} {scope.limits}".rstrip(), level="fine", title="No NaN")]
+        sentences = filter(None, (message, scope.limits, *_limits_of_options(scope.entries)))
+        return [Finding("no_nan", " ".join(sentences), level="fine", title="No NaN")]
 
     def section(self) -> Section | None:
         if not self._firsts:
