@@ -32,6 +32,7 @@ def offload(
     timeout: float | None = None,
     offline: str | Iterable[str] = (),
     adjust_offset: bool = False,
+    trim: bool = True,
     probe: bool = True,
     cache: bool | str | os.PathLike[str] = True,
 ) -> Offloaded:
@@ -51,6 +52,7 @@ def offload(
         timeout: Seconds after which a run is cancelled and raises.
         offline: Globs of weights that the backend has already, and gets no data for.
         adjust_offset: Return int8 quantized outputs as uint8, with the same real values.
+        trim: Whether to cut the padding off the outputs. If not, it follows the real rows and positions.
         probe: Whether to check that padding and splitting leave results as they are.
         cache: The folder for exported graphs; True for ``$OPTAP_CACHE_DIR`` or ``~/.cache/optap``.
     """
@@ -70,6 +72,7 @@ def offload(
         output_shapes=output_shapes,
         offline=offline,
         adjust_offset=adjust_offset,
+        trim=trim,
         probe=probe,
         cache=cache,
     )

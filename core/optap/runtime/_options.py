@@ -6,12 +6,14 @@ from typing import Literal
 
 import attrs
 
+from optap._pickles import loads_old_fields
 from optap.runtime._protocols import Backend, BatchStrategy
 
 BatchAxes = int | Mapping[str, int | None] | None
 SeqAxes = int | Mapping[str, int | Sequence[int] | None] | Literal["auto"] | None
 
 
+@loads_old_fields()
 @attrs.frozen(kw_only=True, eq=False)
 class Options:
     """The arguments of `offload`, once the engine has checked them and created the backend and strategy.
@@ -33,6 +35,7 @@ class Options:
     adjust_offset: bool
     probe: bool
     cache: Path | None
+    trim: bool = True
 
     @property
     def translates(self) -> bool:

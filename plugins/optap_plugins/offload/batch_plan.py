@@ -1,6 +1,6 @@
 """How calls of one set of shapes run: in which pieces, padded to what, and trimmed and joined how."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 import torch
@@ -50,6 +50,12 @@ class _Piece:
     size: int
     executable: BoundExecutable
     trimmed: Shapes
+
+    def without_padded_rows(self, output: torch.Tensor, rows: OutputRows | None) -> torch.Tensor:
+        shape = list(output.shape)
+        if rows:
+            shape[rows.axis] = shape[rows.axis] * self.rows // self.size
+        return trim(output, shape, rows)
 
 
 class BatchPlan:
@@ -152,8 +158,8 @@ class BatchPlan:
     def _differs_in_torch(self, parts: Parts) -> str | None:
         """The name of an output that differs when PyTorch runs the pieces in place of the whole call."""
         scratch = self.compilation.flat.isolated()
-        got = self._run_pieces(parts, lambda executable, inputs, *_: scratch.probe(inputs)[1], None, None)
-        index = first_difference(got, scratch.probe(parts)[1])
+        padded = self._run_pieces(parts, lambda executable, inputs, *_: scratch.probe(inputs)[1], None, None)
+        index = first_difference(self._join(self._trim(padded)), scratch.probe(parts)[1])
         return None if index is None else self.compilation.output_names[index]
 
     def run(self, parts: Parts, cancel: Cancellation | None, override: RunOverride | None = None) -> Parts:
@@ -161,7 +167,8 @@ class BatchPlan:
             return self.direct.run(parts, cancel, override)
         if not self._pieces:
             return self._run_empty(parts)
-        return self._run_pieces(parts, BoundExecutable.run, cancel, override)
+        padded = self._run_pieces(parts, BoundExecutable.run, cancel, override)
+        return self._join(self._trim(padded)) if self.compilation.options.trim else self._join_padded(padded)
 
     def _check_unsplit(self, results: Sequence[Parts]) -> None:
         """Raise if the pieces disagree on an output without a batch axis, which is taken from the first.
@@ -181,9 +188,9 @@ class BatchPlan:
         run: Callable[[BoundExecutable, Parts, Cancellation | None, RunOverride | None], Parts],
         cancel: Cancellation | None,
         override: RunOverride | None,
-    ) -> list[torch.Tensor]:
-        """Cut and pad the inputs, give each piece to `run`, and trim and join its outputs."""
-        input_axes, results = self.compilation.input_axes, []
+    ) -> Iterator[Parts]:
+        """Cut and pad the inputs, give each piece to `run`, and yield its padded outputs."""
+        input_axes = self.compilation.input_axes
         if self._length:
             parts = pad(parts, input_axes.seq, self._length, self._fills)
         for piece in self._pieces:
@@ -192,9 +199,26 @@ class BatchPlan:
             inputs = pad(
                 cut(parts, input_axes.batch, piece.start, piece.rows), input_axes.batch, piece.size, {}
             )
-            results.append(
-                list(map(trim, run(piece.executable, inputs, cancel, override), piece.trimmed, self._rows))
-            )
+            yield run(piece.executable, inputs, cancel, override)
+
+    def _trim(self, padded: Iterable[Parts]) -> list[Parts]:
+        return [
+            list(map(trim, outputs, piece.trimmed, self._rows))
+            for outputs, piece in zip(padded, self._pieces, strict=True)
+        ]
+
+    def _join_padded(self, padded: Iterable[Parts]) -> Parts:
+        """Join outputs with their padding. Only the last piece keeps padded rows, so real ones stay first."""
+        results = list(padded)
+        if len(results) == 1:
+            return results[0]
+        if self.compilation.options.probe:
+            self._check_unsplit(self._trim(results))
+        for place, piece in enumerate(self._pieces[:-1]):
+            results[place] = list(map(piece.without_padded_rows, results[place], self._rows))
+        return list(map(join, zip(*results, strict=True), self._rows))
+
+    def _join(self, results: Sequence[Parts]) -> Parts:
         if len(results) == 1:
             return results[0]
         if self.compilation.options.probe:

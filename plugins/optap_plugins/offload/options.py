@@ -42,6 +42,8 @@ def resolve_options(
         cache=_cache_folder(cache),
         **unconverted,
     )
+    if not isinstance(options.trim, bool):
+        raise ConfigError(f"trim must be True or False, not {options.trim!r}.")
     check_size("max_batch", options.max_batch)
     check_size("max_seq", options.max_seq)
     _check_axes("batch_axes", options.batch_axes)
