@@ -38,11 +38,13 @@ if TYPE_CHECKING:
     from optap.runtime._convert import UnsupportedTypeError, find_value_type
     from optap.runtime._descriptor import QUANTIZATION_TENSORS, dense_strides, is_symbolic
     from optap.runtime._engine import OffloadEngine, OffloadRunner
+    from optap.runtime._hadamard import hadamard_transform
     from optap.runtime._options import Options as OffloadOptions
 else:
     _IN_RUNTIME = {
         "OffloadEngine": "_engine:OffloadEngine",
         "OffloadOptions": "_options:Options",
+        "hadamard_transform": "_hadamard:hadamard_transform",
         "OffloadRunner": "_engine:OffloadRunner",
         "QUANTIZATION_TENSORS": "_descriptor:QUANTIZATION_TENSORS",
         "UnsupportedTypeError": "_convert:UnsupportedTypeError",
@@ -94,6 +96,7 @@ __all__ = [
     "find_value_type",
     "gc_paused",
     "get_logger",
+    "hadamard_transform",
     "has_process_group",
     "import_file",
     "is_capturing_graph",

@@ -105,3 +105,10 @@ def assert_same_bits(actual, expected):
 def finite_bfloat16():
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
     return values[values.isfinite()]
+
+
+def hadamard_matrix(size):
+    """Transformer Engine's matrix for 16, from its signs. A smaller one has the first of those."""
+    signs = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1][:size])
+    sylvester = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return signs[:, None] * torch.tensor(sylvester, dtype=torch.float64) / math.sqrt(size)

@@ -169,6 +169,9 @@ def test_nothing_beyond_a_tensor_counts(dtype, length):
     [
         ("mxfp4", {"rounding": "stochastic", "seed": 1}),
         ("nvfp4", {"block_size": (16, 16)}),
+        ("nvfp4", {"hadamard": 16}),
+        ("mxfp4", {"hadamard": 32}),
+        ("int8", {"block_size": 16, "hadamard": 16}),
         ("fp8_e4m3", {"scaling": "delayed"}),
         ("fp8_e4m3", {"margin": 1}),
         ("int8", {"affine": True}),

@@ -10,10 +10,12 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from optap._errors import ConfigError, OptapError, PluginError
+from optap._pickles import loads_old_fields
 from optap._torch import is_transformed
 from optap.plugins import _catalog
 from optap.plugins._coerce import build, check_options
 from optap.runtime._elements import ElementType
+from optap.runtime._hadamard import hadamard_transform
 
 _PLAIN = {str, int, float, bool, type(None)}
 
@@ -49,6 +51,7 @@ class ElementRange:
     smallest_subnormal: float
 
 
+@loads_old_fields()
 @attrs.frozen(eq=False)
 class Encoded:
     """A tensor as a format stores it. An element is ``(value - zero_point) * (scale * tensor_scale)``.
@@ -70,6 +73,8 @@ class Encoded:
     """For codes of under 8 bits, the element type that a descriptor packs them into."""
     dtype: torch.dtype = attrs.field(default=torch.float32, kw_only=True)
     """The dtype that `decode` gives."""
+    hadamard_signs: torch.Tensor | None = attrs.field(default=None, kw_only=True)
+    """If the codes hold the tensor's random Hadamard transform, which `decode` undoes: its signs."""
 
     def block_scales(self) -> torch.Tensor | None:
         """The dequantizing scale of each block in float32, with `tensor_scale` in it."""
@@ -94,11 +99,19 @@ class Encoded:
         if self.zero_points is not None:
             values -= self.spread(self.zero_points)
         if (scales := self.block_scales()) is not None:
-            limit = min(torch.finfo(self.dtype).max, torch.finfo(torch.float32).max)
+            # A transformed value may lie beyond `dtype`, and still come back within it.
+            limit = _largest(self.dtype if self.hadamard_signs is None else torch.float32)
             values.mul_(self.spread(scales)).clamp_(-limit, limit)
         if self.nans is not None:
             values.masked_fill_(self.nans, torch.nan)
+        if self.hadamard_signs is not None:
+            limit = _largest(self.dtype)
+            values = hadamard_transform(values, self.hadamard_signs, inverse=True).clamp_(-limit, limit)
         return values.to(self.dtype)
+
+
+def _largest(dtype: torch.dtype) -> float:
+    return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

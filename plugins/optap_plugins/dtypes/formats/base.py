@@ -9,10 +9,11 @@ from typing import Self, cast
 import attrs
 import torch
 
-from optap.provisional import supports_dtype
+from optap.provisional import hadamard_transform, supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import Block, is_readable, pieces
 from optap_plugins.dtypes.formats.elements import Element, FloatElement
+from optap_plugins.dtypes.formats.hadamard import signs_for
 from optap_plugins.dtypes.formats.jobs import kernel_for
 from optap_plugins.dtypes.formats.options import one_of, whole_number, word
 from optap_plugins.kernels import Kernels, RoundTripJob
@@ -80,6 +81,24 @@ class Format(abc.ABC):
             return self.round_trip(tensor.reshape(1)).reshape(())
         if (kernel := kernel_for(self, RoundTripJob, tensor)) and (fused := kernel(tensor)) is not None:
             return cast(torch.Tensor, fused)
+        if (signs := self._hadamard_signs(tensor)) is None:
+            return self._round_trip(tensor)
+        rounded = self._round_trip(hadamard_transform(tensor, signs))
+        limit = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max)
+        restored = hadamard_transform(rounded, signs, inverse=True).clamp_(-limit, limit)
+        return torch.empty_like(tensor).copy_(restored)
+
+    def encode(self, tensor: torch.Tensor) -> Encoded:
+        if (signs := self._hadamard_signs(tensor)) is None:
+            return self._encode(tensor)
+        encoded = self._encode(hadamard_transform(tensor.detach(), signs))
+        return attrs.evolve(encoded, dtype=tensor.dtype, hadamard_signs=signs)
+
+    def _hadamard_signs(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        size = getattr(self, "hadamard", None)  # an option of the formats that have blocks
+        return signs_for(size, tensor.device) if size else None
+
+    def _round_trip(self, tensor: torch.Tensor) -> torch.Tensor:
         scales = self.scales_of(tensor)
         result = torch.empty_like(tensor)
         for values, target, grids in self._rounded(tensor, scales, result):
@@ -94,7 +113,7 @@ class Format(abc.ABC):
                 target.copy_(values)
         return result
 
-    def encode(self, tensor: torch.Tensor) -> Encoded:
+    def _encode(self, tensor: torch.Tensor) -> Encoded:
         element, shape = self.element, tensor.shape
         tensor = torch.atleast_1d(tensor.detach())
         scales = self.scales_of(tensor) if tensor.numel() else None

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import torch
 
+from optap import OptapError
 from optap.runtime import Descriptor, ElementType, Encoded, Quantization
 
 _SIGNED = (ElementType.INT4, ElementType.INT2)
@@ -20,6 +21,11 @@ class EncodedValue:
     def describe_value(self, value: Any, name: str) -> Descriptor | None:
         if not isinstance(value, Encoded):
             return None
+        if value.hadamard_signs is not None:
+            raise OptapError(
+                f"{name or 'The value'} holds a Hadamard transform, of which a descriptor cannot tell "
+                "a backend. Pass its decode(), or encode it without the option hadamard."
+            )
         restorer = EncodedValue()
         restorer._described = value
         packed = value.packed_as

@@ -6,9 +6,11 @@ from typing import ClassVar
 import attrs
 import torch
 
+from optap.provisional import loads_old_fields
 from optap_plugins.dtypes.formats import elements
 from optap_plugins.dtypes.formats.base import Format, Scales
 from optap_plugins.dtypes.formats.blocks import block_max, constant, divide, is_readable
+from optap_plugins.dtypes.formats.hadamard import run_length
 from optap_plugins.dtypes.formats.options import block_sizes, one_of, word
 
 _MX = """, with a power of two as the scale of each block.
@@ -16,11 +18,13 @@ _MX = """, with a power of two as the scale of each block.
     Options:
         scaling: floor (OCP MX v1.0), or rceil, which never clips.
         block_size: elements in a block, or rows and columns of a tile.
+        hadamard: round after a random Hadamard transform of runs of this length, such as 16.
         rounding: nearest or stochastic.
         seed: fixes the stochastic draws.
     """
 
 
+@loads_old_fields()
 @attrs.define(kw_only=True)
 class _Mx(Format):
     """The base of the MX formats, which differ only in their `element`."""
@@ -30,6 +34,7 @@ class _Mx(Format):
 
     scaling: str = attrs.field(default="floor", converter=word, validator=one_of("floor", "rceil"))
     block_size: tuple[int, ...] = attrs.field(default=(32,), converter=block_sizes)
+    hadamard: int | None = attrs.field(default=None, validator=run_length)
 
     @property
     def bits(self) -> float:
@@ -85,12 +90,14 @@ class MxInt8(_Mx):
     element = elements.IntElement(8, -128, 127, unit=1 / 64)
 
 
+@loads_old_fields()
 @attrs.define(kw_only=True)
 class NvFp4(Format):
     """4-bit floats up to 6, with an fp8 scale for each block and a float32 scale for the tensor.
 
     Options:
         block_size: elements in a block, or rows and columns of a tile.
+        hadamard: round after a random Hadamard transform of runs of this length, such as 16.
         rounding: nearest or stochastic.
         seed: fixes the stochastic draws.
     """
@@ -98,6 +105,7 @@ class NvFp4(Format):
     element = elements.E2M1
 
     block_size: tuple[int, ...] = attrs.field(default=(16,), converter=block_sizes)
+    hadamard: int | None = attrs.field(default=None, validator=run_length)
 
     @property
     def bits(self) -> float:

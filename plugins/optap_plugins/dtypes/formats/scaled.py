@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 import attrs
 import torch
 
+from optap.provisional import loads_old_fields
 from optap_plugins.dtypes.formats import elements
 from optap_plugins.dtypes.formats.base import Format, Scales
 from optap_plugins.dtypes.formats.blocks import Block, block_max, divide, finite_magnitudes
+from optap_plugins.dtypes.formats.hadamard import run_length
 from optap_plugins.dtypes.formats.options import block_sizes, flag, one_of, whole_number, word
 
 _SCALINGS = ("tensor", "row", "block", "delayed", "none")
@@ -19,6 +21,7 @@ _OPTIONS = """
     Options:{}
         scaling: tensor, row, block, delayed or none.
         block_size: elements in a block, or rows and columns of a tile. It implies ``scaling: block``.
+        hadamard: with blocks, round after a random Hadamard transform of runs of this length, such as 16.
         history: for delayed scaling, how many steps' amax count.
         margin: powers of two to leave free above amax.
         rounding: nearest or stochastic.
@@ -52,6 +55,7 @@ class _AmaxHistory:
             self.past, self.current = torch.cat(steps)[-length:], None
 
 
+@loads_old_fields()
 @attrs.define(kw_only=True)
 class _Scaled(Format):
     """The base of the formats with float32 scales: the fp8 ones, the integers and `Float`."""
@@ -66,6 +70,7 @@ class _Scaled(Format):
         default=None, validator=attrs.validators.optional(whole_number(1, 2**20))
     )
     margin: int = attrs.field(default=0, validator=whole_number(0, 64))
+    hadamard: int | None = attrs.field(default=None, validator=run_length)
     _amax: _AmaxHistory = attrs.field(init=False, factory=_AmaxHistory, repr=False, eq=False)
 
     @scaling.default
@@ -75,6 +80,8 @@ class _Scaled(Format):
     def __attrs_post_init__(self) -> None:
         if self.block_size and self.scaling != "block":
             raise ValueError(f"block_size goes with scaling 'block', not {self.scaling!r}.")
+        if self.hadamard and self.scaling != "block":
+            raise ValueError(f"hadamard goes with scaling 'block', not {self.scaling!r}.")
         if self.history and self.scaling != "delayed":
             raise ValueError(f"history goes with scaling 'delayed', not {self.scaling!r}.")
         if self.margin and self.scaling == "none":
@@ -129,6 +136,7 @@ class Fp8E5M2(_Scaled):
     element = elements.E5M2
 
 
+@loads_old_fields()
 @attrs.define(kw_only=True)
 class _Integer(_Scaled):
     """The base of `Int8` and `Int4`, which are symmetric or have zero points."""
@@ -198,6 +206,7 @@ def _float_element(
     return elements.FloatElement(exponent_bits, mantissa_bits, largest, 2.0 ** (1 - bias), saturate)
 
 
+@loads_old_fields()
 @attrs.define(kw_only=True)
 class Float(_Scaled):
     __doc__ = "Any float that fits into float32. It has no scale by default." + _OPTIONS.format("""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 import attrs
 import torch
 
-from optap.provisional import supports_dtype
+from optap.provisional import hadamard_transform, supports_dtype
 from optap.runtime import ElementRange, Encoded
 from optap_plugins.dtypes.formats.blocks import pieces
 from optap_plugins.dtypes.formats.jobs import kernel_for
@@ -89,12 +89,17 @@ def _measure(format: SiteFormat, site: "Site", tensor: torch.Tensor, stats: Sequ
     kernel = kernel_for(format.format, QuantErrorJob, tensor) if tensor.numel() else None
     if kernel and (fused := kernel(torch.atleast_1d(arrange(site, tensor.detach())))) is not None:
         return {name: _as_tensor(fused[name]) for stat in stats for name in _TOTALS[stat]}
-    needs_scales = any(stat in NEED_ENCODING for stat in stats)
+    needs_scales = any(stat in NEED_ENCODING for stat in stats) or getattr(format.format, "hadamard", None)
     encoded = format.encode(site, tensor) if needs_scales else None
     if encoded is None:
         rounded, block, grids, limits = format.round_trip(site, tensor), None, [], None
     else:
-        tensor, rounded, block = arrange(site, tensor), encoded.decode(), encoded.block
+        tensor = arrange(site, tensor)
+        if encoded.hadamard_signs is not None:
+            # It is the transformed elements that underflow or are clipped. The error's norm is the same.
+            tensor = hadamard_transform(tensor.detach(), encoded.hadamard_signs)
+            encoded = attrs.evolve(encoded, hadamard_signs=None, dtype=torch.float32)
+        rounded, block = encoded.decode(), encoded.block
         grids = [grid for grid in (encoded.block_scales(), encoded.zero_points) if grid is not None]
         limits = _limits(format, encoded)
     tensor, rounded = torch.atleast_1d(tensor, rounded.contiguous())

@@ -25,6 +25,8 @@ class _ScaleLayout:
     tensor_wide: bool
     by_extremes: bool = False
     """Whether scales that span more than a block follow from the largest and the smallest value."""
+    hadamard: int | None = None
+    """The length of the runs that a Hadamard transform mixes."""
 
 
 _layouts: "weakref.WeakKeyDictionary[SiteFormat, _ScaleLayout | None]" = weakref.WeakKeyDictionary()
@@ -50,6 +52,8 @@ def _probe(format: SiteFormat) -> _ScaleLayout:
         tuple(size if size < length else None for size, length in sizes)[::-1],
         whole.tensor_scale is not None or (whole.scales is not None and whole.block is None),
     )
+    if whole.hadamard_signs is not None:
+        return attrs.evolve(layout, hadamard=len(whole.hadamard_signs))
     if (scales := whole.block_scales()) is None:
         return layout
     left = values[:, : (layout.block and layout.block[-1]) or 64]
@@ -67,6 +71,8 @@ def obstacle(format: SiteFormat, site: "Site", *, reduces: bool = False) -> str 
     if (layout := _scale_layout(format)) is None:
         return f"{format.label} defines no encode(), which would show which elements share a scale"
     axes = _arranged_axes(site)
+    if layout.hadamard and shard.splits(axes[-1], layout.hadamard):
+        return f"its shards do not end on the edges of the runs that {format.label} transforms"
     for size, merged in zip(reversed(layout.block), reversed(axes), strict=False):
         if (size is not None or merged is not axes[-1]) and shard.splits(merged, size):
             return f"its shards do not end on the edges of the blocks of {format.label} ({size or 'whole'})"
