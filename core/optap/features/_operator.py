@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from optap import _torch
+from optap._errors import ConfigError
 from optap.features import _gemm
 from optap.features._call_sites import BACKWARD, GRADIENT_OF, SiteKey
 from optap.features._site_runner import SiteRunner
@@ -18,6 +19,14 @@ def run_operator(
     call: Call, run: Run, runner: SiteRunner, tensors: list[torch.Tensor], roles: dict[str, int]
 ) -> Any:
     inspect, modify, recomputing = runner.plan.inspect, runner.plan.modify, call.recomputing
+    is_module_gemm = call._op.is_module and call._op.gemm is not None
+    if is_module_gemm and modify:
+        use = next(iter(modify.values()))[0].feature.config.use
+        raise ConfigError(
+            f"{use} cannot modify the tensors of {call.address}: {type(call.owner).__name__} multiplies "
+            "where optap cannot reach, so they can only be inspected. Leave the module out of that entry's "
+            "selection, or put an nn.Linear in its place."
+        )
     if not recomputing:
         for name, place in roles.items():
             if name in inspect:
@@ -39,6 +48,11 @@ def run_operator(
 
     if watch is not None or "output" in inspect:
         outputs = _outputs(result)
+        if is_module_gemm:
+            # The product comes first. A bias that is returned beside it is no output of the GEMM.
+            outputs = dict(list(outputs.items())[:1])
+            if watch is not None and "wgrad" in inspect:
+                roles = _with_true_gradients(call, tensors, roles)
         if not recomputing:
             for index, output in outputs.items():
                 runner.inspect("output", output, index)
@@ -51,6 +65,18 @@ def _outputs(result: Any) -> dict[int, torch.Tensor]:
     """The results by their places. Beside floating-point ones, the others are indices and do not count."""
     found = dict(enumerate(tensors_in(result)))
     return {place: tensor for place, tensor in found.items() if tensor.is_floating_point()} or found
+
+
+def _with_true_gradients(call: Call, tensors: list[torch.Tensor], roles: dict[str, int]) -> dict[str, int]:
+    """`roles` without the weight, if the module's backward may hand autograd a dummy as its gradient."""
+    if "weight" not in roles or not hasattr(tensors[roles["weight"]], "main_grad"):
+        return roles
+    call._scope.forward.tracer.notify(
+        "main_grad",
+        f"The weight of {call.address} has a main_grad, into which a fused backward adds its gradient "
+        "without showing it to autograd. The wgrad of such modules is not recorded.",
+    )
+    return {name: place for name, place in roles.items() if name != "weight"}
 
 
 def _watch(

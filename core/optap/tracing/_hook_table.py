@@ -76,6 +76,10 @@ class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
         self.opens: dict[str, bool] = {}  # the answers of `wants_open`
         if name := node.rule.opaque:
             self.opaque = OpInfo("forward" if name is True else escape(name), is_module=True)
+            if callable(axes := node.rule.gemm):
+                self.opaque = OpInfo(
+                    self.opaque.name, is_module=True, inputs={"input": 0, "weight": 1}, gemm=axes
+                )
         elif node.rule.fused:
             self.warning = _fused_warning
         elif hooks and _mentions_threads(type(node.module)):  # type: ignore[arg-type]

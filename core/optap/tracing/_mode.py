@@ -23,6 +23,7 @@ from optap.tracing import _compiled, _names, _roles
 from optap.tracing._call import Call
 from optap.tracing._hook_table import ModuleHooks
 from optap.tracing._hooks import hook_failure, run_hooks
+from optap.tracing._module_gemm import as_gemm
 from optap.tracing._rules import OpInfo
 from optap.tracing._state import PAUSED, Paused, Scope, link, state
 from optap.tracing.checkpointing import _checkpoints
@@ -202,7 +203,16 @@ def run_as_operator(
     hooks = table[table.opaque.name, 0, scope.visit if table.by_visit else 0]
     if hooks is None:
         return func(*args, **kwargs)
-    call = Call(hooks, scope, table.opaque, func, args, kwargs)
+    op = table.opaque
+    if op.gemm is not None:
+        found = as_gemm(func, table.node.module, table.node.rule.weight, args, kwargs)
+        if isinstance(found, str):
+            message = f"A rule declares {hooks.address} a GEMM, but {found}. It counts as a plain operator."
+            scope.forward.tracer.notify((type(table.node.module), found), message)
+            op = OpInfo(op.name, is_module=True)
+        else:
+            func, args, kwargs = found
+    call = Call(hooks, scope, op, func, args, kwargs)
     return run_hooks(call, head, func, effects_of(call))
 
 

@@ -86,6 +86,7 @@ class OperatorRule:
     category: Category | None = attrs.field(default=None, kw_only=True, validator=_check_category)
 
 
+@loads_old_fields()
 @attrs.frozen
 class ModuleRule:
     """Facts about a module class and its subclasses.
@@ -97,12 +98,27 @@ class ModuleRule:
         opaque: A call of it is one operator, and nothing inside has an address. True, or that
             operator's name in place of ``forward``.
         fused: In evaluation it may skip its children for one kernel, unless it is being traced.
+        gemm: It multiplies its first argument by its weight where optap cannot see, as in an
+            ``autograd.Function``. A call of it is then one GEMM, named ``linear`` unless `opaque` gives
+            a name, whose tensors features can inspect but not modify. True if it multiplies as
+            ``nn.Linear`` does; otherwise a function like `OperatorRule.gemm`.
+        weight: With `gemm`, the name of the parameter that it multiplies by.
     """
 
     module: type[nn.Module] | str
     transparent: bool | str = attrs.field(default=False, kw_only=True)
     opaque: bool | str = attrs.field(default=False, kw_only=True)
     fused: bool = attrs.field(default=False, kw_only=True)
+    gemm: bool | Callable[[int, int], GemmAxes] = attrs.field(default=False, kw_only=True)
+    weight: str = attrs.field(default="weight", kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.gemm, bool) or callable(self.gemm)):
+            raise PluginError(
+                f"The rule for {self.module!r} has gemm={self.gemm!r}, where True or a function belongs."
+            )
+        if self.gemm and self.transparent:
+            raise PluginError(f"The rule for {self.module!r} cannot make it both a GEMM and transparent.")
 
 
 _NO_RULE = ModuleRule(nn.Module)
@@ -240,5 +256,13 @@ class Rules(dict[Any, OpInfo]):
         cls = type(module)
         if cls not in self._by_class:
             keys = (key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}"))
-            self._by_class[cls] = next((self._modules[key] for key in keys if key in self._modules), _NO_RULE)
+            rule = next((self._modules[key] for key in keys if key in self._modules), _NO_RULE)
+            self._by_class[cls] = self._as_gemm(rule) if rule.gemm else rule
         return self._by_class[cls]
+
+    def _as_gemm(self, rule: ModuleRule) -> ModuleRule:
+        """The rule with its defaults spelled out: the operator's name, and the function for its axes."""
+        name = rule.opaque if isinstance(rule.opaque, str) and rule.opaque else "linear"
+        self._gemms.add(escape(name))
+        axes = rule.gemm if callable(rule.gemm) else self[nn.functional.linear].gemm
+        return attrs.evolve(rule, opaque=name, gemm=axes or False)
