@@ -28,6 +28,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "mxfp8": _FORMATS["MXFP8E4M3"],
     "nvfp4": {"name": "nvfp4"},
 }
+_WEIGHT_TILES = {"fp8_block_scaling": 128, "nvfp4": 16}
 _STAT_OPTIONS = {"max_blockwise_dynamic_range": ("block_size", "dims")}
 _QUANT_STAT = re.compile(rf"(?:({'|'.join(_RECIPES)})_)?(.*?)(_columnwise)?", re.DOTALL)
 # The GEMM that sums a tensor over its other axis.
@@ -69,9 +70,33 @@ def _stats(target: Target) -> Iterator[Entry]:
                 plain.append(stat.removeprefix("cur_"))
             else:
                 given = dict(_stat_options(stat, item.fields()[name]))
-                yield {"use": "stats", "stats": [stat.removeprefix("cur_")], **given}
+                yield _stats_entry(target, [stat.removeprefix("cur_")]) | given
     if plain:
-        yield {"use": "stats", "stats": plain}
+        yield _stats_entry(target, plain)
+
+
+def _stats_entry(target: Target, stats: list[str]) -> Entry:
+    entry: Entry = {"use": "stats", "stats": stats}
+    if "max_blockwise_dynamic_range" in stats and target.tensor in ("activation", "weight"):
+        entry["both_orientations"] = True
+    return entry
+
+
+def _hybrid(target: Target) -> str:
+    """The element of the per-tensor recipes, whose default has the wider range for the backward pass."""
+    return "FP8E4M3" if target.tensor in GEMMS["fprop"] else "FP8E5M2"
+
+
+def _recipe_format(recipe: str, target: Target, gemm: str | None) -> dict[str, Any]:
+    """The format that a recipe, with its defaults, gives this tensor. `gemm` is set for a columnwise one."""
+    format = _RECIPES[recipe]
+    if recipe in ("fp8_current_scaling", "fp8_delayed_scaling"):
+        return format | _FORMATS[_hybrid(target)]
+    if target.tensor == "weight" and recipe in _WEIGHT_TILES:
+        return format | {"block_size": [_WEIGHT_TILES[recipe]] * 2}
+    if recipe == "nvfp4" and gemm == "wgrad":
+        return format | {"hadamard": 16}
+    return format
 
 
 def _quant_stats(target: Target, default_recipe: str | None = None) -> Iterator[Entry]:
@@ -88,11 +113,9 @@ def _quant_stats(target: Target, default_recipe: str | None = None) -> Iterator[
     for (recipe, gemm), stats in groups.items():
         entry: Entry = {"use": "quant_stats", "stats": stats, **({"gemms": [gemm]} if gemm else {})}
         if recipe is None:
-            yield entry | {"default_format": "fp8_e4m3"}
-        elif recipe == "fp8_block_scaling" and target.tensor == "weight":
-            yield entry | {"formats": [_RECIPES[recipe] | {"block_size": [128, 128]}]}
+            yield entry | {"default_format": _spec(_FORMATS[_hybrid(target)])}
         else:
-            yield entry | {"formats": [_spec(_RECIPES[recipe])]}
+            yield entry | {"formats": [_spec(_recipe_format(recipe, target, gemm))]}
 
 
 def _rounding(target: Target, name: str) -> Entry:
@@ -114,8 +137,7 @@ def _fake_quant(target: Target) -> Iterator[Entry]:
 
 
 def _per_tensor_scaling(target: Target) -> Iterator[Entry]:
-    # The element type is the recipe's, and its default has the wider range for the backward pass.
-    yield _rounding(target, "FP8E4M3" if target.tensor in GEMMS["fprop"] else "FP8E5M2")
+    yield _rounding(target, _hybrid(target))
 
 
 def _dump(target: Target) -> Iterator[Entry]:

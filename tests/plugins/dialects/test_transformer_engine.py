@@ -116,7 +116,7 @@ def test_format_statistics_split_by_recipe_and_direction():
         (["underflows%", "mse"], "fp8_e4m3", None),
         (["overflows%"], [{"name": "fp8_e4m3", "scaling": "delayed"}], None),
         (["mse"], [{"name": "fp8_e4m3", "block_size": [128, 128]}], ["dgrad"]),
-        (["mse"], ["nvfp4"], None),
+        (["mse"], [{"name": "nvfp4", "block_size": [16, 16]}], None),
     ]
 
 
@@ -311,3 +311,16 @@ def test_a_file_that_only_disables_says_why_it_changed_nothing():
     with pytest.warns(optap.OptapWarning, match="keep_precision never fired: it only bears on other entries"):
         with optap.attach(model, {"s": section(DisableFP8Layer={})}):
             model(torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["features", "sinks", "rules", "plugins", "block", "version", "per_rank"])
+def test_a_section_may_have_the_name_of_one_of_optaps_keys(name):
+    config = load_config({name: section(LogTensorStats=MEAN)})
+    assert config == load_config({"other": section(LogTensorStats=MEAN)})
+    assert [entry.use for entry in config.entries] == ["stats"]
+
+
+def test_a_single_entry_under_features_stays_an_optap_config():
+    assert load_config({"features": {"use": "stats"}}).dialect is None
+    with pytest.raises(optap.ConfigError, match="needs 'use:'"):
+        load_config({"features": {"stats": ["mean"]}})

@@ -10,7 +10,11 @@ from optap.features.config._source_map import Keys, SourceMap, copy_data
 
 
 class ConfigDialect(Protocol):
-    """Reads another tool's config. It is asked only about data that has a top-level key unknown to optap."""
+    """Reads another tool's config.
+
+    It is asked only about data that is no optap config: at its top level, that has a key unknown to optap,
+    or a mapping without ``use``.
+    """
 
     def recognizes(self, data: Mapping[str, Any]) -> bool:
         """Whether `data` is meant for this dialect, even if it has mistakes."""

@@ -53,7 +53,9 @@ def load_config(source: ConfigSource) -> Config:
         where = source_map.where()
         raise ConfigError(f"{where}: a config is a mapping with 'features:', not {brief(data)}.")
     dialect = None
-    if data.keys() - TOP_KEYS and (translation := _dialects.translate(data, source_map)):
+    # A dialect's sections may have any name, such as `features`. Here a mapping under that always has `use`.
+    has_sections = any(isinstance(value, dict) and "use" not in value for value in data.values())
+    if (has_sections or data.keys() - TOP_KEYS) and (translation := _dialects.translate(data, source_map)):
         dialect, data, source_map = translation
     return _Reader(source_map).config(data, folder, dialect)
 

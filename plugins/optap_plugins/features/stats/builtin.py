@@ -80,19 +80,28 @@ class MaxBlockwiseDynamicRange(BuiltIn):
     Options:
         block_size: the edge of a block. In a ``stats`` entry, the entry's own is the default.
         dims: 1 for blocks that are runs along the last axis, 2 for square tiles. Likewise.
+        both_orientations: also take the runs down the columns, with all axes but the last as rows. Likewise.
     """
 
     name: ClassVar[Stat] = "max_blockwise_dynamic_range"
 
     block_size: int = attrs.field(default=32, validator=attrs.validators.ge(1))
     dims: Literal[1, 2] = 1
+    both_orientations: bool = False
 
     def partial(self, tensor: torch.Tensor) -> Summary:
-        return summarize(tensor, (self.name,), block_size=self.block_size, dims=self.dims)
+        return summarize(
+            tensor,
+            (self.name,),
+            block_size=self.block_size,
+            dims=self.dims,
+            both_orientations=self.both_orientations,
+        )
 
     def shard_obstacle(self, shard: "Shard") -> str | None:
         axes = range(len(shard.shape))
-        if any(shard.splits(edge, self.block_size) for edge in [axes[-1:], axes[:-1]][: self.dims]):
+        edges = [axes[-1:], axes[:-1]][: 2 if self.both_orientations else self.dims]
+        if any(shard.splits(edge, self.block_size) for edge in edges):
             size = self.block_size
             return f"blocks of {size} lie across its shards. Choose a block_size that divides them."
         return None

@@ -43,11 +43,13 @@ class Stats:
         stats: the statistics to record, each a name or a mapping with ``name`` and its options.
         block_size: the edge of a block, for max_blockwise_dynamic_range.
         dims: 1 for blocks that are runs along the last axis, 2 for square tiles.
+        both_orientations: also take the runs down the columns, with all axes but the last as rows.
     """
 
     stats: tuple[StatisticName | dict[str, Any], ...] = _DEFAULT
     block_size: int = attrs.field(default=32, validator=attrs.validators.ge(1))
     dims: Literal[1, 2] = attrs.field(default=1, validator=attrs.validators.in_((1, 2)))
+    both_orientations: bool = False
     _all: _Selection = attrs.field(init=False, repr=False, eq=False)
     _kernels: Kernels = attrs.field(init=False, factory=Kernels, repr=False, eq=False)
     _warned: set[str] = attrs.field(init=False, factory=set, repr=False, eq=False)
@@ -68,7 +70,12 @@ class Stats:
         """A statistic, and the label under which it is merged and named in messages."""
         name, options = split_spec(spec, "statistic")
         if optap.plugins.get("statistic", name) is MaxBlockwiseDynamicRange:
-            options = {"block_size": self.block_size, "dims": self.dims, **options}
+            options = {
+                "block_size": self.block_size,
+                "dims": self.dims,
+                "both_orientations": self.both_orientations,
+                **options,
+            }
         statistic = optap.plugins.create("statistic", name, **options)
         if not callable(getattr(statistic, "partial", None)):
             raise optap.PluginError(f"The statistic {name!r} has no method partial(tensor).")
@@ -89,6 +96,7 @@ class Stats:
                 chosen.built_in,
                 block_size=blocks.block_size,
                 dims=blocks.dims,
+                both_orientations=blocks.both_orientations,
                 may_hold_mask=may_hold_mask(site.op, site.tensor),
                 kernels=self._kernels,
             )

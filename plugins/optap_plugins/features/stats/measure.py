@@ -59,6 +59,7 @@ def summarize(
     *,
     block_size: int = 32,
     dims: int = 1,
+    both_orientations: bool = False,
     on_host: bool | None = None,
     may_hold_mask: bool = False,
     kernels: Kernels | None = None,
@@ -91,7 +92,10 @@ def summarize(
             lowest = lows[0] if len(lows) == 1 else torch.stack(lows).amin()
             summary.unmasked_low = lowest.item() if on_host else lowest
     if "max_blockwise_dynamic_range" in stats:
-        widest = _block_range(tensor, block_size, dims, size)
+        matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+        widest = _block_range(matrix, block_size, dims, size)
+        if both_orientations and dims == 1:  # The transpose has the same tiles.
+            widest = torch.maximum(widest, _block_range(matrix.T, block_size, dims, size))
         summary.block_range = widest.item() if on_host else widest
     return summary
 
@@ -219,14 +223,13 @@ def _bins(magnitudes: torch.Tensor, dtype: torch.dtype, on_host: bool) -> tuple[
     return first + used[0], bins[used[0] : used[-1] + 1].clone()
 
 
-def _block_range(tensor: torch.Tensor, block_size: int, dims: int, size: int) -> torch.Tensor:
-    """The largest dynamic range of any block, with all axes but the last taken as rows."""
-    matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+def _block_range(matrix: torch.Tensor, block_size: int, dims: int, size: int) -> torch.Tensor:
+    """The largest dynamic range of any block of a matrix."""
     height = min(block_size, matrix.shape[0]) if dims == 2 else 1
     width = min(block_size, matrix.shape[1])
     rows = max(1, size // (height * matrix.shape[1])) * height
     columns = max(1, size // (height * width)) * width
-    exact = torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64
+    exact = torch.float32 if matrix.is_floating_point() and matrix.itemsize <= 4 else torch.float64
     ranges = []
     for piece in (piece for band in matrix.split(rows) for piece in band.split(columns, dim=1)):
         magnitudes = piece.to(exact).abs()
