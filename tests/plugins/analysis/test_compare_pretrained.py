@@ -42,6 +42,7 @@ def test_rounding_alone_gives_no_culprit(name):
         assert (blamed(result), result.ok) == ([], True)
         assert {row.status for row in result.rows} == {"ok"}
         assert max(it.rel_l2 for it in result.outputs.values()) > 1e-4
+    assert compare(model, model, example, autocast=torch.bfloat16).outcome == "rounding"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
