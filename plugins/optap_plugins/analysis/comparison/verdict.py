@@ -360,31 +360,28 @@ class Verdict:
         suspects, share = precision.rounding_suspects(self.case)
         suspects = [it for it in suspects if self.case.settings.selects(it.call)]
         error = largest(self.errors, harmed)
-        if (
-            not suspects
-            or error <= self.case.settings.tolerance
-            or not (precision.is_most(share) or error > precision.RUINOUS)
-        ):
+        if error <= self.case.settings.tolerance:
             return
+        if suspects and (precision.is_most(share) or error > precision.RUINOUS):
+            self._confirm_rounding(suspects, share, harmed)
+        if not self.suspects and error > precision.RUINOUS:
+            self.hidden = True
+            self.notes.append(
+                "Each operator does right by its dtype, and yet rounding, in them or of the example, ruins "
+                "the results. Keep those with the largest shares in a wider dtype, as `optap tune` does."
+            )
+
+    def _confirm_rounding(self, suspects: list[Suspect], share: float, harmed: list[Item]) -> None:
+        """Blame the one with the largest share, or else all, if more precision there is enough."""
         search, attempt = self._search(harmed), None
-        for chosen in (
-            ([max(suspects, key=lambda it: abs(it.judgement.effect))], suspects)[: len(suspects)]
-            if search
-            else ()
-        ):
-            assert search is not None
-            attempt = search.attempt(chosen)
+        largest_share = max(suspects, key=lambda it: abs(it.judgement.effect))
+        for chosen in ([largest_share], suspects)[: len(suspects)]:
+            attempt = search.attempt(chosen) if search else None
             if attempt is not None and attempt.before >= precision.FALL * attempt.after:
-                self.suspects, self.attempt = list(chosen), attrs.evolve(attempt, is_within_noise=True)
+                self.suspects, self.attempt = chosen, attrs.evolve(attempt, is_within_noise=True)
                 return
         if attempt is None and share >= 1 - precision.FALL**-2:
             self.suspects = suspects
-        elif error > precision.RUINOUS:
-            self.hidden = True
-            self.notes.append(
-                "Each operator does right by its dtype, and yet their rounding together ruins the results. "
-                "Keep those with the largest shares in a wider dtype, as `optap tune` chooses them."
-            )
 
     def _judge_untapped(self) -> None:
         """If tapping has changed a run, the rows describe another computation than users get."""
