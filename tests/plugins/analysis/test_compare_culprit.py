@@ -74,6 +74,17 @@ def test_a_port_with_other_names_and_a_fused_layer(fault, culprit, dtype):
     assert "0.q.weight + 0.q.bias + 0.k.weight + 0.k.bias + 0.v.weight + 0.v.bias" in result.gradients
 
 
+def test_a_gradient_hook_on_a_fused_layer():
+    model = nn.Sequential(nn.Linear(16, 16), Split())
+    port = nn.Sequential(copy.deepcopy(model[0]), Fused(model[1]))
+    forward = port[1].wqkv.forward
+    port[1].wqkv.forward = lambda x: [out := forward(x), out.requires_grad and out.register_hook(torch.neg)][
+        0
+    ]
+    result = compare(model, port, torch.randn(2, 8, 16), gradients=True)
+    assert (blamed(result), result.confirmed) == ([("1.wqkv/linear/0", "gradient")], True)
+
+
 def test_names_that_mislead_move_no_blame():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     port = nn.Sequential(nn.Identity(), nn.Identity(), *copy.deepcopy(model))

@@ -12,7 +12,7 @@ def _default_of(self: Any, name: str) -> Any:
     field = attrs.fields_dict(type(self)).get(name)
     if field is None or field.default is attrs.NOTHING:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-    return field.default.factory() if hasattr(field.default, "factory") else field.default
+    return getattr(field.default, "factory", lambda: field.default)()
 
 
 @attrs.frozen(kw_only=True)

@@ -7,10 +7,11 @@ import attrs
 
 from optap_plugins.analysis.comparison import precision, quantized
 from optap_plugins.analysis.comparison.case import Case
-from optap_plugins.analysis.comparison.checks.backward import GradientOrigins, backward_suspects
+from optap_plugins.analysis.comparison.checks.backward import backward_suspects
 from optap_plugins.analysis.comparison.checks.causes import Cause
 from optap_plugins.analysis.comparison.checks.downcasts import declared_dtype, stray_downcasts
 from optap_plugins.analysis.comparison.checks.forward import Check
+from optap_plugins.analysis.comparison.checks.gradient_origins import GradientOrigins
 from optap_plugins.analysis.comparison.checks.judging import Judgement, floor_of
 from optap_plugins.analysis.comparison.checks.quantized_review import UNREAD
 from optap_plugins.analysis.comparison.checks.replay_builder import randomness_of

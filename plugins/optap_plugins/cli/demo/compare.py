@@ -6,7 +6,7 @@ import click
 import torch
 
 from optap_plugins.analysis import compare
-from optap_plugins.analysis.comparison.display import COLUMNS, cells
+from optap_plugins.analysis.comparison.display import COLUMNS, cells, repair_sentence
 from optap_plugins.cli.demo.stage import Demo
 
 
@@ -16,7 +16,7 @@ def run(demo: Demo) -> None:
     sound = compare(demo.model, port, demo.example)
     name, norm = [it for it in port.named_modules() if isinstance(it[1], torch.nn.LayerNorm)][2]
     assert isinstance(norm, torch.nn.LayerNorm)
-    norm.eps = 1e-2
+    norm.eps = 0.1
     spoiled = compare(demo.model, port, demo.example, out=demo.folder / "compare")
 
     errors = [max(it.rel_l2 for it in result.outputs.values() if it) for result in (sound, spoiled)]
@@ -30,4 +30,6 @@ def run(demo: Demo) -> None:
         at = spoiled.rows.index(row)
         demo.table(COLUMNS, map(cells, spoiled.rows[max(at - 2, 0) : at + 3]), left=3)
         click.echo(f"{row.source}\n{row.detail}")
+    if spoiled.repair is not None:
+        click.echo(repair_sentence(spoiled.repair, spoiled.confirmed))
     demo.hint("optap compare model.py:factory --candidate-dtype bf16")
