@@ -410,3 +410,81 @@ def test_testing_the_truth_of_a_result_warns():
         with warnings.catch_warnings(action="error"):
             assert not result.ok
             str(result)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.edit = nn.Linear(8, 8), nn.Linear(8, 8), lambda a, b: (a, b)
+
+    def forward(self, x):
+        return self.edit(self.a(x), self.b(x))
+
+
+@pytest.mark.parametrize("fault", ["detached", "all detached", "frozen"])
+def test_a_gradient_that_the_candidate_lacks(fault):
+    model = Heads()
+    port = cast(model)
+    if fault == "frozen":
+        port.b.weight.requires_grad_(False)
+    else:
+        port.edit = lambda a, b: (a if fault == "detached" else a.detach(), b.detach())
+    result = compare(model, port, torch.randn(4, 8), gradients=True)
+    assert (result.outcome, result.gradients["b.weight"]) == ("differs", pytest.approx(1))
+
+
+@pytest.mark.parametrize("accepts", [{"tolerance": 0.01}, {"exclude": "a"}])
+def test_an_accepted_difference_hides_no_other(accepts):
+    model, x = Heads(), torch.randn(4, 8)
+    port = cast(model)
+    port.a.weight.data *= 1.001
+    assert compare(model, port, x, gradients=True, **accepts).ok
+    port.edit = lambda a, b: (a, b.detach())
+    assert not compare(model, port, x, gradients=True, **accepts).ok
+    port.edit = lambda a, b: (b, a)
+    assert not compare(model, port, x, **accepts).ok
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e6, -1e8, -1e9])
+def test_a_mask_in_a_result_drowns_no_fault(mask):
+    def masked(scale):
+        return Apply(lambda x: (x * scale).masked_fill(torch.arange(8) > 5, mask))
+
+    assert compare(masked(1.0), masked(1.5), torch.randn(4, 8)).culprit == "/mul/0"
+    assert compare(masked(1.0), masked(1.0).bfloat16(), torch.randn(4, 8)).ok
+
+
+def test_very_negative_results_are_not_taken_for_masks():
+    x = -1e9 * (1 + torch.rand(8))
+    assert compare(Apply(lambda x: x * 1), Apply(lambda x: x * 3), x).outcome == "differs"
+
+
+def test_a_renamed_result_and_an_array_are_judged():
+    reference = Apply(lambda x: {"same": x.sin(), "old": x.cos(), "array": x.numpy() + 1})
+    for new, plus, outcome in ((1, 1, "equal"), (2, 1, "differs"), (1, 2, "differs")):
+        port = Apply(
+            lambda x, new=new, plus=plus: {"same": x.sin(), "new": x.cos() * new, "array": x.numpy() + plus}
+        )
+        assert compare(reference, port, torch.randn(8)).outcome == outcome
+
+
+def test_the_imaginary_part_of_a_result_gets_a_gradient():
+    ours, theirs = (
+        Apply(lambda x: torch.complex(x, x.sin())),
+        Apply(lambda x: torch.complex(x, x.sin().detach())),
+    )
+    assert not compare(ours, theirs, torch.randn(8), gradients=True).ok
+
+
+def test_a_deep_lstm_in_bfloat16_is_rounding():
+    for _ in range(3):
+        model = nn.LSTM(8, 8, 2)
+        assert compare(model, cast(model, torch.bfloat16), torch.randn(6, 4, 8), gradients=True).ok
+
+
+def test_a_saved_run_needs_its_own_loss(tmp_path):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    save_run(model, x, tmp_path, loss=torch.sum)
+    assert compare(model, tmp_path, x, loss=torch.sum).ok
+    with pytest.raises(optap.ConfigError, match="saved with a loss"):
+        compare(model, tmp_path, x, gradients=True)

@@ -133,6 +133,7 @@ def save_run(
         "command": "save_run",
         "model": label_of(model, options),
         "configured": bool(options.config.entries),
+        "has_loss": loss is not None,
     }
     folder = Path(out).expanduser().absolute()
     RunFolder.check_free(folder)

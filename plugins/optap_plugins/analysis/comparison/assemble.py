@@ -14,7 +14,7 @@ from optap_plugins.analysis.comparison.checks.forward import error_between
 from optap_plugins.analysis.comparison.checks.judging import Judgement
 from optap_plugins.analysis.comparison.checks.suspects import Suspect, principal_call
 from optap_plugins.analysis.comparison.distance import Distance
-from optap_plugins.analysis.comparison.experiments.scores import largest
+from optap_plugins.analysis.comparison.experiments.scores import Item, largest
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.rows import Repair, Row, Unpaired
 from optap_plugins.analysis.comparison.runs.shortcuts import notes_on_shortcuts
@@ -52,7 +52,10 @@ def assemble(verdict: Verdict) -> Comparison:
         candidate=case.theirs.label,
         rows=list(rows.values()),
         outputs={
-            a: error_between(natural, [ours.outputs[a]], candidate, [theirs.outputs[b]])
+            a: _at_least(
+                error_between(natural, [ours.outputs[a]], candidate, [theirs.outputs[b]]),
+                verdict.real_errors.get(Item("result", a), 0.0),
+            )
             if a in ours.outputs and b in theirs.outputs
             else None
             for a, b in case.outputs.items()
@@ -71,6 +74,13 @@ def assemble(verdict: Verdict) -> Comparison:
         repair=repair,
         culprit_row=None if culprit is None else list(rows).index((culprit.call, culprit.phase)),
     )
+
+
+def _at_least(error: Distance | None, judged: float) -> Distance | None:
+    """A distance leaves out what looks like a mask, and must not call results equal that are not."""
+    if error is not None and judged and not (error.max_abs or error.mismatches):
+        return attrs.evolve(error, max_abs=math.nan, rel_l2=judged)
+    return error
 
 
 def _unpaired(case: Case, tape: Tape, paired: set[TapeCall]) -> list[Unpaired]:
@@ -258,9 +268,7 @@ def _notes(verdict: Verdict, rows: list[Row]) -> Iterator[str]:
 
 def notes_on_results(reference: Tape, candidate: Tape, outputs: dict[str, str]) -> Iterator[str]:
     ours, theirs = reference.tapped.outputs, candidate.tapped.outputs
-    if (ours.keys() & theirs.keys() or len(ours) != len(theirs)) and (
-        alone := sorted(ours.keys() ^ theirs.keys())
-    ):
+    if alone := sorted((ours.keys() ^ theirs.keys()) - {*outputs, *outputs.values()}):
         yield f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}"
     if skipped := [name for name in ours if name in theirs and name not in outputs]:
         yield f"Not judged, as it is no plain dense tensor: the result {skipped[0]}{and_more(len(skipped))}."

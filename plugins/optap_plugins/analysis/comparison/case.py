@@ -90,8 +90,12 @@ def paired_outputs(reference: Tape, candidate: Tape) -> dict[str, str]:
     """By name; or in order, as for a tuple against a mapping."""
     ours, theirs = reference.tapped.outputs, candidate.tapped.outputs
     shared = {name: name for name in ours if name in theirs}
-    if not shared and len(ours) == len(theirs):
-        shared = dict(zip(ours, theirs, strict=True))
+    left, right = [it for it in ours if it not in shared], [it for it in theirs if it not in shared]
+    is_renamed = reference.shapes(map(ours.__getitem__, left)) == candidate.shapes(
+        map(theirs.__getitem__, right)
+    )
+    if len(left) == len(right) and (is_renamed or not shared):
+        shared |= zip(left, right, strict=True)
     return {
         a: b for a, b in shared.items() if reference.has_plain([ours[a]]) and candidate.has_plain([theirs[b]])
     }

@@ -26,12 +26,14 @@ class Attempt:
     before: float
     after: float
     is_within_noise: bool
+    was_wrong: bool = True
+    """The errors were beyond the noise before, so that there was something to remove."""
     is_apart: bool = False
     """Both errors are without that of the quantized layers, which were repaired in both runs."""
 
     @property
     def removes(self) -> bool:
-        if not math.isfinite(self.after):
+        if not (self.was_wrong and math.isfinite(self.after)):
             return False
         return (
             self.before >= self.after * (_FALL_TO_NOISE if self.is_within_noise else _FALL)
@@ -70,7 +72,11 @@ class CulpritSearch:
         if errors is None or not (items := [item for item in self.items if item in errors]):
             return None
         is_within_noise = all(errors[item] <= self.noise.limit(item) for item in items)
-        return Attempt(suspects, items, largest(self.errors, items), largest(errors, items), is_within_noise)
+        if math.isinf(largest(errors, items)) and math.isfinite(largest(self.errors, items)):
+            return None  # the reference's result does not fit in there, as with another shape
+        was_wrong = any(not self.errors[item] <= self.noise.limit(item) for item in items)
+        before, after = largest(self.errors, items), largest(errors, items)
+        return Attempt(suspects, items, before, after, is_within_noise, was_wrong)
 
     def attempt_apart(self, suspects: Sequence[Suspect], known: Sequence[Suspect]) -> Attempt | None:
         """As `attempt`, but the error before is measured with the `known` differences repaired too."""

@@ -55,6 +55,8 @@ def _figure(value: float) -> str:
 def headline(result: ComparisonData) -> str:
     if suspects := result.suspects:
         return f"Culprit: {_label(suspects[0])}"
+    if result.hidden and result.gradients and all(it and not it.max_abs for it in result.outputs.values()):
+        return "The gradients differ by more than rounding, and no operator that was seen explains it."
     if result.hidden:
         return "No culprit, but the results differ by more than the operators that were seen explain."
     if result.unknown is not None:
@@ -68,9 +70,9 @@ def headline(result: ComparisonData) -> str:
             )
         return f"No culprit: {what} of an ordinary run are equal."
     if result.passed_over:
-        return f"No culprit among the {checked:,} rows that were selected, within the tolerance."
+        return f"No culprit in {checked:,} rows, apart from what select, exclude or tolerance lets pass."
     rows = (
-        f"and the own error in all {checked:,} rows that were checked"
+        f"and each of the {checked:,} rows checked alone"
         if checked
         else "but no operator was checked by itself"
     )
@@ -97,7 +99,7 @@ def _finding(result: ComparisonData) -> list[str]:
     lines = [f"at {row.source}"] if row.source else []
     lines.append(row.detail or "")
     evidence = []
-    if row.own is not None and row.explained and _is_float(row) and row.reason != "bits":
+    if row.own is not None and row.own.max_abs and row.explained and _is_float(row) and row.reason != "bits":
         own = f"Its own error is {row.own.rel_l2:.1e}"
         if row.own.rel_l2 > row.explained:
             evidence.append(f"{own}, where rounding explains {row.explained:.1e}.")
@@ -118,7 +120,7 @@ def _facts(result: ComparisonData) -> list[str]:
                 f"rel L2 {_number(error.rel_l2)}, max abs {_number(error.max_abs)}, cosine {error.cosine:.6f}"
             )
         lines.append(f"Result {name}: {figures}.")
-    if result.gradients:
+    if any(result.gradients.values()):
         name, furthest = max(result.gradients.items(), key=lambda item: item[1])
         lines.append(
             f"Gradients: {len(result.gradients):,} compared, {name} furthest at rel L2 {_number(furthest)}."

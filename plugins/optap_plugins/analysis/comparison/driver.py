@@ -59,12 +59,12 @@ class ComparisonDriver:
         ours = self._open_reference(stack, reference, example, self.options.config)
         given = example_for(candidate, example, reference)
         theirs = stack.enter_context(ModelRunner.open(candidate, given, self.options))
-        runners = {"reference": ours, "candidate": theirs}
-        (base, roots), (tape, other_roots) = (self._record(stack, *it) for it in runners.items())
-        if roots != other_roots and (shared := set(roots) & set(other_roots)):
-            # What only one side returns must not go into the gradients.
-            ours.roots = theirs.roots = shared
-            (base, _), (tape, _) = (self._record(stack, *it) for it in runners.items())
+        base, roots = self._record(stack, "reference", ours)
+        theirs.roots = roots
+        tape, other_roots = self._record(stack, "candidate", theirs)
+        if set(other_roots) < set(roots):  # what only one side returns must not go into the gradients
+            ours.roots = other_roots
+            base, _ = self._record(stack, "reference", ours)
         side = Side(tape, theirs, label_of(candidate, self.options), bool(self.options.config.entries))
         if splits_otherwise(first := Side(base, ours, label_of(reference)), side):
             first, side = (with_outside(stack, it, self.settings) for it in (first, side))
@@ -84,6 +84,10 @@ class ComparisonDriver:
         tape = saved.load(run)
         if self.options.gradients and not tape.has_gradients:
             raise optap.ConfigError(f"{run.path} was saved without gradients. Save it again with them.")
+        has_loss = run.manifest.get("details", {}).get("has_loss")
+        if self.options.gradients and has_loss is not None and has_loss != (self.options.loss is not None):
+            how = "with a loss. Pass the same one" if has_loss else "without a loss. Pass none"
+            raise optap.ConfigError(f"{run.path} was saved {how}, or save it again.")
         config = load_config({"rules": run.manifest.get("rules", [])})
         ours = self._open_reference(stack, reference, example, config)
         base, _ = self._record(stack, "reference", ours)

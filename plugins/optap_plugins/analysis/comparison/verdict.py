@@ -7,11 +7,11 @@ import attrs
 
 from optap_plugins.analysis.comparison import precision, quantized
 from optap_plugins.analysis.comparison.case import Case
-from optap_plugins.analysis.comparison.checks.backward import backward_suspects
+from optap_plugins.analysis.comparison.checks.backward import backward_suspects, own_error_of_fused_layers
 from optap_plugins.analysis.comparison.checks.causes import Cause
 from optap_plugins.analysis.comparison.checks.downcasts import declared_dtype, stray_downcasts
 from optap_plugins.analysis.comparison.checks.forward import Check
-from optap_plugins.analysis.comparison.checks.gradient_origins import GradientOrigins
+from optap_plugins.analysis.comparison.checks.gradient_origins import GradientOrigins, may_break_ties
 from optap_plugins.analysis.comparison.checks.judging import Judgement, floor_of
 from optap_plugins.analysis.comparison.checks.quantized_review import UNREAD
 from optap_plugins.analysis.comparison.checks.replay_builder import randomness_of
@@ -25,6 +25,7 @@ from optap_plugins.analysis.comparison.experiments.repair import Repairer, reads
 from optap_plugins.analysis.comparison.experiments.scores import Errors, Item, Scorer, largest
 from optap_plugins.analysis.comparison.runs.tape import Results, Tape, coarsest, is_narrow
 
+_MANY_FLIPS = 16  # fewer are too much a matter of chance to be set against the noise
 _CLEARLY = 4.0  # times the limit of the noise: an error that needs no suspect to be believed
 
 
@@ -51,7 +52,8 @@ class Verdict:
         self._declared = coarsest(map(declared_dtype, (reference, candidate)))
         self._scorer = Scorer(reference, reference.tapped, case.outputs, case.parameters)
         self.errors = self._scorer.of_tape(candidate, candidate.tapped)
-        """Those of the tapped runs, with the same choices on both sides."""
+        """Those of the tapped runs, with the same choices on both sides and without accepted differences."""
+        self._tapped_errors, self._set_aside = self.errors, 0
         self._noise = self._new_noise(self._scorer, aligned=True)
         natural = case.ours.tape
         self._real_scorer = Scorer(natural, _untapped(natural), case.outputs, case.parameters)
@@ -75,7 +77,8 @@ class Verdict:
             self._set_formats_aside()
             self._judge_untapped()
         self._check_uninitialised()
-        if not any(item.kind == "result" for item in self.errors):
+        both = self.case.reference.tapped.outputs.keys() & self.case.candidate.tapped.outputs.keys()
+        if not any(item.kind == "result" for item in self.errors) or both - self.case.outputs.keys():
             self.unknown = NO_RESULTS
 
     def _new_noise(self, scorer: Scorer, *, aligned: bool) -> Noise:
@@ -130,6 +133,11 @@ class Verdict:
                 self._clear([it for it in self.suspects if it.is_undone or it.is_unused])
                 return
 
+        backward = backward_suspects(
+            case.backward, {c for it in found for c in it.checks}, configured=case.theirs.configured
+        )
+        backward = self._take(backward)
+        self._set_accepted_aside()
         results = {item: error for item, error in self.errors.items() if item.kind == "result"}
         # If each call gives the bits of the reference's in those dtypes, so does the whole model.
         is_proven = not found and all(it.judgement.is_control for it in case.checks)
@@ -142,14 +150,43 @@ class Verdict:
         else:
             self._clear_without_effect(results)
         if case.reference.has_gradients:
-            blamed_checks = {check for it in found for check in it.checks}
-            self.suspects += self._take(
-                backward_suspects(case.backward, blamed_checks, configured=case.theirs.configured)
-            )
+            self.suspects += backward
             if not wrong:
                 self._explain_gradients()
         if not (wrong or self.suspects or self.accepted or self.hidden):
             self._explain_rounding()
+        if not (is_proven or found or self.hidden):
+            self._judge_choices()
+
+    def _set_accepted_aside(self) -> None:
+        """Go on with the errors that are left once the accepted differences are repaired, if they can be."""
+        if self.accepted and self.repairer is not None:
+            hooks, gradients = (
+                imposing(self.case.choices, on_reference=False),
+                self.case.reference.has_gradients,
+            )
+            if (
+                errors := self.repairer.errors(self.accepted, self._scorer, hooks, gradients=gradients)
+            ) is not None:
+                self.errors, self._set_aside = errors, len(self.accepted)
+
+    @property
+    def _holds_accepted(self) -> bool:
+        """Whether `errors` include those of an accepted difference, and so prove nothing."""
+        return len(self.accepted) > self._set_aside
+
+    def _judge_choices(self) -> None:
+        """A fault that is too small for its check may still move many choices, all in one direction."""
+        flipped = [it for it in self.case.choices if it.kind == "discrete" and it.error.mismatches]
+        if sum(it.error.mismatches for it in flipped) < _MANY_FLIPS:
+            return
+        results = {item: error for item, error in self.real_errors.items() if item.kind == "result"}
+        if self._new_noise(self._real_scorer, aligned=False).exceeding(results):
+            self.hidden = True
+            self.notes.append(
+                f"{flipped[0].pair.candidate.address} chooses otherwise more often than rounding makes it. "
+                "Compare what the two sides compute just before it, as in float32."
+            )
 
     def _set_formats_aside(self) -> None:
         """The error of quantized layers may hide what a repair does, so try it again without that error."""
@@ -227,14 +264,14 @@ class Verdict:
 
     def _explain_results(self, wrong: Errors) -> None:
         """The results differ by more than rounding."""
-        if not self.suspects and not self.accepted:
+        if not self.suspects and not self._holds_accepted:
             self.suspects = self._take(self._first_nonfinite())
         if not self.suspects:
             return self._explain_without_suspects(wrong)
         undone = [it for it in self.suspects if it.is_undone]
         rearranged = [it for it in self.suspects if it.is_rearrangement and not it.is_undone]
         likely = [it for it in self.suspects if not (it.is_undone or it.is_rearrangement)]
-        if self.accepted and not (likely or rearranged):
+        if self._holds_accepted and not (likely or rearranged):
             return self._clear(undone)
         if search := self._search(list(wrong)):
             self.attempt = search.run([likely, rearranged, undone], self.accepted)
@@ -278,7 +315,7 @@ class Verdict:
     def _explain_without_suspects(self, wrong: Errors) -> None:
         """Every check may have passed narrowly, or the fault lies where none could be made."""
         case = self.case
-        if self.accepted:
+        if self._holds_accepted:
             return
         unchecked = [it.judgement.unchecked for it in case.checks if it.judgement.unchecked]
         if any("random" in reason for reason in unchecked):
@@ -292,13 +329,13 @@ class Verdict:
             suspect = suspect_of_passed(check)
             if search is None or suspect is None or not case.settings.selects(suspect.call):
                 continue
-            if (attempt := search.attempt([suspect])) is not None and attempt.removes:
+            if (attempt := search.attempt([suspect], self.accepted)) is not None and attempt.removes:
                 self.suspects, self.attempt = [suspect], attempt
                 return
         failed = any(
             it.judgement.failure
             for it in case.checks
-            if not any(it in other.checks for other in self.harmless)
+            if not any(it in other.checks for other in (*self.harmless, *self.accepted))
         )
         if failed:
             self.notes.append(
@@ -314,10 +351,17 @@ class Verdict:
         gradients = {item: error for item, error in self.errors.items() if item.kind == "gradient"}
         if gradients and not any(gradients.values()):
             self._clear([it for it in self.suspects if it.phase == "backward"])
-        if self.accepted and not self.suspects:
+        if self._holds_accepted and not self.suspects:
             return
         search = self._search(list(gradients))
-        if not (wrong := self._noise.exceeding(gradients)):
+        least = 3 * own_error_of_fused_layers(self.case.backward)
+        if not (
+            wrong := self._noise.exceeding({item: it for item, it in gradients.items() if not it <= least})
+        ):
+            # A backward kernel whose error the gradients do not show has only rounded in another order.
+            self._clear(
+                [it for it in self.suspects if it.cause.reason == "kernel" and it.phase == "backward"]
+            )
             if search and gradients and self.suspects and self.attempt is None:
                 self.attempt = search.attempt(self.suspects[:1], self.accepted)
             return
@@ -329,6 +373,12 @@ class Verdict:
         }
         origins = GradientOrigins(self.case.checks, self.case.builder).suspects(names)
         origins = list(filter(None, map(self._take, origins)))
+        if origins and is_narrow(self._declared) and may_break_ties(origins[0][0]):
+            self.unknown = (
+                f"After {origins[0][0].call.address}, the two sides choose with different operators, which may "
+                "break ties differently, so the gradients cannot be judged. Compare them in float32."
+            )
+            return
         known = self.suspects
         search = self._search(list(wrong))
         attempt = search.run([known], self.accepted) if search and known else None
@@ -342,7 +392,7 @@ class Verdict:
         self.attempt = attempt
         if known:
             return
-        if max(wrong.values()) > (_CLEARLY if self.repairer else 1.0) and not self.accepted:
+        if max(wrong.values()) > (_CLEARLY if self.repairer else 1.0) and not self._holds_accepted:
             self.suspects = origins[0][:1] if origins else []
             self.hidden = not origins
         if not self.suspects:
@@ -379,7 +429,10 @@ class Verdict:
         for chosen in ([largest_share], suspects)[: len(suspects)]:
             attempt = search.attempt(chosen) if search else None
             if attempt is not None and attempt.before >= precision.FALL * attempt.after:
-                self.suspects, self.attempt = chosen, attrs.evolve(attempt, is_within_noise=True)
+                self.suspects, self.attempt = (
+                    chosen,
+                    attrs.evolve(attempt, is_within_noise=True, was_wrong=True),
+                )
                 return
         if attempt is None and share >= 1 - precision.FALL**-2:
             self.suspects = suspects
@@ -389,7 +442,7 @@ class Verdict:
         case, natural = self.case, self.case.ours.tape
         if natural.is_faithful and case.candidate.is_faithful:
             return
-        noise, tapped = self._noise, self.errors
+        noise, tapped = self._noise, self._tapped_errors
         if case.reference is not natural:
             noise = self._new_noise(self._real_scorer, aligned=False)
             tapped = Scorer(natural, natural.tapped, case.outputs, case.parameters).of_tape(
@@ -453,8 +506,8 @@ class Verdict:
 
 
 NO_RESULTS = (
-    "The two models return no plain tensors or numbers that correspond, so their results were "
-    "not judged. Pass run_reference and run_candidate that return the tensors to compare."
+    "The results were not judged, or not all: they are no plain tensors or numbers that correspond. "
+    "Pass run_reference and run_candidate that return the tensors to compare."
 )
 RANDOM = (
     "The two runs draw other random numbers, so their results cannot be compared. "

@@ -59,3 +59,16 @@ def backward_suspects(checks: list[BackwardCheck], blamed: set[Check], *, config
                 )
             found.append(Suspect(pair.candidate, cause, [it.forward], it.judgement, phase="backward"))
     return found
+
+
+def own_error_of_fused_layers(checks: list[BackwardCheck]) -> float:
+    """The largest that passed among calls with many weights. An LSTM rounds at each of its time steps."""
+    errors = [0.0]
+    for it in checks:
+        replay = it.forward.replay
+        weights = sum(
+            replay.reference.root(given.ours).origin == "parameter" for given in replay.inputs.values()
+        )
+        if weights > 2 and it.judgement.passed and it.judgement.own is not None:
+            errors.append(it.judgement.own.rel_l2)
+    return max(errors)

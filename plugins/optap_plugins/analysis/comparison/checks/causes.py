@@ -57,7 +57,8 @@ def evidence(reference: Tape, candidate: Tape, pair: Pair, *, sure: bool) -> Cau
         if place is None:
             return Cause("weight", f"The reference's call has {root.name}, and the candidate's lacks it.")
         other = candidate.root(theirs.inputs[place])
-        if root.is_state and other.is_state:
+        # One without a name is computed in a hook, as by weight_norm, and has been rounded several times.
+        if root.is_state and other.is_state and (other.name or not sure):
             name = other.name or "A weight"
             if reference.store.has_plain(root.root) and candidate.store.has_plain(other.root):
                 if how := difference(candidate.store.get(other.root), reference.store.get(root.root)):
@@ -77,7 +78,11 @@ def evidence(reference: Tape, candidate: Tape, pair: Pair, *, sure: bool) -> Cau
                 repr(it) if path in call.options else "not given" if it is None else f"left at {it!r}"
                 for it, call in ((got, theirs), (right, ours))
             ]
-            return Cause("option", f"{name} is {said[0]} in the candidate and {said[1]} in the reference.")
+            detail = f"{name} is {said[0]} in the candidate and {said[1]} in the reference."
+            is_mode = path == "training"
+            return Cause(
+                "option", detail, "Call eval() or train() on both models." if is_mode else ADVICE["option"]
+            )
     return None
 
 

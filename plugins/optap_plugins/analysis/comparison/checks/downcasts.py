@@ -17,7 +17,7 @@ def declared_dtype(tape: Tape) -> torch.dtype:
     buffers = [tape.values[number].origin == "buffer" for number in (*tape.state(), *tape.example)]
     dtypes = [dtype for dtype, is_buffer in zip(chosen, buffers, strict=True) if not is_buffer]
     dtypes += [call.autocast for call in tape.calls if call.autocast]
-    if tape.dtype is not None:
+    if tape.dtype is not None and not any(tape.values[it].origin == "parameter" for it in tape.state()):
         dtypes.append(tape.dtype)
     return coarsest(dtypes, coarsest(chosen))
 

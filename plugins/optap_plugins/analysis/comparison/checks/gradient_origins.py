@@ -18,6 +18,7 @@ from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, coarsest
 _LEAP = 1.5
 _HOPELESS = 2.0  # the error of a gradient with the wrong sign; a larger one says no more
 _MOST_ORIGINS = 4
+_CHOOSING = frozenset({"topk", "sort", "argsort", "max", "amax", "argmax", "min", "amin", "argmin"})
 
 
 class GradientOrigins:
@@ -54,7 +55,7 @@ class GradientOrigins:
             if (
                 not all(_is_visible(*side) for side in sides)
                 or (right is None and got is None)
-                or (value.is_state and value.name not in self._candidate.trainable)
+                or (value.is_state and not self._candidate.has_plain(link[1:]))
             ):
                 error = None
             elif right is None or got is None:
@@ -166,6 +167,8 @@ class GradientOrigins:
             detail = f"A gradient reaches {what} in the candidate, and none does in the reference."
         else:
             detail = f"The gradient of {what} differs by {error:.1e}, and those after it are right."
+        if (value := candidate.values[link[1]]).is_state and value.name not in candidate.trainable:
+            detail += " Its requires_grad is off."
         if cut is not None:
             detail += f" {cut.address} {'detaches it' if cut.detaches else 'runs without autograd'}."
         return Suspect(call, Cause("gradient", detail), repairs, Judgement(), phase="backward")
@@ -341,3 +344,12 @@ def _is_visible(tape: Tape, number: int) -> bool:
     return (maker is None and tape.values[number].origin != "unseen") or (
         maker is not None and not maker.in_function
     )
+
+
+def may_break_ties(suspect: Suspect) -> bool:
+    """Whether a wrong gradient comes out of a top-k or a sort that the two sides write differently."""
+    for check in suspect.checks if suspect.cause.reason == "gradient" else ():
+        ours, theirs = ({call.op for call in side} & _CHOOSING for side in (check.replay.calls, check.theirs))
+        if ours and theirs and ours != theirs and not any(map(_cuts, check.theirs)):
+            return True
+    return False

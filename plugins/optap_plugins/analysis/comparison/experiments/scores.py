@@ -9,9 +9,11 @@ import torch
 
 from optap_plugins.analysis.comparison.checks.forward import Check
 from optap_plugins.analysis.comparison.checks.weights import difference, is_rearrangement
-from optap_plugins.analysis.comparison.distance import is_real, sorted_elements, sums_of
+from optap_plugins.analysis.comparison.distance import is_real, pieces, sorted_elements, sums_of, widened
 from optap_plugins.analysis.comparison.runs.tape import Results, Tape, coarsest
 from optap_plugins.capture.tensors import is_plain
+
+_MASK = 9900
 
 TensorSource: TypeAlias = Callable[[str], torch.Tensor | None]
 
@@ -40,11 +42,21 @@ class Parameters:
         return " + ".join(self.ours)
 
 
+def frozen(tape: Tape) -> list[str]:
+    """The ordinary parameters that require no gradient. An old saved run does not tell."""
+    values = (tape.values[it] for it in tape.state() if tape.dtype is not None and tape.store.has_plain(it))
+    names = [it.name for it in values if it.origin == "parameter" and it.is_float and it.name]
+    return [name for name in names if name not in tape.trainable]
+
+
 def match_parameters(reference: Tape, candidate: Tape, checks: list[Check]) -> list[Parameters]:
     """By the checks in which they are read. Those that hold other numbers on each side are left out."""
     numbers = [
         {name: n for n in (*tape.state(), *tape.example) if (name := tape.values[n].name) in trainable}
-        for tape, trainable in ((reference, set(reference.trainable)), (candidate, set(candidate.trainable)))
+        for tape, trainable in (
+            (reference, set(reference.trainable)),
+            (candidate, {*candidate.trainable, *frozen(candidate)}),
+        )
     ]
     groups: dict[tuple[int, str], set[tuple[int, str]]] = {}
     is_equal: set[tuple[str, str]] = set()
@@ -112,6 +124,8 @@ def _split(
     is_known = ours and reference.has_plain(rest[0]) and candidate.has_plain(rest[1])
     if is_known and is_rearrangement(candidate.tensors(rest[1]), reference.tensors(rest[0])):
         found.append(Parameters(tuple(ours), tuple(theirs), True))
+    elif bool(ours) != bool(theirs):
+        return []  # they are parametrized otherwise, so even equal ones get other gradients
     return found
 
 
@@ -178,7 +192,10 @@ class Scorer:
             return float((got.to(expected.device) != expected).double().mean())
         sums = sums_of(got, expected)
         norm = max(math.sqrt(sums.expected), least * math.sqrt(expected.numel()))
-        return math.inf if sums.lost else sums.errors and math.sqrt(sums.errors) / (norm or 1e-300)
+        if sums.lost:
+            return math.inf
+        error = sums.errors and math.sqrt(sums.errors) / (norm or 1e-300)
+        return max(error, _apart_from_masks(got, expected)) if item.kind == "result" else error
 
     def _least(self) -> float:
         """A gradient that is zero but for noise is measured against a thousandth of a typical one."""
@@ -189,6 +206,29 @@ class Scorer:
                 sizes.append(math.sqrt(sums_of(tensor, tensor).expected / max(tensor.numel(), 1)))
             self._typical = sorted(sizes)[len(sizes) // 2] if sizes else 0.0
         return self._typical / 1000
+
+
+def _apart_from_masks(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """The larger of the errors of a result's very negative elements and of its others, each by itself.
+
+    A mask of -1e6 would drown the others. And very negative elements that vary are no mask, but data.
+    """
+    if not expected.is_floating_point() or not expected.numel() or not float(expected.min()) < -_MASK:
+        return 0.0
+    totals, ends = torch.zeros(2, 2, dtype=torch.float64, device="cpu"), []
+    for parts in pieces(got, expected):
+        a, b = (widened(it).cpu() for it in parts)
+        is_finite = a.isfinite() & b.isfinite()
+        is_low = (a < -_MASK) & (b < -_MASK)
+        for row, chosen in enumerate((is_finite & ~is_low, is_finite & is_low)):
+            totals[row] += torch.stack([(a - b)[chosen].square().sum(), b[chosen].square().sum()])
+        ends += b[is_finite & is_low].aminmax() if (is_finite & is_low).any() else ()
+    varies = len({float(it) for it in ends}) > 1 and min(ends) / max(ends) > 1.01
+    is_data = ends and min(ends) > -1e30 and (varies or float(expected.max()) < -_MASK)
+    return max(
+        math.sqrt(errors / squares) if squares else 0.0
+        for errors, squares in totals[: 1 + bool(is_data)].tolist()
+    )
 
 
 def _comparable(sides: list[list[torch.Tensor]], is_rearranged: bool) -> list[torch.Tensor]:

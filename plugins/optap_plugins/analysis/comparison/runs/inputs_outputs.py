@@ -67,16 +67,17 @@ def named_outputs(result: Any) -> dict[str, torch.Tensor]:
     """The tensors in a model's result, under names such as ``logits`` and ``hidden_states.3``.
 
     A cache is the state for the next call, in a layout that is each model's own affair, so it counts only
-    if there is nothing else. The same goes for Python numbers and NumPy arrays.
+    if there is nothing else. The same goes for Python numbers, which may be times or counters.
     """
     found = {name or "output": it for name, it in named_tensors(result, objects=True)}
     parts = list(_parts(result, ""))
     caches = tuple(f"{path}." for path, part in parts if path and "Cache" in type(part).__name__)
     found = {name: it for name, it in found.items() if not name.startswith(caches)} or found
-    return found or {
-        path or "output": torch.tensor(np.asarray(part))
+    return found | {
+        path or "output": torch.tensor(np.asarray(part).copy())
         for path, part in parts
-        if isinstance(part, numbers.Number) or (isinstance(part, np.ndarray) and part.dtype.kind in "biufc")
+        if (isinstance(part, np.ndarray) and part.dtype.kind in "biufc")
+        or (isinstance(part, numbers.Number) and not found)
     }
 
 

@@ -39,6 +39,8 @@ class _Recorder:
         self.tape = tape
         self.generators: list[torch.Generator] = []
         self.functions = FunctionWatch(tape, self.number_of)
+        # A model may differentiate in its own forward. Only the user's function runs a backward that counts.
+        self.keeps_gradients = runner.options.function is not None
         self._runner = runner
         self._tick = tick
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
@@ -155,7 +157,8 @@ class _Recorder:
         self._tick()
 
     def _keep_gradient(self, gradients: dict[Any, int], key: int | str, gradient: torch.Tensor) -> None:
-        gradients[key] = self.tape.keep(gradient, "gradient")
+        if self.keeps_gradients:
+            gradients[key] = self.tape.keep(gradient, "gradient")
 
 
 def record(runner: ModelRunner, tape: Tape, tick: Callable[[], None], *inner: Hook) -> list[str]:
@@ -175,6 +178,7 @@ def record(runner: ModelRunner, tape: Tape, tick: Callable[[], None], *inner: Ho
         tape.tapped.outputs = {name: recorder.number_of(it) for name, it in outputs.items()}
         if tape.has_gradients:
             tape.trainable = [name for name, it in run.leaves.items() if it.requires_grad]
+            recorder.keeps_gradients = True
             run.backward(result, partial(recorder._keep_gradient, tape.tapped.gradients))
         return run.differentiated
 

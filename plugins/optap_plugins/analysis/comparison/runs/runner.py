@@ -83,20 +83,25 @@ class ModelRun:
                 receive(name, gradient)
             return
         outputs = named_outputs(result if self.options.loss is None else self.options.loss(result))
-        outputs = {name: it for name, it in outputs.items() if self.roots is None or name in self.roots}
+        # A result that the reference differentiates counts even if this side has detached it.
+        given = [name for name in self.roots or () if name in outputs]
         names = ["loss"] if "loss" in outputs else outputs
-        self.differentiated = [name for name in names if outputs[name].requires_grad]
-        roots = [outputs[name] for name in self.differentiated]
-        if not roots or not leaves:
+        self.differentiated = given or [name for name in names if outputs[name].requires_grad]
+        tensors = [outputs[name] for name in self.differentiated]
+        pairs = [it for it in zip(tensors, _projection(tensors), strict=True) if it[0].requires_grad]
+        if not pairs or not leaves:
+            if self.roots:
+                return
             raise optap.OptapError(
                 "There are no gradients to compare: the result depends on no parameter that requires one, "
                 "and on no floating-point input."
             )
+        roots, weights = zip(*pairs, strict=True)
         with contextlib.ExitStack() as stack:
             for name, leaf in leaves.items():
                 stack.callback(leaf.register_hook(_handing_over(name, receive)).remove)
             try:
-                torch.autograd.grad(roots, list(leaves.values()), _projection(roots), allow_unused=True)
+                torch.autograd.grad(roots, list(leaves.values()), weights, allow_unused=True)
             except RuntimeError as error:
                 if "use_reentrant" not in str(error):
                     raise
@@ -109,12 +114,15 @@ class ModelRun:
 def _projection(roots: list[torch.Tensor]) -> list[torch.Tensor]:
     """Not all ones: behind a softmax or a normalisation, the gradient of a plain sum is zero."""
     generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(it.shape, generator=generator, device="cpu").bfloat16().to(it)
-        if it.dim()
-        else torch.ones_like(it)
-        for it in roots
-    ]
+
+    def weight(root: torch.Tensor) -> torch.Tensor:
+        parts = [
+            torch.randn(root.shape, generator=generator, device="cpu").bfloat16()
+            for _ in range(1 + root.is_complex())
+        ]
+        return (torch.complex(parts[0].float(), parts[1].float()) if root.is_complex() else parts[0]).to(root)
+
+    return [weight(it) if it.dim() or it.is_complex() else torch.ones_like(it) for it in roots]
 
 
 def _handing_over(name: str, receive: GradientReceiver) -> Callable[[Any], torch.Tensor | None]:
@@ -139,7 +147,7 @@ class ModelRunner:
     state: ModelState
     own_tensors: dict[int, ModelTensor] = attrs.Factory(dict)
     roots: Collection[str] | None = None
-    """The names of the results to differentiate, if the other side lacks some."""
+    """The names of the results to differentiate, where the other side has chosen them."""
     _generators: dict[int, Callable[[], object]] = attrs.Factory(dict)
     _has_run: bool = False
     _has_inference_tensors: bool = False
