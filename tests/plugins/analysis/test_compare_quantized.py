@@ -105,6 +105,14 @@ def test_a_wrong_weight_is_described(plant, words):
     assert_blames(compare(model, candidate, x), "2", words)
 
 
+def test_a_wrong_scale_is_blamed_although_a_norm_takes_out_most_of_it():
+    model, x = mlp()
+    model.insert(3, nn.LayerNorm(64))
+    candidate = replaced(model, layers.Int8)
+    candidate[2].scale *= 1.1
+    assert_blames(compare(model, candidate, x), "2", "wrong scale")
+
+
 def test_a_weight_from_before_some_training_is_the_culprit():
     model, x = mlp()
     candidate = replaced(model, layers.Int8)

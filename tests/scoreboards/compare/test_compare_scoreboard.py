@@ -15,3 +15,11 @@ def test_a_sample_of_the_scoreboard_meets_every_target():
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "exact operator" in done.stdout
+
+
+def test_a_sample_of_the_quantized_models_is_judged_rightly():
+    pytest.importorskip("torchao")
+    command = [sys.executable, Path(__file__).with_name("quantized.py"), "--sample", "4"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "wrong and blamed" in done.stdout

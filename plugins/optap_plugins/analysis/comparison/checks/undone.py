@@ -153,6 +153,8 @@ def _would_have_shown(group: _Group) -> bool:
         or not all(map(is_real, candidate.tensors(first.got)))
     ):
         return True
+    if len(group.suspects) == 1 and first.replay.formats:
+        return False  # a norm takes out most of a wrong scale, and the rest would drown in the formats' error
     is_large = judgement.own.rel_l2 > _LARGE * (judgement.explained or 0.0)
     # What is large beside rounding may still drown in the error of a quantized layer.
     if len(group.suspects) > 1 and is_large and not any(it.replay.formats for it in group.checks):

@@ -51,7 +51,7 @@ def matrix_shape(shape: Sequence[int], *, is_convolution: bool = False) -> tuple
 
 def block_of(size: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
     """A block's rows and columns, as `DeclaredFormat` has them."""
-    rows, columns = (WHOLE if it >= whole else it for it, whole in zip(size, shape, strict=True))
+    rows, columns = (WHOLE if it >= max(whole, 2) else it for it, whole in zip(size, shape, strict=True))
     return rows, columns
 
 

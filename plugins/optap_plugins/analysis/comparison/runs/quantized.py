@@ -50,7 +50,25 @@ def find_layers(tape: Tape) -> list[QuantizedLayer]:
     if not any(call.captured for call in tape.calls):
         return tape.quantized
     reader = _Reader(tape)
-    return [layer for call in tape.calls if (layer := reader.read(call)) is not None]
+    layers = [layer for call in tape.calls if (layer := reader.read(call)) is not None]
+    decodes: dict[object, bool] = {}
+    for weight in (it.weight for it in layers):
+        if (key := (weight.kind, weight.format)) not in decodes:
+            decodes[key] = _decodes(weight)
+    return [
+        it
+        if decodes[it.weight.kind, it.weight.format]
+        else attrs.evolve(it, weight=attrs.evolve(it.weight, decode=None))
+        for it in layers
+    ]
+
+
+def _decodes(weight: QuantizedWeight) -> bool:
+    """A library may lack the kernel for that. The layer is then judged by its results alone."""
+    try:
+        return weight.decode is None or tuple(weight.decode().shape) == weight.shape
+    except (RuntimeError, AssertionError, TypeError):
+        return False
 
 
 class _Reader:
