@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 
 import pytest
 import torch
@@ -72,6 +73,20 @@ def test_an_all_clear_names_the_steps_and_operators_of_its_feature(tmp_path, ent
         train(tap, 10)
     found = by_kind(tmp_path)["no_nan"]
     assert (found.level, found.message) == ("fine", f"In {steps} steps, {ALL_CLEAR}{limits}")
+
+
+@pytest.mark.parametrize(("further", "steps"), [(1, "step 3"), (3, "steps 3 to 5")])
+def test_a_copy_of_a_live_run_keeps_and_names_the_steps_beyond_its_index(tmp_path, further, steps):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    with attach(run) as tap:
+        train(tap, 3)
+        shutil.copytree(run, copy)
+        train(tap, further, math.nan)
+    shutil.copy(run / "records.jsonl", copy)
+    with pytest.warns(optap.OptapWarning, match=f"{steps} cannot be checked"), attach(copy) as tap:
+        train(tap, 2)
+    assert (copy / "records.jsonl").read_bytes() == (run / "records.jsonl").read_bytes()
+    assert list(by_kind(copy)) == ["input", "lost_records"]
 
 
 def test_an_entry_that_never_fired_gives_no_all_clear(tmp_path):

@@ -233,9 +233,11 @@ class Survey:
             if self.steps > first:
                 self._note({"first": first, "step": self.steps - 1, "gap": "unverified"})
         elif is_indexed:
-            # The index has a line for all that optap wrote, so these lines are of no finished step.
-            if last == self.steps and self._indexed_end >= 0:
-                self.records_end = blocks[-1].start
+            # A line in the index precedes all records. So the run has gone on since the index was read, or
+            # this is a copy of a live run, whose index was copied first.
+            steps = [block.step for block in blocks if block.step is not None and block.step >= first]
+            if steps and self._indexed_end >= 0 and count_lines(self._folder) <= self.lines:
+                self._note({"first": min(steps), "step": max(steps), "gap": "unverified"})
         else:
             if is_torn and last == progress.steps:  # written by the step that a kill cut short
                 self.records_end, is_torn = blocks.pop().start, False
