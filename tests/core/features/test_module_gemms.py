@@ -186,3 +186,11 @@ def test_the_analyses_name_the_layer():
     assert not result.ok and "2/linear/0" in str(result)
     broken[2].weight.data[0, 0] = torch.nan
     assert "2/linear/0" in str(find_nan(broken, x))
+
+
+def test_a_config_says_that_it_found_nothing_in_a_layer_without_a_rule():
+    layer = Transposed()
+    with pytest.warns(optap.OptapWarning, match="never fired"):
+        with optap.attach(layer, te_config(LogTensorStats={"tensors": ALL, "stats": ["mean"]})) as tap:
+            layer(torch.randn(2, 4)).sum().backward()
+    assert not tap.records
