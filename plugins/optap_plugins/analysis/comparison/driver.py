@@ -15,6 +15,7 @@ from optap_plugins.analysis.comparison import parts
 from optap_plugins.analysis.comparison.assemble import assemble
 from optap_plugins.analysis.comparison.case import Settings, Side, examine
 from optap_plugins.analysis.comparison.checks.pairing import Pair, pair_calls
+from optap_plugins.analysis.comparison.conclusions.main import conclude
 from optap_plugins.analysis.comparison.distance import distance
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.runs import offloaded, saved
@@ -25,7 +26,6 @@ from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, unit
 from optap_plugins.analysis.comparison.two_ways.outside import with_outside
 from optap_plugins.analysis.comparison.two_ways.row_assemble import compare_rows
 from optap_plugins.analysis.comparison.two_ways.splitting import splits_otherwise
-from optap_plugins.analysis.comparison.verdict import Verdict
 from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import dtype_name
 from optap_plugins.examples import Example
@@ -149,9 +149,7 @@ class ComparisonDriver:
         calls = [it for side in (ours, theirs) for it in (*side.tape.calls, *side.tape.functions)]
         _check_selection(self.settings.selector, calls)
         pair = pair or (lambda tape, results: pair_calls(tape, theirs.tape, results))
-        verdict = Verdict(examine(ours, theirs, self.settings, pair))
-        verdict.conclude()
-        return assemble(verdict)
+        return assemble(conclude(examine(ours, theirs, self.settings, pair)))
 
 
 def _check_selection(selector: Selector, calls: list[TapeCall]) -> None:

@@ -1,0 +1,1 @@
+"""The steps that fill a `Verdict`. `main.conclude` takes them in order."""
