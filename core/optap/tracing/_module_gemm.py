@@ -1,7 +1,7 @@
 """Present the call of a module that a `ModuleRule` declares a GEMM as ``op(input, weight, ...)``."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -27,7 +27,7 @@ class ModuleGemm:
             args = (input, *args)
         else:
             kwargs[self.keyword] = input
-        parameters: dict[str, Any] = _torch.own_parameters(self.module)
+        parameters = cast(dict[str, Any], _torch.own_parameters(self.module))
         own = parameters[self.weight_name]
         if weight is own:
             return self.forward(*args, **kwargs)

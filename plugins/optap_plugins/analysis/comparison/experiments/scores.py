@@ -215,15 +215,16 @@ def _apart_from_masks(got: torch.Tensor, expected: torch.Tensor) -> float:
     """
     if not expected.is_floating_point() or not expected.numel() or not float(expected.min()) < -_MASK:
         return 0.0
-    totals, ends = torch.zeros(2, 2, dtype=torch.float64, device="cpu"), []
+    totals = torch.zeros(2, 2, dtype=torch.float64, device="cpu")
+    ends: list[float] = []
     for parts in pieces(got, expected):
         a, b = (widened(it).cpu() for it in parts)
         is_finite = a.isfinite() & b.isfinite()
         is_low = (a < -_MASK) & (b < -_MASK)
         for row, chosen in enumerate((is_finite & ~is_low, is_finite & is_low)):
             totals[row] += torch.stack([(a - b)[chosen].square().sum(), b[chosen].square().sum()])
-        ends += b[is_finite & is_low].aminmax() if (is_finite & is_low).any() else ()
-    varies = len({float(it) for it in ends}) > 1 and min(ends) / max(ends) > 1.01
+        ends += map(float, b[is_finite & is_low].aminmax()) if (is_finite & is_low).any() else ()
+    varies = len(set(ends)) > 1 and min(ends) / max(ends) > 1.01
     is_data = ends and min(ends) > -1e30 and (varies or float(expected.max()) < -_MASK)
     return max(
         math.sqrt(errors / squares) if squares else 0.0

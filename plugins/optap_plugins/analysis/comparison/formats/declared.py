@@ -125,6 +125,7 @@ class Blocks:
         amax, kind = self._amax[part], self.format.scales
         if kind == "none":
             return torch.ones_like(amax)
+        scales: torch.Tensor
         if self._float is None:
             levels = 2 ** int(self.format.element.removeprefix("int"))
             scales = self._span[part] / (levels - (1 if self.format.has_zero_points else 2))

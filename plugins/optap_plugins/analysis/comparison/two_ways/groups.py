@@ -30,7 +30,7 @@ def same_weights(reference: Tape, candidate: Tape) -> dict[int, int]:
     found = {
         it.root: named[it.name, it.shape]
         for it in map(candidate.root, candidate.state())
-        if (it.name, it.shape) in named
+        if it.name and (it.name, it.shape) in named
     }
     if len(found) < len(candidate.state()):
         found = {b: a for a, b in match_weights(reference, candidate).items()} | found

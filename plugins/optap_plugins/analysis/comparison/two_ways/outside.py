@@ -64,7 +64,7 @@ def with_outside(stack: contextlib.ExitStack, side: Side, settings: Settings) ->
     if side.runner.options.function is None:
         return side
     fields = attrs.fields(ModelRunner)
-    runner = _OutsideRunner(**{it.alias: getattr(side.runner, it.name) for it in fields})
+    runner = _OutsideRunner(**{str(it.alias): getattr(side.runner, it.name) for it in fields})
     old, tape = side.tape, Tape(stack.enter_context(TensorStore(memory_mb=settings.memory_mb)))
 
     def moved(numbers: dict[str, int], tapped: dict[str, int]) -> dict[str, int]:

@@ -101,7 +101,7 @@ def _shares(verdict: RowVerdict) -> dict[tuple[CallKey, Phase], float]:
     elif blamed or verdict.hidden or verdict.accepted:
         return {}  # nothing has measured how much of the error is whose
     effects = {key: it for key, it in effects.items() if key not in blamed}
-    shares = {}
+    shares: dict[tuple[CallKey, Phase], float] = {}
     for parts, total in ((blamed, measured), (effects, 1 - measured)):
         whole = sum(parts.values())
         shares |= {key: total * part / whole for key, part in parts.items() if total}

@@ -65,7 +65,7 @@ def splicing(splices: Iterable[Splice]) -> Hook:
                 outputs[splice.at] = splice.apply(place, outputs[splice.at])
             elif outputs[splice.at].requires_grad:
                 outputs[splice.at] = outputs[splice.at].clone()
-                outputs[splice.at].register_hook(partial(splice.apply, place))  # type: ignore[no-untyped-call]
+                outputs[splice.at].register_hook(partial(splice.apply, place))
         new = iter(outputs)
         return map_tensors(result, lambda _: next(new))
 
