@@ -38,6 +38,15 @@ def test_the_saved_run_has_its_options_weights_and_source_lines():
     assert row.address == "/mul/0" and "at [1]: 2 in the candidate and 7 in the reference" in row.detail
 
 
+def test_a_saved_run_has_its_functions_and_the_gradients_of_its_parameters():
+    folder = V1 / "saved_run_with_functions"
+    made = runpy.run_path(str(folder / "make.py"))
+    assert compare(made["Model"](made["Square"].apply), folder / "run", X, loss=torch.sum).ok
+    result = compare(made["Model"](lambda it: it * it), folder / "run", X, loss=torch.sum)
+    assert result.culprit == "/Square/0"
+    assert result.gradients["fc.weight"] == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize(
     ("op", "as_saved", "in_float32"),
     [

@@ -14,7 +14,7 @@ from optap_plugins.analysis.comparison.checks.forward import error_between
 from optap_plugins.analysis.comparison.checks.judging import Judgement
 from optap_plugins.analysis.comparison.checks.suspects import Suspect, principal_call
 from optap_plugins.analysis.comparison.distance import Distance
-from optap_plugins.analysis.comparison.experiments.scores import Item, largest
+from optap_plugins.analysis.comparison.experiments.scores import Item, frozen, largest
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.rows import Repair, Row, Unpaired
 from optap_plugins.analysis.comparison.runs.shortcuts import notes_on_shortcuts
@@ -272,6 +272,12 @@ def notes_on_results(reference: Tape, candidate: Tape, outputs: dict[str, str]) 
         yield f"Only one side returns {', '.join(alone[:5])}{', ...' if len(alone) > 5 else '.'}"
     if skipped := [name for name in ours if name in theirs and name not in outputs]:
         yield f"Not judged, as it is no plain dense tensor: the result {skipped[0]}{and_more(len(skipped))}."
+    if other := [name for name, it in reference.numbers.items() if candidate.numbers.get(name, it) != it]:
+        yield (
+            f"Not judged, as it is a Python number: the result {other[0]}{and_more(len(other))}. It is "
+            f"{reference.numbers[other[0]]} in the reference and {candidate.numbers[other[0]]} in the "
+            "candidate. Return it as a tensor to have it judged."
+        )
 
 
 def _notes_on_replays(case: Case) -> Iterator[str]:
@@ -311,3 +317,5 @@ def _notes_on_gradients(case: Case) -> Iterator[str]:
             f"The gradient of {left[0]}{and_more(len(left))} was not compared: the candidate has no "
             "trainable parameter with the same values."
         )
+    if extra := [name for name in frozen(case.reference) if name in case.candidate.tapped.gradients]:
+        yield f"{extra[0]}{and_more(len(extra))} is frozen in the reference, and trained in the candidate."

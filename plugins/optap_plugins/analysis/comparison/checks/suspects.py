@@ -87,6 +87,8 @@ def _suspect_of(check: Check, configured: bool, precision: torch.dtype | None) -
             call, Cause("input", "The right values are among its results, and the candidate takes others.")
         )
     if (call := principal_call(check)) is None:
+        if (suspect := _write_through_view(check)) is not None:
+            return suspect
         if (reader := pair or check.reader) is None:
             return None  # a result of the model, which the verdict reports
         return blame(reader.candidate, _input_cause(check))
@@ -100,6 +102,22 @@ def _suspect_of(check: Check, configured: bool, precision: torch.dtype | None) -
     if configured and call in check.theirs:
         return blame(call, Cause("config", "The config changes what it computes."))
     return blame(call, _structure_cause(check))
+
+
+def _write_through_view(check: Check) -> Suspect | None:
+    """The call that changed the value of a failed check in place, by way of a view of it."""
+    replay = check.replay
+    ours, theirs = (
+        tape.writers.get(tape.values[numbers[0]].root)
+        for tape, numbers in ((replay.reference, replay.outputs), (replay.candidate, check.got))
+    )
+    if theirs is not None and (ours is None or ours.op != theirs.op):
+        cause = Cause("structure", "It writes through a view, and so changes a tensor that is used later.")
+        return Suspect(theirs, cause, [check], check.judgement)
+    if theirs is None and ours is not None:
+        cause = Cause("structure", f"The candidate leaves out the reference's {ours.op} through a view.")
+        return Suspect(ours, cause, [check], check.judgement, in_reference=True)
+    return None
 
 
 def suspect_of_passed(check: Check) -> Suspect | None:

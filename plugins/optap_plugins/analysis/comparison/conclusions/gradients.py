@@ -52,6 +52,13 @@ def explain_gradients(verdict: Verdict) -> None:
     verdict.attempt = attempt
     if known:
         return
+    if all(map(verdict.noise.drowns, wrong)):
+        verdict.attempt = None
+        verdict.unknown = (
+            f"In the reference, the gradient of {next(iter(wrong)).name} is mostly rounding noise, so it "
+            "cannot be judged. Pass a loss that depends on it more, or compare in a wider dtype."
+        )
+        return
     if max(wrong.values()) > (CLEARLY if verdict.repairer else 1.0) and not verdict.holds_accepted:
         verdict.suspects = origins[0][:1] if origins else []
         verdict.hidden = not origins

@@ -14,6 +14,7 @@ from optap_plugins.analysis.comparison.checks.quantized_review import UNREAD
 from optap_plugins.analysis.comparison.checks.replay_builder import randomness_of
 from optap_plugins.analysis.comparison.checks.suspects import Suspect, find_suspects
 from optap_plugins.analysis.comparison.conclusions.gradients import explain_gradients
+from optap_plugins.analysis.comparison.conclusions.nans import check_nans
 from optap_plugins.analysis.comparison.conclusions.results import (
     clear_without_effect,
     explain_results,
@@ -38,6 +39,8 @@ def conclude(case: Case) -> Verdict:
     both = verdict.case.reference.tapped.outputs.keys() & verdict.case.candidate.tapped.outputs.keys()
     if not any(item.kind == "result" for item in verdict.errors) or both - verdict.case.outputs.keys():
         verdict.unknown = NO_RESULTS
+    else:
+        check_nans(verdict)
     return verdict
 
 
@@ -48,11 +51,9 @@ def _explain(verdict: Verdict) -> None:
     found = find_suspects(checks, configured=case.theirs.configured, precision=case.theirs.precision)
     found += case.review.suspects()
     blamed = {it.call for it in found}
-    found += [
-        it
-        for it in (*stray_downcasts(case.checks, verdict.declared), *_reseeded(verdict))
-        if it.call not in blamed
-    ]
+    strays = stray_downcasts(case.checks, verdict.declared)
+    verdict.noise.has_stray_casts = bool(strays)
+    found += [it for it in (*strays, *_reseeded(verdict)) if it.call not in blamed]
     order = {check: at for at, check in enumerate(case.checks)}
     verdict.suspects = verdict.take(sorted(found, key=lambda it: order.get(it.checks[0], 0)))
     if not case.settings.tolerance:

@@ -21,6 +21,7 @@ from optap_plugins.capture import TensorStore
 from optap_plugins.capture.tensors import is_plain
 
 _MOST_SAMPLES = 4
+_MOSTLY_NOISE = 0.3
 _MARGINS = {"result": 2.0, "gradient": 2.5}
 _BEYOND_DOUBT = 4.0  # times the limit, which no further sample would raise as far
 
@@ -100,14 +101,22 @@ class Noise:
         self._largest: Errors = {}
         self.failure: str | None = None
         """Why no sample could be taken."""
+        self.has_stray_casts = False
+        """Then a result that is coarser than the declared dtype is no excuse for its own error."""
 
     def limit(self, item: Item) -> float:
         """The largest error that rounding explains, by the samples so far."""
         dtype, size = self._scorer.dtypes[item], self._scorer.sizes[item]
+        if self.has_stray_casts:
+            dtype = min(dtype, self._declared, key=unit)
         # A few elements can be unlucky all at once.
         margin = _MARGINS[item.kind] + 8 / math.sqrt(max(size, 1))
         floor = 0.4 * margin * unit(dtype) if is_narrow(dtype) else 4 * floor_of(dtype)
         return max(floor, margin * self._largest.get(item, 0.0))
+
+    def drowns(self, item: Item) -> bool:
+        """Whether the reference's own value is mostly noise, as where its terms cancel."""
+        return self._largest.get(item, 0.0) > _MOSTLY_NOISE
 
     def exceeding(self, errors: Errors) -> Errors:
         """Those of `errors` that rounding does not explain, each as a multiple of its limit."""

@@ -81,6 +81,11 @@ def named_outputs(result: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def named_numbers(result: Any) -> dict[str, object]:
+    """The Python numbers in a model's result."""
+    return {path or "output": part for path, part in _parts(result, "") if isinstance(part, numbers.Number)}
+
+
 def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """What nested mappings, tuples and lists hold, with the paths that `named_tensors` gives."""
     if isinstance(value, Mapping):

@@ -12,7 +12,11 @@ from optap.features import version_of
 from optap.tracing import Call, GradientWatch, Run, tensors_in
 from optap_plugins.analysis.comparison.distance import is_same
 from optap_plugins.analysis.comparison.runs.functions import FunctionWatch
-from optap_plugins.analysis.comparison.runs.inputs_outputs import example_tensors, named_outputs
+from optap_plugins.analysis.comparison.runs.inputs_outputs import (
+    example_tensors,
+    named_numbers,
+    named_outputs,
+)
 from optap_plugins.analysis.comparison.runs.options import scalar_options
 from optap_plugins.analysis.comparison.runs.runner import (
     Hook,
@@ -46,6 +50,7 @@ class _Recorder:
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
         self._written: set[int] = set()  # the storages of the parameters that the run has written to
         self._fillable: set[int] = set()
+        self._last_writes: dict[int, TapeCall] = {}  # by the storage that they wrote to
 
     def note(self, tensor: torch.Tensor, number: int) -> int:
         self._known[id(tensor)] = weakref.ref(tensor), version_of(tensor), number
@@ -64,7 +69,11 @@ class _Recorder:
         if known is not None and known[0]() is tensor:
             if known[1] == version_of(tensor) and not self._was_filled(known[2], tensor):
                 return known[2]
-            return self._unseen(tensor)
+            number = self._unseen(tensor)
+            writer = self._last_writes.get(storage_address(tensor))
+            if writer is not None and writer.outputs[0] > known[2]:
+                tape.writers[number] = writer
+            return number
         if own is None:
             if call is None or call.parameter_of(tensor) is None:
                 return self._unseen(tensor)
@@ -125,6 +134,8 @@ class _Recorder:
             taped.is_cast = bool(tensors) and is_cast(call, tensors[0].dtype, outputs[0].dtype)
             taped.shortcut = shortcut_of(taped, outputs[0])
             self._finish(taped, tensors, outputs)
+            if captured.written:
+                self._last_writes |= dict.fromkeys(map(storage_address, written_tensors(call)), taped)
             if watch is not None:
                 watch.on_outputs(outputs, partial(self._keep_gradient, taped.output_gradients))
                 watch.on_inputs(outputs, partial(self._keep_gradient, taped.input_gradients))
@@ -174,6 +185,7 @@ def record(runner: ModelRunner, tape: Tape, tick: Callable[[], None], *inner: Ho
         with recorder.functions.following(runner.model, runner.options.config.rules):
             result = run.forward()
         outputs = named_outputs(result)
+        tape.numbers = {name: it for name, it in named_numbers(result).items() if name not in outputs}
         recorder.functions.look_at(outputs.values())
         tape.tapped.outputs = {name: recorder.number_of(it) for name, it in outputs.items()}
         if tape.has_gradients:

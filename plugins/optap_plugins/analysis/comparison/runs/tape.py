@@ -156,6 +156,10 @@ class Tape:
     """The calls such as ``torch.empty``, whose floats were set to zero."""
     kernels: dict[int, TapeCall] = attrs.Factory(dict)
     """For a value that no operator made, the Function in whose forward it appeared. It is not saved."""
+    writers: dict[int, TapeCall] = attrs.Factory(dict)
+    """For a value that a write through another view has changed, the call that wrote. It is not saved."""
+    numbers: dict[str, object] = attrs.Factory(dict)
+    """The Python numbers that the model returned beside its tensors. They are not saved."""
     dtype: torch.dtype | None = None
     """The coarsest dtype among the model's parameters, whether it used them or not."""
     knows_inputs: bool = True
