@@ -15,6 +15,7 @@ from optap._pickles import loads_old_fields, moved_classes
 from optap._signals import is_failure
 from optap._torch import is_transformed, own_tensors
 from optap.features._active_feature import check_features
+from optap.features._parameters import optimizer_gradient
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
 from optap.features._tap import cut_short
@@ -109,6 +110,7 @@ __all__ = [
     "mentions",
     "module_paths",
     "moved_classes",
+    "optimizer_gradient",
     "own_tensors",
     "read_progress",
     "starts_of",

@@ -4,6 +4,8 @@ Classes and packages are named by strings, so that importing this file imports n
 ``torch.distributed``.
 """
 
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,6 +27,26 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": True,
     "torch._dynamo.eval_frame.OptimizedModule": True,
 }
+
+
+# The function that runs a backward pass. Its variable `tensors` is a tuple of what is differentiated.
+BACKWARD_CODE = torch.autograd.backward.__code__
+
+
+def backward_id() -> int:
+    """A number for the backward pass that this thread is running; -1 outside one."""
+    return int(_C._current_graph_task_id())
+
+
+def thread_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread."""
+    return sys._current_frames()
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """A GradScaler's scale, left on its device. None if it is off or has scaled nothing yet."""
+    scale: torch.Tensor | None = scaler._scale if scaler.is_enabled() else None
+    return scale
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

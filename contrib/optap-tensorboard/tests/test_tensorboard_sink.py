@@ -90,3 +90,15 @@ def test_a_resumed_run_gets_the_steps_that_the_event_files_lack(tmp_path):
             file.write_bytes(file.read_bytes()[:-10])
     curve = events(tmp_path / "tensorboard").Scalars("(root)/linear/0/activation/stats.0/max")
     assert [(point.step, point.value) for point in curve] == [(step, step) for step in range(6)]
+
+
+def test_the_loss_the_rate_and_the_gradient_norm_are_curves(tmp_path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, 2.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    with optap.attach(model, {"features": "training", "sinks": "tensorboard"}, out=tmp_path):
+        model(torch.tensor([3.0])).sum().backward()
+        optimizer.step()
+    found = events(tmp_path / "tensorboard")
+    values = [found.Scalars(f"(run)/training.0/{name}")[0].value for name in ("loss", "lr", "grad_norm")]
+    assert values == [6, 0.25, 3]

@@ -5,7 +5,7 @@ from optap._torch import version_of
 from optap.features._feature_tap import FeatureTap
 from optap.features._json import to_json
 from optap.features._protocol import Answer, Feature
-from optap.features._site import GEMMS, TENSORS, Site
+from optap.features._site import GEMMS, PARAMETER_TENSORS, TENSORS, Site
 from optap.features.config._config import Config
 from optap.features.config._dialects import ConfigDialect
 from optap.features.config._reader import load_config
@@ -18,6 +18,7 @@ from optap.features.run_folder._run_folder import RunFolder
 
 __all__ = [
     "GEMMS",
+    "PARAMETER_TENSORS",
     "TENSORS",
     "Answer",
     "Config",

@@ -9,7 +9,7 @@ import torch
 
 from optap import _torch
 from optap._errors import ConfigError, PluginError, suggest
-from optap.features._site import TENSORS, Site
+from optap.features._site import PARAMETER_TENSORS, TENSORS, Site
 from optap.features.config._config import Config, Entry
 from optap.features.results._step_buffer import StepBuffer
 from optap.features.results._step_results import Partial, RecordKey
@@ -66,6 +66,9 @@ class ActiveFeature:
         )
         self.annotates = hasattr(feature, "annotate")
         self.default_tensors = tuple(getattr(feature, "default_tensors", ("activation", "weight", "output")))
+        wanted = entry.tensors or (() if entry.gemms else self.default_tensors)
+        self.parameter_tensors = frozenset(wanted).intersection(PARAMETER_TENSORS)
+        self.takes_calls = not wanted or not self.parameter_tensors.issuperset(wanted)
         self.gemms_only = bool(entry.gemms or getattr(feature, "gemms_only", False))
         self._accepts = getattr(feature, "accepts", None)
         self._asks = any(hasattr(feature, f"{method}_enabled") for method in self.methods)
@@ -105,8 +108,22 @@ class ActiveFeature:
             key = "tensors" if self.config.tensors else "gemms"
             raise ConfigError(f"{where} works on whole calls, so '{key}' would have no effect. Remove it.")
         for name in self.default_tensors:
-            if name not in TENSORS:
+            if name not in (*TENSORS, *PARAMETER_TENSORS):
                 raise PluginError(f"{where} has {name!r} in default_tensors.{suggest(name, TENSORS)}")
+        if self.parameter_tensors and self.methods != ("inspect_tensor",):
+            name = min(self.parameter_tensors)
+            raise ConfigError(f"{where} cannot take {name!r}: a parameter's tensors can only be inspected.")
+        if self.parameter_tensors and all(p.op or p.visit is not None for p in self.config.selector._select):
+            raise ConfigError(
+                f"{where} selects only operator calls, and they have no {min(self.parameter_tensors)!r}. "
+                "For that, select a module or a parameter, as in 'layers.0' or '*.bias'."
+            )
+        if self.parameter_tensors and (self.config.gemms or self.config.layers_only):
+            key = "gemms" if self.config.gemms else "layers_only"
+            raise ConfigError(
+                f"{where} has '{key}', and a parameter's {min(self.parameter_tensors)!r} is in no GEMM. "
+                "Give it an entry of its own."
+            )
 
     def accepts(self, method: Method, tensor: torch.Tensor) -> bool:
         if self._accepts is not None:
@@ -164,7 +181,7 @@ class ActiveFeature:
     def forget_answers(self) -> None:
         self._answers, self._due_from, self._all_idle = {}, {}, None
 
-    def key(self, step: int, address: str, *rest: Any) -> RecordKey:
+    def key(self, step: int, address: str | None, *rest: Any) -> RecordKey:
         return RecordKey(step, self.config.use, self.index, self.model, address, *rest)
 
     def record(self, site: Site, values: Mapping[str, Any]) -> None:

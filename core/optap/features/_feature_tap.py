@@ -8,6 +8,7 @@ import attrs
 from torch import nn
 
 from optap.features._active_feature import ActiveFeature
+from optap.features.results._step_results import Partial
 from optap.tracing import Call, Handle, Run
 from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, ModuleIndex
@@ -79,6 +80,16 @@ class FeatureTap:
     def current_step(self) -> int:
         return self._tracer.step
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the entry's schedule names the current step."""
+        return self._due
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters that the entry selects, by the names that their sites have."""
+        selected = self._feature.config.selector.matches_parameter
+        return {names[0]: one for one, names in self._tracer.index.parameters().items() if selected(*names)}
+
     def before(self, selector: SelectorLike, hook: Callable[[Call], object]) -> Handle:
         return self._add("before", selector, hook)
 
@@ -108,12 +119,18 @@ class FeatureTap:
         return Handle(lambda: hooks.remove(when_due))
 
     def record(
-        self, address: str, values: Mapping[str, Any], *, tensor: str | None = None, visit: int = 0
+        self, address: str | None, values: Mapping[str, Any], *, tensor: str | None = None, visit: int = 0
     ) -> None:
         """Write one record. Tensors among the values are read back when the step ends."""
         feature = self._feature
         feature.fired = True
         feature.buffer.record(feature.key(self.current_step, address, tensor, None, visit or None), values)
+
+    def accumulate(self, address: str | None, partial: Partial, *, tensor: str | None = None) -> None:
+        """Merge `partial` into one record for the step, over all ranks."""
+        feature = self._feature
+        feature.fired = True
+        feature.buffer.accumulate(feature.key(self.current_step, address, tensor), partial)
 
     def _add(
         self, kind: Literal["before", "after", "around"], selector: SelectorLike, function: Any

@@ -66,7 +66,7 @@ class Planner:
         self, tracer: Tracer, features: list[ActiveFeature], on_first_call: Callable[[Call], None]
     ) -> None:
         self._tracer = tracer
-        self._features = [feature for feature in features if feature.methods or feature.annotates]
+        self._features = [f for f in features if f.takes_calls and (f.methods or f.annotates)]
         self._by_visit = any(
             pattern.visit is not None
             for feature in self._features

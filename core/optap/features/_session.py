@@ -9,6 +9,7 @@ from torch import nn
 
 from optap.features._active_feature import ActiveFeature
 from optap.features._feature_tap import FeatureTap
+from optap.features._parameters import ParameterSites
 from optap.features._planner import Planner
 from optap.features.config._config import Config
 from optap.features.results._step_buffer import StepBuffer
@@ -37,6 +38,7 @@ class ModelSession:
         self.modifies = any("modify_tensor" in feature.methods for feature in self.features)
         self.tracer = Tracer(model, rules, innermost=self.modifies)
         self._planner = Planner(self.tracer, self.features, on_first_call)
+        self._parameter_sites: ParameterSites | None = None
         self._feature_taps = {
             f: FeatureTap(self.tracer, f) for f in self.features if hasattr(f.plugin, "attach")
         }
@@ -44,7 +46,10 @@ class ModelSession:
     def unmatched_selectors(self) -> Iterator[tuple[tuple[int, str | None], str]]:
         """The selectors that match no module of this model, by entry and pattern."""
         for feature in self.features:
-            for pattern, message in self.tracer.index.complaints(feature.config.selector).items():
+            selector, or_parameters = feature.config.selector, bool(feature.parameter_tensors)
+            for pattern, message in self.tracer.index.complaints(
+                selector, or_parameters=or_parameters
+            ).items():
                 yield (feature.index, pattern), f"{feature.config.where(pattern)}: {message}"
 
     def stateful(self) -> dict[str, Any]:
@@ -60,6 +65,8 @@ class ModelSession:
             feature.folder = folder
         for feature, tap in self._feature_taps.items():
             feature.plugin.attach(tap)
+        if takers := [feature for feature in self.features if feature.parameter_tensors]:
+            self._parameter_sites = ParameterSites(self.tracer, takers)
         self.start_step(step)
 
     def start_step(self, step: int) -> None:
@@ -72,6 +79,8 @@ class ModelSession:
     def end_step(self, step: int) -> Iterator[Callable[[], object]]:
         """End the step, and give the features' own ``end_step`` calls."""
         self._planner.end_step(step)
+        if self._parameter_sites is not None:
+            self._parameter_sites.end_step()
         for feature in self.features:
             feature.was_due = feature.was_due or feature.config.schedule.due(step)
             if hasattr(feature.plugin, "end_step"):
@@ -81,6 +90,8 @@ class ModelSession:
         """Undo everything, and give the features' own ``detach`` calls."""
         for tap in self._feature_taps.values():
             tap._set_due(False)
+        if self._parameter_sites is not None:
+            self._parameter_sites.close()
         self.tracer.close()
         for feature in self.features:
             feature.closed = True

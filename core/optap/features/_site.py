@@ -13,6 +13,7 @@ from optap.features.results._step_results import Partial
 from optap.tracing._call import seed_of
 
 TENSORS = ("activation", "weight", "other", "output", "gradient", "dgrad", "wgrad", "other_grad")
+PARAMETER_TENSORS = ("value", "grad", "update", "state")
 GEMMS = ("fprop", "dgrad", "wgrad")
 
 
@@ -33,8 +34,8 @@ class SiteOwner(Protocol):
 
 @attrs.define(eq=False)
 class Site:
-    """One tensor of one operator call, as one config entry sees it. The core passes it to the entry's
-    feature.
+    """One tensor of one operator call or parameter, as one config entry sees it. The core passes it to the
+    entry's feature. A parameter's `address` is its name, and its `op` is ``parameter``.
     """
 
     address: str
@@ -43,7 +44,7 @@ class Site:
     visit: int
     step: int
     tensor: str
-    """One of `TENSORS`."""
+    """One of `TENSORS` or `PARAMETER_TENSORS`. A state has its key after a dot: ``state.exp_avg``."""
     gemm: str | None
     """One of `GEMMS` for a modifier on a GEMM, and for an inspector whose entry has ``gemms:``."""
     index: int
@@ -58,7 +59,7 @@ class Site:
     notes: dict[str, Any]
     """Shared by all entries for this tensor, GEMM and step; without `gemm`, those of its first GEMM."""
     parameter: torch.Tensor | None
-    """For ``weight``, the parameter that the tensor is, or is a cast or view of."""
+    """For ``weight``, the parameter that the tensor is, or is a cast or view of. At a parameter, that one."""
     repeated: bool
     """A weight that this site has accumulated in this step already. A second partial is dropped."""
     recomputing: bool

@@ -52,6 +52,8 @@ class SiteRunner:
     Backward hooks keep it alive, so it holds no tensor but the parameter.
     """
 
+    _is_parameter = False  # its tensors are those of a parameter, and not of a call
+
     def __init__(self, call: Call, plan: CallPlan, parameter: torch.Tensor | None) -> None:
         self.plan = plan
         self.address = call.address
@@ -78,7 +80,7 @@ class SiteRunner:
             action.axes,
             action.op_named,
             action.notes,
-            self._parameter if action.tensor == "weight" else None,
+            self._parameter if action.tensor == "weight" or self._is_parameter else None,
             repeated,
             recomputing,
             feature,
@@ -115,7 +117,9 @@ class SiteRunner:
                 mapped = tensor.dim() - axes
             if _torch.any_autocast() and torch.amp.is_autocast_available(tensor.device.type):
                 stack.enter_context(torch.autocast(tensor.device.type, enabled=False))
-            replicas = actions[0].feature.buffer.replica_key(self._tracer.model, name, tensor)
+            # Ranks hold copies of a parameter's gradient, update and state as they do of the weight itself.
+            held_like = "weight" if self._is_parameter else name
+            replicas = actions[0].feature.buffer.replica_key(self._tracer.model, held_like, tensor)
             if replicas is not None:
                 stack.callback(replicas.release)
             tensor, shard = local_part(tensor)

@@ -27,12 +27,14 @@ class UnusedEntryReport:
         self._has_run = False
         self._only_annotating: set[int] = set()
         self._gemms_only: set[int] = set()
+        self._parameters_only: set[int] = set()
 
     def note_selectors(self, session: ModelSession) -> None:
         self._only_annotating = {
             feature.index for feature in session.features if feature.annotates and not feature.methods
         }
         self._gemms_only = {feature.index for feature in session.features if feature.gemms_only}
+        self._parameters_only = {feature.index for feature in session.features if not feature.takes_calls}
         found = dict(session.unmatched_selectors())
         earlier = {key: [] for key in found} if self._unmatched is None else self._unmatched
         self._unmatched = {
@@ -102,7 +104,9 @@ class UnusedEntryReport:
                 reason = "its schedule named none of the steps that ran"
             elif index in self._only_annotating:
                 reason = "it only bears on other entries, and none worked on an operator that it selects"
-            elif not self._has_run:
+            elif index in self._parameters_only and index not in self._skipped | self._declined:
+                reason = "no optimizer stepped a parameter that it selects, on a step on which it was due"
+            elif not (self._has_run or index in self._parameters_only):
                 reason = "the model did not run on a step on which it was due"
             elif index in self._skipped:
                 reason = "it took none of the selected tensors (most skip sparse, complex and boolean ones)"

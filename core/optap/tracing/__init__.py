@@ -15,6 +15,7 @@ from optap._torch import after_backward, eager_unless_inlined
 from optap.tracing._call import Call
 from optap.tracing._gradients import GradientWatch
 from optap.tracing._hooks import Run
+from optap.tracing._optimizers import OptimizerListener, watch_optimizers
 from optap.tracing._rules import GemmAxes, ModuleRule, OperatorRule
 from optap.tracing._selectors import Selector
 from optap.tracing._state import is_tracing, untraced
@@ -33,6 +34,7 @@ __all__ = [
     "ModuleRule",
     "Node",
     "OperatorRule",
+    "OptimizerListener",
     "Run",
     "Selector",
     "TensorInfo",
@@ -44,6 +46,7 @@ __all__ = [
     "tensors_in",
     "trace",
     "untraced",
+    "watch_optimizers",
 ]
 
 moved_classes("optap.tracing._graph", Graph="optap.tracing:Graph")

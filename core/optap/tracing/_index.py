@@ -160,6 +160,16 @@ class ModuleIndex:
                     waiting.append(found)
                     yield found
 
+    def parameters(self) -> dict[nn.Parameter, list[str]]:
+        """The model's parameters as they are now, with their names. Like paths, these leave out wrappers."""
+        found: dict[nn.Parameter, list[str]] = {}
+        for node in self.nodes.values():
+            own = node.module.named_parameters(recurse=bool(node.rule.opaque), remove_duplicate=False)
+            for name, parameter in own:
+                names = (f"{path}.{escape(name)}" if path else escape(name) for path in node.paths)
+                found.setdefault(parameter, []).extend(names)
+        return found
+
     def _find(self, pattern: Pattern) -> dict[ModuleNode, None]:
         """The modules that the module part of `pattern` matches, as an ordered set."""
         if pattern.literal is not None:
@@ -187,19 +197,21 @@ class ModuleIndex:
         """Drop the cached matches of a selector whose hook has been removed."""
         self._matches.pop(selector, None)
 
-    def complaints(self, selector: Selector) -> dict[str | None, str]:
+    def complaints(self, selector: Selector, *, or_parameters: bool = False) -> dict[str | None, str]:
         """Error messages for a selector that matches less than its author meant.
 
         There is one for each pattern that matches no module, under the pattern's text, and one under None if
-        the selector as a whole matches nothing.
+        the selector as a whole matches nothing. With `or_parameters`, matching a parameter will do too.
         """
         select, exclude = selector._patterns()
+        parameters = list(self.parameters().values()) if or_parameters else []
         found: dict[str | None, str] = {
             pattern.text: f"{pattern.text!r} selects nothing in {self.name}.{self._advice(pattern)}"
             for pattern in (*select, *exclude)
             if not self._find(pattern)
+            and not any(pattern.takes_parameter(name) for names in parameters for name in names)
         }
-        if not self.match(selector):
+        if not (self.match(selector) or any(selector.matches_parameter(*names) for names in parameters)):
             texts = ", ".join(map(repr, selector.select))
             cause = "all of it is excluded" if exclude else "a container runs no operator of its own"
             found[None] = f"{texts} selects nothing in {self.name}: {cause}."

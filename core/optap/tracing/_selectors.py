@@ -77,6 +77,10 @@ class Pattern:
     def takes_module(self, path: str) -> bool:
         return self.module.search(path) is not None
 
+    def takes_parameter(self, name: str) -> bool:
+        """A parameter's name is matched as a module's path is. It has no operator and no visit."""
+        return self.op is None and self.visit is None and self.takes_module(name)
+
     def takes_op(self, op: str, index: int) -> bool:
         """Whether the operator and its number match. A custom operator may go without its ``namespace::``."""
         if self.op is not None and not (self.op.match(op) or self.op.match(op.rpartition("::")[2])):
@@ -139,6 +143,11 @@ class Selector:
 
         excluded = any(takes(p) for p in self._exclude if p.visit is None or visit is not None)
         return not excluded and any(takes(pattern) for pattern in self._select)
+
+    def matches_parameter(self, *names: str) -> bool:
+        """Whether the parameter is selected that has these names. A tied one has several."""
+        excluded = any(pattern.takes_parameter(name) for pattern in self._exclude for name in names)
+        return not excluded and any(p.takes_parameter(name) for p in self._select for name in names)
 
     def __repr__(self) -> str:
         exclude = f", exclude={list(self.exclude)}" if self._exclude else ""

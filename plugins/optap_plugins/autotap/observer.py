@@ -16,11 +16,10 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.module_tracker import ModuleTracker
 
 import optap
-from optap.tracing import eager_unless_inlined
+from optap.tracing import eager_unless_inlined, watch_optimizers
 from optap_plugins import _torch
 from optap_plugins.autotap import heap
 from optap_plugins.autotap.registry import Model, ModelRegistry, unwrapped
@@ -80,7 +79,7 @@ class ScriptObserver:
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._hooks = contextlib.ExitStack()
-        self._handles: weakref.WeakKeyDictionary[Model | Optimizer, list[Any]] = weakref.WeakKeyDictionary()
+        self._handles: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
         _silence_compile_warning()
@@ -88,7 +87,7 @@ class ScriptObserver:
             module_hooks.register_module_forward_pre_hook(self._make_call_hook()),
             module_hooks.register_module_parameter_registration_hook(self._on_new_parameter),
             module_hooks.register_module_module_registration_hook(self._on_new_child),
-            register_optimizer_step_pre_hook(self._before_optimizer),
+            watch_optimizers(self, last=True),
         ):
             self._hooks.enter_context(handle)
         if hasattr(os, "register_at_fork"):
@@ -194,16 +193,11 @@ class ScriptObserver:
         self.steps.on_backward()
         self.registry.clear_pending_backwards()
 
-    @eager_unless_inlined
-    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        # The step ends in a hook of the optimizer's own. In a global one, torch would be iterating
-        # over the global hooks, and a feature that removes one as the step ends would crash it.
-        if is_compiling():
-            # A compiled step would leave the hooks out. torch's optimizers break the graph anyway.
-            torch.compiler.disable(self._before_optimizer)(optimizer, args, kwargs)
-        elif optimizer not in self._handles:
-            after = torch.compiler.disable(lambda stepped, *_: self._guarded(self._after_optimizer, stepped))
-            self._handles[optimizer] = [optimizer.register_step_post_hook(after)]
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        """Nothing is due yet."""
+
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        self._guarded(self._after_optimizer, optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         is_first = not self.steps.any_optimizer_step

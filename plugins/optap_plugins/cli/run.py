@@ -190,8 +190,9 @@ def summarize(job: Job, tap: optap.Tap) -> None:
 
 @click.command(context_settings=SCRIPT_SETTINGS, short_help="Run a script with its models tapped.")
 @click.option("-c", "--config", required=True, metavar="FILE", help="The config: YAML or TOML.")
+@click.option("--outside", is_flag=True, help="Also tap the code outside the models, such as the loss.")
 @script_options
-def run(config: str, job: Job) -> None:
+def run(config: str, outside: bool, job: Job) -> None:
     """Run an unedited SCRIPT as python would, with every model that it calls tapped.
 
     All that follows SCRIPT is the script's own. Without -o, the records go to a new folder under
@@ -201,7 +202,7 @@ def run(config: str, job: Job) -> None:
         job.choose_folder()
     process, tap = os.getpid(), None
     try:
-        with job.tapped(config) as tap:
+        with job.tapped(config) as tap, tap.outside() if outside else contextlib.nullcontext():
             status = job.script.run()
     finally:
         if tap is not None and os.getpid() == process:

@@ -19,6 +19,7 @@ def optap_register_features(register: Register) -> None:
     register("keep_precision", "optap_plugins.features.quantization.fake_quant:KeepPrecision")
     register("quant_stats", "optap_plugins.features.quantization.quant_stats:QuantStats")
     register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")
+    register("training", "optap_plugins.features.training.feature:Training")
 
 
 @optap.hookimpl

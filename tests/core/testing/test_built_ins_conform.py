@@ -50,6 +50,7 @@ suites(
         ("stats", {"options": {"stats": ["histogram", "max_blockwise_dynamic_range", "std"]}}),
         ("dump", {}),
         ("probe", {}),
+        ("training", {}),
         ("nonfinite", {"options": {"action": "record"}}),
         ("fake_quant", {"options": {"format": "mxfp8"}}),
         ("fake_quant", {"options": {"format": {"name": "int8", "rounding": "stochastic"}}}),

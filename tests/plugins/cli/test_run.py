@@ -272,3 +272,12 @@ def test_the_summary_has_a_finding_that_did_not_fit_on_the_disk():
     write("script.py", f"{FORWARD}{limit}model(torch.full((2,), torch.nan))")
     said = call(*OPTAP, *RUN, "script.py").stderr
     assert "- fault: " in said and "The records of step 2 were never written" in said
+
+
+@pytest.mark.slow
+def test_outside_taps_the_loss():
+    write("train.py", "import torch\ntorch.nn.Identity()(torch.tensor([3.0])).square()")
+    write("stats.yaml", "features: [{use: stats, select: /square, tensors: output, stats: max}]")
+    assert call(*OPTAP, *RUN, "--outside", "train.py").returncode == 0
+    [record] = optap.read_records("out")
+    assert (record["model"], record["address"], record["values"]) == ("script", "/square/0", {"max": 9})

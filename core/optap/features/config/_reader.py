@@ -11,7 +11,7 @@ import attrs
 
 from optap._errors import ConfigError, OptapError, suggest
 from optap._version import __version__
-from optap.features._site import GEMMS, TENSORS
+from optap.features._site import GEMMS, PARAMETER_TENSORS, TENSORS
 from optap.features.config import _dialects
 from optap.features.config._config import VERSION, Config, Entry, GivenInstance, PluginSpec
 from optap.features.config._formats import read_file
@@ -28,7 +28,7 @@ TOP_KEYS = ("version", "features", "sinks", "rules", "plugins", "block", "per_ra
 SCHEDULE_KEYS = tuple(attrs.fields_dict(Schedule))
 ENTRY_KEYS = ("use", "select", "exclude", "tensors", "gemms", "layers_only", *SCHEDULE_KEYS)
 _DATA = (str, bytes, int, float, Mapping, list, tuple, set, frozenset, date, time, os.PathLike, type(None))
-WORD_LISTS = {"tensors": _literal[TENSORS], "gemms": _literal[GEMMS]}
+WORD_LISTS = {"tensors": _literal[(*TENSORS, *PARAMETER_TENSORS)], "gemms": _literal[GEMMS]}
 
 
 def load_config(source: ConfigSource) -> Config:

@@ -68,6 +68,15 @@ def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Shard | None]:
     return _torch.awaited(_torch.local_tensor(tensor).detach()), shard_of(tensor)
 
 
+def with_local_part(like: Any, local: torch.Tensor) -> torch.Tensor:
+    """The reverse of `local_part`: `local`, as this rank's part of a tensor that is laid out as `like` is."""
+    if not is_distributed(like):
+        return local
+    layout = {"shape": like.shape, "stride": like.stride(), "run_check": False}
+    whole: torch.Tensor = type(like).from_local(local, like.device_mesh, like.placements, **layout)
+    return whole
+
+
 def shard_of(tensor: Any) -> Shard | None:
     if type(tensor) is torch.Tensor or not is_distributed(tensor):
         return None

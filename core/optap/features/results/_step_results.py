@@ -38,7 +38,7 @@ class RecordKey(NamedTuple):
     feature: str
     entry: int
     model: str | None
-    address: str
+    address: str | None
     tensor: str | None = None
     gemm: str | None = None
     visit: int | None = None

@@ -1,0 +1,121 @@
+"""Find the loss that a backward pass differentiates, without tapping any operator."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+
+import optap
+from optap.features import local_part
+from optap.provisional import is_capturing_graph
+from optap_plugins import _torch
+from optap_plugins.autotap import heap
+from optap_plugins.autotap.frames import script_line
+
+_WATCHED_WEIGHTS = 4  # about this many weights of a model get a hook
+_MAX_SCANS = 3  # of the heap, for a loss scaler
+_MOST_PENDING = 4096  # backward passes that are kept while no step ends
+
+
+@attrs.frozen(eq=False)
+class Backward:
+    """One call of ``backward()``. `LossWatch` makes it."""
+
+    loss: torch.Tensor | None
+    """Detached, and without a GradScaler's scale. None if it started from more than one number."""
+    source: str | None
+    """``file:line`` of the call."""
+    scale: torch.Tensor | None = None
+    """The GradScaler's scale, if there is one."""
+
+
+def _outermost_backward(frame: FrameType | None) -> FrameType | None:
+    """Reentrant checkpointing runs further backward passes inside the script's."""
+    found = None
+    while frame is not None:
+        if frame.f_code is _torch.BACKWARD_CODE:
+            found = frame
+        frame = frame.f_back
+    return found
+
+
+class LossWatch:
+    """Collects a `Backward` for each backward pass that reaches a watched weight. `StepWatch` has one.
+
+    torch has no hook for the start of a backward pass. So a hook on a weight looks up the call that
+    is running, on the stack of the thread that waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[Backward] = []
+        self.callbacks: list[Callable[[Backward], None]] = []
+        """Each is called inside the backward pass."""
+        self._thread = threading.get_ident()  # the one that called backward last
+        self._task = -1
+        self._root: weakref.ref[torch.Tensor] | None = None
+        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._scans = 0
+
+    def hook(self, parameters: Iterable[nn.Parameter]) -> list[Any]:
+        """Watch a sample of `parameters`, and return the handles."""
+        weights = [w for w in parameters if not nn.parameter.is_lazy(w) and w.requires_grad and w.is_leaf]
+        chosen = dict.fromkeys(weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:])
+        return [weight.register_post_accumulate_grad_hook(self._on_gradient) for weight in chosen]
+
+    def take(self) -> list[Backward]:
+        taken, self.pending = self.pending, []
+        return taken
+
+    def _on_gradient(self, weight: torch.Tensor) -> None:
+        self.note_backward()
+
+    def note_backward(self) -> None:
+        """Call this anywhere inside a backward pass. Only the first call in each pass counts."""
+        if (task := _torch.backward_id()) == self._task or torch.compiler.is_compiling():
+            return
+        self._task = task
+        if is_capturing_graph() or len(self.pending) >= _MOST_PENDING or not (frame := self._caller()):
+            return
+        roots = frame.f_locals["tensors"]
+        root = roots[0]
+        if not isinstance(root, torch.Tensor) or (self._root is not None and self._root() is root):
+            return
+        self._root = weakref.ref(root)
+        with optap.untraced():
+            loss = scale = None
+            if len(roots) == 1 and root.numel() == 1:
+                loss, scale = local_part(root)[0].reshape(()), self._scale_of(root)
+                # A copy, since a script may go on to add to its loss in place.
+                loss = loss.clone() if scale is None else loss / scale.to(loss.device)
+            self.pending.append(Backward(loss, script_line(frame), scale))
+            for callback in tuple(self.callbacks):
+                callback(self.pending[-1])
+
+    def _caller(self) -> FrameType | None:
+        """The frame of the running ``backward()``. On a device, hooks run in a thread of autograd's."""
+        own = _outermost_backward(sys._getframe(1))
+        if own is not None and threading.get_ident() == self._thread:
+            return own
+        frames = _torch.thread_frames()
+        for thread in (self._thread, *frames):
+            if thread != threading.get_ident() and (found := _outermost_backward(frames.get(thread))):
+                self._thread = thread
+                return found
+        self._thread = threading.get_ident()
+        return own
+
+    def _scale_of(self, root: torch.Tensor) -> torch.Tensor | None:
+        if root.grad_fn is None or root.grad_fn.name() != "MulBackward0":  # as `GradScaler.scale` gives
+            return None
+        if not self._scalers and self._scans < _MAX_SCANS:
+            self._scans += 1
+            self._scalers.update(heap.instances(GradScaler))
+        scales = (_torch.loss_scale(scaler) for scaler in self._scalers)
+        return next((scale.reshape(()).clone() for scale in scales if scale is not None), None)

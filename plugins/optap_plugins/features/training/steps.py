@@ -1,0 +1,210 @@
+"""Describe each step of an optimizer: its loss, its learning rate and the norms of its gradients."""
+
+import functools
+import math
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from optap.features import FeatureTap, local_part
+from optap.provisional import is_capturing_graph
+from optap.tracing import Handle, watch_optimizers
+from optap_plugins.autotap.frames import script_line
+from optap_plugins.features.training.losses import Backward, LossWatch
+
+
+def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """The L2 norm of each, in one launch for each device and dtype. All end up on the first one's device."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for place, gradient in enumerate(gradients):
+        groups[gradient.device, gradient.dtype].append(place)
+    norms: list[Any] = [None] * len(gradients)
+    for (_, dtype), places in groups.items():
+        wide = {"dtype": torch.float32} if dtype.itemsize < 4 else {}
+        found = torch._foreach_norm([gradients[place] for place in places], 2, **wide)
+        for place, norm in zip(places, found, strict=True):
+            norms[place] = norm if len(groups) == 1 else norm.to(gradients[0].device, torch.float32)
+    return torch.stack(norms) if norms else torch.zeros(0)
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    if type(gradient) is not torch.Tensor:
+        gradient = local_part(gradient)[0]
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+@attrs.define(eq=False)
+class OptimizerStep:
+    """One step of one optimizer, as it is about to change the weights. `StepWatch` makes it.
+
+    Its tensors stay on their device. `loss`, `norms` and `grad_norm` read them all back in one transfer.
+    """
+
+    optimizer: Optimizer
+    number: int
+    """Tells the script's optimizers apart: 0 for the first that has stepped."""
+    owner: FeatureTap
+    """The tap of the first model whose parameters it holds."""
+    backwards: list[Backward]
+    """The backward passes since any optimizer last stepped."""
+    parameters: list[nn.Parameter]
+    """Those that it holds and that have a gradient."""
+    device_norms: torch.Tensor
+    """For each of `parameters`, the L2 norm of this rank's part of its gradient, unscaled."""
+    lr: float | torch.Tensor | None
+    """The largest learning rate of its groups."""
+    source: str | None
+    """``file:line`` of the call of ``step()``."""
+
+    @property
+    def device_loss(self) -> torch.Tensor | None:
+        """The sum of the losses of `backwards`."""
+        return total_loss(self.backwards)
+
+    @functools.cached_property
+    def _numbers(self) -> list[float]:
+        loss, norms = self.device_loss, self.device_norms
+        if loss is None:
+            return norms.tolist()
+        if norms.is_cpu:
+            return [*norms.tolist(), loss.item()]
+        return torch.cat([norms, loss.to(norms).view(1)]).tolist()
+
+    @property
+    def norms(self) -> list[float]:
+        return self._numbers[: len(self.parameters)]
+
+    @property
+    def loss(self) -> float | None:
+        return self._numbers[-1] if len(self._numbers) > len(self.parameters) else None
+
+    @property
+    def grad_norm(self) -> float:
+        """Of this rank's gradients."""
+        return math.hypot(*self.norms)
+
+
+def total_loss(backwards: list[Backward]) -> torch.Tensor | None:
+    losses = [one.loss for one in backwards if one.loss is not None]
+    if len(losses) < 2:
+        return losses[0] if losses else None
+    return torch.stack([loss.to(losses[0].device, torch.float32) for loss in losses]).sum()
+
+
+class StepWatch:
+    """Makes an `OptimizerStep` whenever an optimizer steps a tapped model.
+
+    The instances of one entry on all of a tap's models share it, since one loss may reach several models.
+    """
+
+    def __init__(self) -> None:
+        self.losses = LossWatch()
+        self.before: list[Callable[[OptimizerStep], None]] = []
+        self.after: list[Callable[[OptimizerStep], None]] = []
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Those that have stepped a tapped model, each with its number."""
+        self._numbered = 0
+        self._hooks: dict[FeatureTap, list[Any]] = {}
+        self._owners: dict[int, FeatureTap] = {}  # by a parameter's id
+        self._running: dict[int, OptimizerStep] = {}  # by the optimizer's id
+        self._watch: Handle | None = None
+        self._refreshed = -1  # the step in which the parameters were last listed
+
+    @classmethod
+    def of(cls, tap: FeatureTap) -> "StepWatch":
+        """The entry's watch, which from now on includes the model of `tap`."""
+        watch: StepWatch = tap.shared.get(cls) or tap.shared.setdefault(cls, cls())
+        watch._hooks[tap] = []
+        watch._refresh(tap)
+        watch._watch = watch._watch or watch_optimizers(watch)
+        return watch
+
+    def remove(self, tap: FeatureTap) -> None:
+        for hook in self._hooks.pop(tap, ()):
+            hook.remove()
+        self._owners = {key: owner for key, owner in self._owners.items() if owner is not tap}
+        self._running.clear()
+        if not self._hooks and self._watch is not None:
+            self._watch.remove()
+            self._watch = None
+
+    def is_trained(self, tap: FeatureTap) -> bool:
+        """Whether the model of `tap` has a weight that takes gradients."""
+        return bool(self._hooks.get(tap))
+
+    def _refresh(self, tap: FeatureTap) -> None:
+        """List the model's parameters anew: a script may replace, unfreeze or shard them at any time."""
+        for hook in self._hooks[tap]:
+            hook.remove()
+        parameters = list(tap.named_parameters().values())
+        self._hooks[tap] = self.losses.hook(parameters)
+        self._owners.update(dict.fromkeys(map(id, parameters), tap))
+
+    def _refresh_all(self) -> None:
+        if self._hooks and (step := next(iter(self._hooks)).current_step) != self._refreshed:
+            self._refreshed = step
+            self._owners.clear()
+            for tap in reversed(self._hooks):
+                self._refresh(tap)
+
+    def _owner_of(self, held: list[nn.Parameter]) -> FeatureTap | None:
+        return next((self._owners[id(one)] for one in held if id(one) in self._owners), None)
+
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        self._running.pop(id(optimizer), None)
+        if is_capturing_graph():
+            return
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if (owner := self._owner_of(held)) is None:
+            self._refresh_all()
+            owner = self._owner_of(held)
+        if owner is None:
+            # An optimizer of master copies holds none of the model's own parameters.
+            owner = next((tap for tap in self._hooks if self.losses.pending and self.is_trained(tap)), None)
+        if owner is None or self._running:  # an optimizer inside another is part of that one's step
+            return
+        backwards = self.losses.take()
+        if not owner.is_due:
+            return
+        parameters = [parameter for parameter in held if parameter.grad is not None]
+        if not backwards and optimizer not in self.optimizers:
+            self._refresh_all()
+        elif not backwards and len(self.optimizers) == 1:
+            # The watched weights have got no gradient, so watch those that do.
+            self._hooks[owner][:0] = self.losses.hook(parameters) if len(self._hooks[owner]) < 64 else ()
+        if optimizer not in self.optimizers:
+            self.optimizers[optimizer], self._numbered = self._numbered, self._numbered + 1
+        with torch.no_grad():
+            norms = _norms([_values(parameter.grad) for parameter in parameters])
+            # A GradScaler leaves it to a fused optimizer to divide by the loss scale.
+            if isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
+                norms = norms / scale.to(norms.device)
+        number, source = self.optimizers[optimizer], script_line(sys._getframe(1))
+        step = OptimizerStep(optimizer, number, owner, backwards, parameters, norms, _lr(optimizer), source)
+        self._running[id(optimizer)] = step
+        for callback in tuple(self.before):
+            callback(step)
+
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        if (step := self._running.pop(id(optimizer), None)) is not None:
+            self.losses.take()  # of the further calls of a closure, as L-BFGS makes
+            for callback in tuple(self.after):
+                callback(step)
+
+    def end_step(self) -> None:
+        self._running.clear()  # what a step that raised has left
+
+
+def _lr(optimizer: Optimizer) -> float | torch.Tensor | None:
+    rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+    if any(isinstance(rate, torch.Tensor) for rate in rates):
+        tensors = [torch.as_tensor(rate, dtype=torch.float32).reshape(()) for rate in rates]
+        return torch.stack([rate.to(tensors[0].device) for rate in tensors]).max()
+    return max(map(float, rates), default=None)
