@@ -4,6 +4,7 @@ from torch import nn
 
 import optap
 from nan_cases import brief, line_at
+from optap.tracing import map_tensors
 from optap_plugins.analysis import find_nan, replay_call
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -72,6 +73,7 @@ def load(kind, name, **options):
 
 
 @pytest.mark.pretrained
+@pytest.mark.cpu_only("the model is loaded on the CPU")
 def test_t5_in_float16_is_clean_until_one_weight_grows():
     name, layer = "google-t5/t5-small", "encoder.block.3.layer.1.DenseReluDense.wo"
     model, batch = load("AutoModelForSeq2SeqLM", name).half(), tokens(name)
@@ -111,8 +113,9 @@ HEALTHY = {
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", HEALTHY)
-def test_pretrained_models_are_clean_forward_and_backward(name):
+def test_pretrained_models_are_clean_forward_and_backward(name, device):
     kind, example = HEALTHY[name]
     # Eager attention adds its masks in the open, where they can be taken for faults.
     model = load(kind, name, attn_implementation=None if "whisper" in name else "eager").train()
-    assert find_nan(model, example(name), loss=lambda output: output[0].square().mean()).findings == []
+    model, batch = model.to(device), map_tensors(example(name), lambda tensor: tensor.to(device))
+    assert find_nan(model, batch, loss=lambda output: output[0].square().mean()).findings == []

@@ -328,6 +328,7 @@ def split(rank, how):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only("the ranks run on the CPU")
 def test_it_merges_over_ranks_and_shards_or_is_left_out_with_its_reason(split):
     def expected(x):
         rows = {} if split.results[0] == "columns" else {"positive_rows": int((x.sum(-1) > 0).sum())}
