@@ -90,6 +90,11 @@ CALL = "_call_impl"  # what Module.__call__ looks up on the instance; it runs th
 REPLICATE = "_replicate_for_data_parallel"
 
 
+def is_replica(module: object) -> bool:
+    """Whether this is a module that DataParallel has copied to one of its devices."""
+    return isinstance(module, nn.Module) and "_is_replica" in vars(module)
+
+
 def has_hooks(attributes: dict[str, Any]) -> Any:
     """Whether calling the module with this ``__dict__`` does more than run its forward."""
     return (

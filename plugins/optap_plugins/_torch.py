@@ -49,6 +49,11 @@ def loss_scale(scaler: Any) -> torch.Tensor | None:
     return scale
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel has made this module, as the copy of another on one of its devices."""
+    return "_is_replica" in vars(module)
+
+
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Whether this is the module that ``torch.compile(model)`` returns. Its ``__init__`` need not be done."""
     return type(module).__name__ == "OptimizedModule"

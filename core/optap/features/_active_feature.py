@@ -194,4 +194,4 @@ class ActiveFeature:
         self.fired = True
         if not (site.recomputing or site.repeated):
             key = self.key(site.step, site.address, site.tensor, site.gemm, None, None, _is_partial(site))
-            self.buffer.accumulate(key, partial, site._weight, site._replicas)
+            self.buffer.accumulate(key, partial, site._weight, site._replicas, site._device)

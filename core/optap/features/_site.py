@@ -72,6 +72,7 @@ class Site:
     _replicas: ReplicaKey | None = attrs.field(default=None, repr=False)
     mapped_axes: int = 0
     """How many leading axes of an inspector's tensor are those of ``vmap``. `summed_axes` counts them."""
+    _device: torch.device | None = attrs.field(default=None, repr=False)  # of the tensor
 
     @property
     def entry(self) -> int:

@@ -110,6 +110,8 @@ class SiteRunner:
             return
         weight, mapped = self._identity(name, tensor), 0
         with contextlib.ExitStack() as stack:
+            if weight is not None:
+                stack.enter_context(actions[0].feature.buffer.weight_lock)
             if _torch.is_transformed():
                 axes = tensor.dim()
                 stack.enter_context(_torch.transforms_off())
@@ -140,7 +142,7 @@ class SiteRunner:
                     feature.skipped = True
                 else:
                     site = self.site(action, index, False, weight)
-                    site.shard, site._replicas = shard, replicas
+                    site.shard, site._replicas, site._device = shard, replicas, tensor.device
                     if mapped:
                         site.mapped_axes = mapped
                         site.summed_axes = action.axes and tuple(
@@ -170,7 +172,7 @@ class SiteRunner:
                 site = self.site(action, index, recomputing, weight)
                 if value is not given:  # what an earlier modifier made is no cast or view of the parameter
                     site.parameter = None
-                site.shard = shard_of(value)
+                site.shard, site._device = shard_of(value), value.device
                 site._replicas = replicas = feature.buffer.replica_key(self._tracer.model, key[0], value)
                 result = self._call(feature, feature.plugin.modify_tensor, site, value)
                 if replicas is not None:

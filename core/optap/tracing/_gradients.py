@@ -61,8 +61,12 @@ class GradientWatch:
         self._in_place = call.in_place
         self._edges: dict[tuple[Any, int], list[tuple[int, _ViewGeometry | None]]] = {}
         self._dtypes: dict[int, torch.dtype] = {}
+        # Each thread numbers its nodes from 0, so an input from another thread may look new by its number.
+        self._older: list[Any] = []
         for place, tensor in enumerate(call.tensors):
             if tensor.requires_grad:
+                base = _torch.base_of(tensor)
+                self._older += tensor.grad_fn, None if base is None else base.grad_fn
                 self._dtypes[place] = tensor.dtype
                 # autograd records a write to a view as a write to its base.
                 based = _through_base(tensor) if place == 0 and self._in_place else None
@@ -72,7 +76,9 @@ class GradientWatch:
 
     def _made_here(self, node: Any) -> bool:
         """Whether this autograd node was made since the watch was, and so by the call."""
-        return node is not None and self._first <= _torch.node_number(node) < _torch.sequence_number()
+        if node is None or node in self._older:
+            return False
+        return self._first <= _torch.node_number(node) < _torch.sequence_number()
 
     def _sources(
         self, outputs: Sequence[torch.Tensor]

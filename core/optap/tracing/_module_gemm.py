@@ -43,6 +43,8 @@ def as_gemm(
     forward: Callable[..., Any], module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[ModuleGemm, tuple[Any, ...], dict[str, Any]] | str:
     """The function and the arguments of the call as a GEMM, or else the reason why it is none."""
+    if _torch.is_replica(getattr(forward, "__self__", None)):
+        return "DataParallel runs a copy of it"
     if (weight := _torch.own_parameters(module).get(name)) is None:
         return f"it has no parameter {name!r} of its own"
     if args:

@@ -30,8 +30,11 @@ def part_of(weight: torch.Tensor, known: Weights) -> tuple[object, ...]:
     dense = type(weight) is torch.Tensor and weight.layout is torch.strided and not weight.is_nested
     if not dense or _torch.is_transformed():
         return ()
-    here = weight.storage_offset(), weight.numel()
-    for candidate in (weight, _torch.base_of(weight)):
+    base = _torch.base_of(weight)
+    # From the base on, since DataParallel's copy of a parameter lies anywhere in a buffer of many.
+    start = base.storage_offset() if type(base) in (torch.Tensor, nn.Parameter) and base is not None else 0
+    here = weight.storage_offset() - start, weight.numel()
+    for candidate in (weight, base):
         if (made := known.get(id(candidate))) is not None and made[0]() is candidate and made[2]:
             return made[2] if made[2][-1] == here else (*made[2], here)
     return (here,)

@@ -2,7 +2,7 @@
 
 ``forward`` is wrapped so that a direct ``module.forward(x)`` is seen. torch's call method is wrapped so that
 the operators of the module's torch hooks can be told from those of its parent. The other attributes keep the
-wrappers out of pickles, copies, DataParallel's replicas and TorchScript.
+wrappers out of pickles, copies and TorchScript, and give DataParallel's replicas wrappers of their own.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from torch import nn
 from optap import _torch
 from optap._errors import OptapError
 from optap._torch import has_hooks
+from optap.tracing._data_parallel import wrap_replica
 from optap.tracing._scopes import enter
 from optap.tracing._state import TracerProtocol, state
 
@@ -165,15 +166,13 @@ class _Wrapper:
         return self.module if prepare is None else prepare(self.module)
 
     def _replicate(self) -> nn.Module:
-        """Make DataParallel's copy of the module without the wrapper, and warn that it is not tapped."""
-        for tracer in self.tracers:
-            tracer.notify(
-                "replicas",
-                f"DataParallel runs copies of {tracer.index.name}, and copies are not tapped. "
-                "Use DistributedDataParallel, or one device.",
-            )
+        """Make DataParallel's copy of the module, which must run its own weights under the same hooks."""
         replica: nn.Module = getattr(type(self.module), _torch.REPLICATE)(self.module)
+        forward = vars(self.module).get("forward")
         self.restore(vars(replica))
+        # Another library's wrapper around ours calls the original module, which is tapped already.
+        if forward is None or forward is self.forward:
+            wrap_replica(replica, self.module, lambda: self.tracers)
         return replica
 
 

@@ -35,6 +35,8 @@ def _silence_compile_warning() -> None:
 
 def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
     """Whether this is a copy in one of DataParallel's threads, or a graph that the compiler made."""
+    if _torch.is_replica(module):
+        return True
     is_graph = isinstance(module, torch.fx.GraphModule)
     callers = _torch.COMPILER_PACKAGES if is_graph else (nn.parallel.parallel_apply.__module__,)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(callers):

@@ -55,16 +55,6 @@ def test_modules_with_their_own_way_of_copying_work():
             assert not torch.equal(model(X), expected)
 
 
-def test_data_parallel_replicas_use_their_own_weights_and_are_reported():
-    model = nn.Linear(4, 4)
-    with optap.attach(model) as tap:
-        watch(tap)
-        with pytest.warns(optap.OptapWarning, match="Use DistributedDataParallel"):
-            replica = model._replicate_for_data_parallel()
-        replica.weight, replica.bias = torch.eye(4), torch.zeros(4)
-        assert_same(replica(X), X)
-
-
 @pytest.mark.cpu_only("DataParallel chooses the device")
 def test_data_parallel_on_one_device_has_the_plain_addresses():
     model = nn.DataParallel(Net(), device_ids=[0] if torch.cuda.is_available() else None)

@@ -35,7 +35,6 @@ class OptapCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        _refuse_data_parallel(args, kwargs["model"])
         # The Trainer tells no callback of a failure, and may start again after one.
         is_retry = self.tap is not None
         if self.tap is not None:
@@ -70,17 +69,6 @@ class OptapCallback(TrainerCallback):
     ) -> None:
         if self.tap is not None:
             self.tap.detach()
-
-
-def _refuse_data_parallel(args: TrainingArguments, model: torch.nn.Module) -> None:
-    """With several GPUs in one process, the Trainer runs copies of the model, which no tap reaches."""
-    is_left_whole = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
-    if args.n_gpu > 1 and not is_left_whole:
-        raise optap.ConfigError(
-            f"The Trainer sees {args.n_gpu} GPUs, so it would run copies of the model under nn.DataParallel, "
-            "where optap can neither record nor change anything. Start one process for each GPU, with "
-            f"`torchrun --nproc-per-node {args.n_gpu} train.py`, or keep to one, with CUDA_VISIBLE_DEVICES=0."
-        )
 
 
 def _state_file(args: TrainingArguments, state: TrainerState) -> Path:

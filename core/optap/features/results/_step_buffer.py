@@ -46,10 +46,12 @@ class StepBuffer:
         self.rank = rank
         self._merges_with = frozenset(merges_with)
         self._lock = threading.Lock()  # backward may run in one thread for each device
+        # Held while a weight is inspected, so that only the first of several threads counts it.
+        self.weight_lock = threading.RLock()
         self.shared: dict[int, dict[Any, Any]] = {}  # by entry, for its instances on the tap's models
         self._operators: list[dict[str, Any]] = []
         self._rows: list[tuple[RecordKey, dict[str, Any]]] = []
-        self._accumulated: dict[tuple[RecordKey, type, tuple[Any, ...] | None], _Accumulated] = {}
+        self._accumulated: dict[tuple[RecordKey, type, tuple[Any, ...] | None, object], _Accumulated] = {}
         self._weights: set[tuple[RecordKey, object]] = set()
         self._same_batch: dict[int, Peers] = {}
 
@@ -95,14 +97,21 @@ class StepBuffer:
         return ours if len(ours) > 1 else ()
 
     def accumulate(
-        self, key: RecordKey, partial: Partial, weight: object = None, replicas: ReplicaKey | None = None
+        self,
+        key: RecordKey,
+        partial: Partial,
+        weight: object = None,
+        replicas: ReplicaKey | None = None,
+        device: torch.device | None = None,
     ) -> None:
+        """Merge `partial` into the site's. Those of different devices meet only on the host, in `drain`."""
         if not (hasattr(partial, "merge") and hasattr(partial, "result")):
             raise PluginError(f"{key.feature}: accumulate() takes an object with merge() and result().")
         if is_capturing_graph():
             return
         checksum = None if replicas is None else replicas.checksum()
-        slot = key, type(partial), None if replicas is None else (replicas.peers, replicas.part, weight)
+        holders = None if replicas is None else (replicas.peers, replicas.part, weight)
+        slot = key, type(partial), holders, device
         with self._lock:
             if weight is not None:
                 self._weights.add((key, weight))
@@ -128,13 +137,14 @@ class StepBuffer:
         mine = {} if self.rank is None else {"rank": self.rank}
         results.records = [key.record(row, **mine) for (key, _), row in zip(rows, values, strict=True)]
         repeats: Counter[object] = Counter()  # two weights of one rank count twice, even if they are equal
-        for (key, kind, holders), item in zip(accumulated, moved, strict=True):
+        for (key, kind, holders, _), item in zip(accumulated, moved, strict=True):
             label: ReplicaLabel = None
             if holders is not None:
                 content = holders[1], digest(item.checksums)
                 label = holders[0], (*content, repeats[key, kind, holders[0], content])
                 repeats[key, kind, holders[0], content] += 1
-            results.partials.setdefault((key, kind), {})[label] = item.partial
+            pieces = results.partials.setdefault((key, kind), {})
+            pieces[label] = merged(pieces.get(label), item.partial)
         if not self._merges_with:
             results.records += results.partial_records(**mine)
             results.partials = {}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from optap_plugins.dtypes.formats.hadamard import run_length
 from optap_plugins.dtypes.formats.options import block_sizes, flag, one_of, whole_number, word
 
 _SCALINGS = ("tensor", "row", "block", "delayed", "none")
+_history_lock = threading.Lock()  # DataParallel has one thread for each device
 _OPTIONS = """
 
     Options:{}
@@ -42,11 +44,12 @@ class _AmaxHistory:
     def observe(self, amax: torch.Tensor) -> torch.Tensor:
         """The amax to scale by. `amax` counts only from the next step, so a recomputation scales alike."""
         seen = amax.reshape(1)
-        self.current = seen if self.current is None else torch.maximum(self.current.to(seen.device), seen)
-        if self.past is None:
-            return amax
-        self.past = self.past.to(amax.device)
-        largest = self.past.amax()
+        with _history_lock:
+            self.current = seen if self.current is None else torch.maximum(self.current.to(seen.device), seen)
+            if self.past is None:
+                return amax
+            self.past = self.past.to(amax.device)
+            largest = self.past.amax()
         return torch.where(largest > 0, largest, amax)
 
     def end_step(self, length: int) -> None:

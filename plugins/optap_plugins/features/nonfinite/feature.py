@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -207,12 +208,11 @@ class NonFinite:
         if len(targets) == len(results):  # under another hook, the operator has run on a copy
             for snapshot, target in zip(results, targets, strict=True):
                 snapshot.storage = snapshot.storage if target.storage is None else target.storage
-        if (
-            calls.waits(outputs[0])
-            and torch.distributed.is_available()
-            and torch.distributed.is_initialized()
-        ):
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if is_distributed and calls.waits(outputs[0]):
             _note_weights(call, inputs)
+        elif threading.current_thread() is not threading.main_thread():
+            _name_copied_weights(call, inputs)
         return Operation(
             self._tap,
             call.address,
@@ -308,3 +308,11 @@ def _note_weights(call: Call, inputs: list[TensorSnapshot]) -> None:
             if weight is tensor:
                 snapshot.name = name
                 snapshot.measure()
+
+
+def _name_copied_weights(call: Call, inputs: list[TensorSnapshot]) -> None:
+    """DataParallel's threads run copies of the weights, whose memory does not tell their names."""
+    for name, weight in call.owner.named_parameters(call.module, recurse=False):
+        for tensor, snapshot in zip(call.tensors, inputs, strict=True):
+            if tensor.dtype is weight.dtype and call.parameter_of(tensor) is weight:
+                snapshot.name = name

@@ -104,8 +104,10 @@ class Summary:
             return first
         merged = cls(first.stats, sum(summary.count for summary in summaries))
         for part, combine in _MERGE.items():
-            if getattr(first, part) is not None:
-                setattr(merged, part, combine([getattr(summary, part) for summary in summaries]))
+            # The host and a device keep different sums on the way to the same statistic.
+            numbers = [getattr(summary, part) for summary in summaries]
+            if all(number is not None for number in numbers):
+                setattr(merged, part, combine(numbers))
         merged.may_hold_integers = first.may_hold_integers
         merged.dtypes = first.dtypes.union(*(summary.dtypes for summary in summaries))
         if merged.low is not None and any(summary.unmasked_low is not None for summary in summaries):
