@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
@@ -9,23 +10,29 @@ import torch
 from torch import nn
 
 import optap
+from optap.provisional import loads_old_fields
 from optap_plugins.analysis.truth import warn_of_truth_test
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
 from optap_plugins.examples import Example, call_model
 from optap_plugins.features.nonfinite.findings import as_finding
+from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.text import render
+from optap_plugins.repro import Reproducer, save_repro
 
 Loss: TypeAlias = Callable[[Any], torch.Tensor]
 _ALL_CLEAR = "No NaN and no overflow."
+_KEPT_MB = 256  # of the inputs of calls, for a script that shows a finding in backward
 
 
+@loads_old_fields()
 @attrs.frozen
 class NanReport:
     """What `find_nan` found. Print it for the same in words."""
 
     findings: list[dict[str, Any]]
     """The records of the ``nonfinite`` feature, in the order in which they were found."""
+    _reproducer: Reproducer | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def culprit(self) -> str | None:
@@ -36,6 +43,13 @@ class NanReport:
     def ok(self) -> bool:
         """Whether nothing was found."""
         return not self.findings
+
+    def save_repro(self, path: str | os.PathLike[str]) -> Path:
+        """Write a script that shows the first finding without optap and the model, and return its path.
+
+        See `Comparison.save_repro`.
+        """
+        return save_repro(self._reproducer, path, self.culprit, "nothing was found")
 
     def __bool__(self) -> bool:
         warn_of_truth_test("NaN report")
@@ -84,11 +98,11 @@ def find_nan(
     entry["loss_scaling"] = False  # whatever scaler the process has besides
     config = {"features": [entry], "rules": [rules] if isinstance(rules, str) else list(rules)}
     # A NaN would otherwise stay behind in gradients and in running statistics.
-    with preserve_model(model, copy_mb=ANALYSIS_COPY_MB) as state:
+    with preserve_model(model, copy_mb=ANALYSIS_COPY_MB) as state, FirstFault(_KEPT_MB).watching() as first:
         tap = optap.attach(model, config, out=out, group=False)
         tap.before("*", state.back_up)
         _run(tap, model, example, loss)
-    return NanReport(tap.records)
+    return NanReport(tap.records, first.reproducer)
 
 
 def _run(tap: optap.Tap, model: nn.Module, example: Example, loss: Loss | None) -> None:

@@ -15,6 +15,7 @@ from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
 from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, as_usage_error, check_device, model_options
 from optap_plugins.cli.offload import backend_options
+from optap_plugins.cli.repro import repro_option, write_repro
 from optap_plugins.examples import move_example
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -80,6 +81,7 @@ def _candidate(
 @click.option(
     "-o", "--out", type=_FOLDER, metavar="DIR", help="Write the rows and the verdict to a run folder."
 )
+@repro_option
 @click.option("--all", "every_row", is_flag=True, help="Print every row.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every row.")
 def compare(
@@ -96,6 +98,7 @@ def compare(
     tolerance: float,
     save: Path | None,
     out: Path | None,
+    repro: Path | None,
     every_row: bool,
     as_json: bool,
     **shared: Any,
@@ -109,7 +112,7 @@ def compare(
     if options and backend is None:
         raise click.UsageError("--option needs --backend.")
     other = candidate or candidate_dtype or candidate_device or backend or against
-    if save is not None and (other or out or select or exclude or tolerance or strict):
+    if save is not None and (other or out or repro or select or exclude or tolerance or strict):
         raise click.UsageError(
             "--save records MODEL alone, as --dtype, --device, --config, --autocast and --gradients have it."
         )
@@ -147,6 +150,7 @@ def compare(
         click.echo(to_json({"saved": folder}) if as_json else said)
         return
     click.echo(to_json(result.to_dict()) if as_json else as_text(result, every_row=every_row))
+    write_repro(result.save_repro, repro)
     if out is not None:  # last, so that a full disk costs no result
         result.save(out, config=theirs if isinstance(theirs, Path) and theirs.is_file() else shared["config"])
     sys.exit(2 if result.outcome == "unknown" else int(not result.ok))

@@ -4,6 +4,8 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,9 +13,12 @@ import torch
 
 import optap
 from optap.features import to_json
+from optap_plugins.cli.repro import repro_option, write_repro
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, script_options
 from optap_plugins.features.nonfinite.findings import NonFiniteError, births_first
+from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.text import render
+from optap_plugins.repro import Reproducer, save_repro
 from optap_plugins.terminal import printable
 
 _SHOWN = 5
@@ -31,10 +36,17 @@ _SCRIPT = "script"
     default=None,
     help="Whether gradients overflow on purpose. Default: while a GradScaler has a scale above 1.",
 )
+@repro_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and send the script's output to stderr.")
 @script_options
 def nan(
-    job: Job, stop: bool, save: bool, ignore: tuple[str, ...], loss_scaling: bool | None, as_json: bool
+    job: Job,
+    stop: bool,
+    save: bool,
+    ignore: tuple[str, ...],
+    loss_scaling: bool | None,
+    repro: Path | None,
+    as_json: bool,
 ) -> None:
     """Run an unedited SCRIPT, and name the operator at which a NaN or an overflow is born.
 
@@ -51,7 +63,9 @@ def nan(
     process, stdout = os.getpid(), sys.stdout
     # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.
     eagerly = torch.compiler.set_stance("force_eager")
-    with eagerly, _output_to_stderr() if as_json else contextlib.nullcontext():
+    first = FirstFault()
+    watching = first.watching() if repro else contextlib.nullcontext()
+    with eagerly, watching, _output_to_stderr() if as_json else contextlib.nullcontext():
         # On an accelerator, the last calls are examined only as the tap ends.
         with contextlib.suppress(NonFiniteError), job.tapped(config) as tap, tap.outside(_SCRIPT):
             job.script.run()
@@ -66,11 +80,19 @@ def nan(
             click.echo(to_json({"findings": findings, **facts}, indent=2))
         else:
             _show(findings, job, tap)
+        write_repro(partial(_save_repro, first, findings), repro)
     # Rank 0 alone, since a launcher would end it in mid-report as soon as another rank failed.
     sys.exit(1 if findings and not tap.rank else status)
 
 
 next(option for option in nan.params if option.name == "skip_eval").hidden = True  # type: ignore[attr-defined]
+
+
+def _save_repro(first: FirstFault, findings: list[dict[str, Any]], path: Path) -> Path:
+    culprit, reproducer = next(iter(findings), {}), first.reproducer
+    if rank := culprit.get("rank"):
+        reproducer = Reproducer(f"it was found on rank {rank}. Use --save, which keeps each rank's calls")
+    return save_repro(reproducer, path, culprit.get("address"), "nothing was found")
 
 
 def _distinct(records: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from optap_plugins.analysis.comparison.checks.judging import Judgement
 from optap_plugins.analysis.comparison.checks.suspects import Suspect, principal_call
 from optap_plugins.analysis.comparison.distance import Distance
 from optap_plugins.analysis.comparison.experiments.scores import Item, frozen, largest
+from optap_plugins.analysis.comparison.repro.suspects import reproducer_of
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.rows import Repair, Row, Unpaired
 from optap_plugins.analysis.comparison.runs.shortcuts import notes_on_shortcuts
@@ -73,6 +74,7 @@ def assemble(verdict: Verdict) -> Comparison:
         confirmed=confirmed,
         repair=repair,
         culprit_row=None if culprit is None else list(rows).index((culprit.call, culprit.phase)),
+        reproducer=None if culprit is None else reproducer_of(case, culprit),
     )
 
 

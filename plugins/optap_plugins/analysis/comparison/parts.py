@@ -59,6 +59,7 @@ def spliced(
         # The repair was of the whole part, and not of the call inside it.
         confirmed=None if is_replaced else whole.confirmed,
         repair=None if is_replaced else whole.repair,
+        reproducer=(part if is_replaced else whole)._reproducer,
         shares=_spliced_shares(whole, call, part),
         only_reference=[it for it in whole.only_reference if (it.address, it.visit) not in found],
         notes=[*whole.notes, *(f"In {call.module}: {note}" for note in part.notes)],

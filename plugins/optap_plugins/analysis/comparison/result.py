@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,14 +14,19 @@ from optap_plugins.analysis.comparison import display
 from optap_plugins.analysis.comparison.findings import conclusion
 from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
 from optap_plugins.analysis.truth import warn_of_truth_test
+from optap_plugins.repro import Reproducer, save_repro
 
 # Comparisons that were pickled by an earlier release look for the classes of their rows in this module.
 __all__ = ["Comparison", "Row", "Unpaired"]
 
+_NOT_IN_VERDICT = ("rows", "_culprit_row", "_reproducer")
+
 
 @attrs.frozen(kw_only=True, repr=False)
 class Comparison(ComparisonData):
-    """The rows and the verdict. It holds no tensor. ``print`` it, or show it in a notebook."""
+    """The rows and the verdict. ``print`` it, or show it in a notebook."""
+
+    _reproducer: Reproducer | None = attrs.field(default=None, eq=False)
 
     @property
     def conclusions(self) -> list[Finding]:
@@ -49,6 +55,14 @@ class Comparison(ComparisonData):
             run.add_operators({"address": row.address, "source": row.source} for row in self.rows)
             run.write(0, list(self.to_records()))
 
+    def save_repro(self, path: str | os.PathLike[str]) -> Path:
+        """Write a script that shows the culprit's fault without optap and the model, and return its path.
+
+        Its inputs go into a safetensors file of the same name. It has been run, and has exited with 1.
+        If no script can show the fault, this raises `optap.OptapError` with the reason, and writes nothing.
+        """
+        return save_repro(self._reproducer, path, self.culprit, f"the outcome is {self.outcome!r}")
+
     def _verdict(self) -> dict[str, Any]:
         first = next(iter(self.suspects), None)
         return {
@@ -57,7 +71,7 @@ class Comparison(ComparisonData):
             "culprit": self.culprit,
             "finding": None if first is None else attrs.asdict(first),
             "summary": display.headline(self),
-            **attrs.asdict(self, filter=lambda field, _: field.name not in ("rows", "_culprit_row")),
+            **attrs.asdict(self, filter=lambda field, _: field.name not in _NOT_IN_VERDICT),
         }
 
     def __bool__(self) -> bool:

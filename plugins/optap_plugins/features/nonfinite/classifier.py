@@ -51,7 +51,7 @@ class OriginClassifier:
         self,
         report: Callable[[Fault], None],
         *,
-        keep: bool,
+        keep: Callable[[list[TensorSnapshot]], bool],
         loss_scaling: bool | None,
         ignore: Selector | None,
     ) -> None:
@@ -109,7 +109,7 @@ class OriginClassifier:
                 self._report(fault)
         finally:
             if call.is_watched or (cause is not None and cause.birth is call):
-                call.release(keep=self._keep)
+                call.release(keep=self._keep(call.inputs))
 
     def _remember(self, call: Operation, cause: Cause | None) -> None:
         # Should an excused fault get into the weights after all, they must be named.

@@ -40,6 +40,7 @@ from optap_plugins.features.nonfinite.operators import (
     running_statistics,
     treated_as,
 )
+from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.values import TensorSnapshot, is_surely_finite, readable
 
 _COPY_BYTES = 1 << 28  # of all that one in-place call overwrites; beyond it, only the range is kept
@@ -76,6 +77,7 @@ class NonFinite:
     _kept: "weakref.WeakSet[Operation]" = attrs.field(init=False, factory=weakref.WeakSet, repr=False)
     # The models that have run with gradients since the last backward.
     _trained: set[FeatureTap] = attrs.field(init=False, factory=set, repr=False)
+    _first: FirstFault | None = attrs.field(init=False, default=None, repr=False)
     _attached: bool = attrs.field(init=False, default=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -85,20 +87,27 @@ class NonFinite:
         if self.save and tap.folder is None:
             raise optap.ConfigError("nonfinite saves into the run folder, and there is none. Give out= (-o).")
         if not tap.shared:
-            report = FaultReporter(self.action, self.save, self.repeats).report
+            first = FirstFault.take()
+            report = FaultReporter(self.action, self.save, self.repeats, first).report
             tap.shared.update(
+                first=first,
                 classifier=OriginClassifier(
-                    report, keep=self.save, loss_scaling=self.loss_scaling, ignore=self._ignored
+                    report, keep=self._keeps, loss_scaling=self.loss_scaling, ignore=self._ignored
                 ),
                 checks=DeferredChecks(),
             )
         self._tap, self._classifier, self._checks = tap, tap.shared["classifier"], tap.shared["checks"]
+        self._first = tap.shared["first"]
         self._trained = tap.shared.setdefault("trained", set())
         self._classifier.models.add(tap.model)
         self._attached = True
         tap.around("*", self._around)
         tap.before_forward(self._begin_forward)
         tap.after_forward(self._check_output)
+
+    def _keeps(self, snapshots: list[TensorSnapshot]) -> bool:
+        """Whether these tensors of a call must outlive it, for a later finding there."""
+        return self.save or (self._first is not None and self._first.keeps(snapshots))
 
     def end_step(self, step: int) -> None:
         try:
@@ -180,7 +189,7 @@ class NonFinite:
             operation.is_watched, operation.needs_grad = True, needs_grad
             watch.on_outputs(outputs, partial(self._on_output_gradient, operation))
             watch.on_inputs(outputs, partial(self._on_input_gradient, operation))
-            if self.save:
+            if self.save or self._first is not None:
                 self._kept.add(operation)
         self._submit(operation)
         return result
@@ -244,7 +253,7 @@ class NonFinite:
             if not snapshot.shape:
                 check = partial(self._classifier.differentiated, operation, snapshot)
                 self._in_backward(check, operation, snapshot)
-            snapshot.release(keep=self.save)
+            snapshot.release(keep=self._keeps([snapshot]))
 
     def _on_input_gradient(self, operation: Operation, place: int, gradient: torch.Tensor) -> None:
         if not self._attached:

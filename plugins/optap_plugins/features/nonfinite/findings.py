@@ -14,6 +14,7 @@ from optap.provisional import warn
 from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Cause, Operation
 from optap_plugins.features.nonfinite.classifier import Fault
+from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.text import explain, render
 
 _INPUTS = 16  # listed in a record: an optimizer's call may have thousands
@@ -36,6 +37,7 @@ class FaultReporter:
     action: str
     save: bool
     repeats: int
+    first: FirstFault | None = None
     _steps: Counter[object] = attrs.Factory(Counter)  # on how many steps each fault was recorded
     _last: dict[object, int] = attrs.Factory(dict)  # the last of those steps
     _process: int = attrs.field(init=False, factory=os.getpid, repr=False)
@@ -63,6 +65,8 @@ class FaultReporter:
             tap.record(call.address, values, visit=call.visit)
         place = _place(call) | _present(rank=tap.rank)
         record = {"step": tap.current_step, "feature": "nonfinite", **place, "values": values}
+        if self.first is not None:
+            self.first.note(fault, record)
         if self.action == "raise":
             raise NonFiniteError(render(record), record)
         if self.action == "warn" and is_first:

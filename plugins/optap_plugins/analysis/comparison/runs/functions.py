@@ -125,7 +125,9 @@ class FunctionWatch:
             self._tape.values[number].function, self._tape.values[number].root = place, number
             self.note(tensor, number)
             if call.captured is not None:
-                call.captured = CapturedCall(_Results(cls, results), call.captured.args, {}, call.address)
+                call.captured = CapturedCall(
+                    FunctionResults(cls, results), call.captured.args, {}, call.address
+                )
 
     def _new_call(self, cls: Any, node: Any) -> TapeCall:
         captured, inputs = self._begun.pop(_torch.node_number(node), (None, []))
@@ -151,15 +153,15 @@ class FunctionWatch:
                 self._tape.functions[place].output_gradients[at] = number
 
 
-class _Results:
+class FunctionResults:
     """Calls a Function, and returns those of its results that were used, in the order of the tape."""
 
     def __init__(self, cls: Any, places: list[int]) -> None:
-        self._cls, self._places = cls, places
+        self.cls, self.places = cls, places
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
-        result = self._cls.apply(*args)
-        return [(result if isinstance(result, tuple) else (result,))[place] for place in self._places]
+        result = self.cls.apply(*args)
+        return [(result if isinstance(result, tuple) else (result,))[place] for place in self.places]
 
 
 def _name_of(cls: type) -> str:

@@ -14,7 +14,7 @@ from optap_plugins.analysis.comparison.distance import Distance, distance
 from optap_plugins.analysis.comparison.runs.options import differing_options
 from optap_plugins.analysis.comparison.runs.tape import TapeCall, coarsest
 from optap_plugins.analysis.comparison.two_ways.correspondence import Correspondence
-from optap_plugins.analysis.comparison.two_ways.matching import Match
+from optap_plugins.analysis.comparison.two_ways.matching import Match, Pairs
 from optap_plugins.analysis.comparison.two_ways.origins import Origin
 from optap_plugins.analysis.comparison.two_ways.outside import OUTSIDE
 from optap_plugins.analysis.comparison.two_ways.row_case import MARGIN, RowCase
@@ -37,6 +37,10 @@ class Blame:
     own: Distance | None
     origin: Origin
     phase: Literal["forward", "backward"] = "forward"
+    case: RowCase | None = None
+    """The run in which it was found."""
+    gradients: Match | None = None
+    """Where the rows agree and their gradients do not, those."""
 
 
 class _Axis(NamedTuple):
@@ -53,9 +57,19 @@ def blame_for(case: RowCase, correspondence: Correspondence, origin: Origin) -> 
     """
     found = [_follow(case, origin, *it) for it in _wrong_rows(case, correspondence, origin.call)]
     if found:
-        return next((it for it in found if it.call not in case.group_of[origin.call].theirs), found[0])
+        blame = next((it for it in found if it.call not in case.group_of[origin.call].theirs), found[0])
+        return attrs.evolve(blame, case=case)
     own = case.calls[origin.call].error
-    return Blame(origin.call, _own_cause(case, case.group_of[origin.call].ours[0], origin.call), own, origin)
+    cause = _own_cause(case, case.group_of[origin.call].ours[0], origin.call)
+    return Blame(origin.call, cause, own, origin, case=case)
+
+
+def wrong_pairs(correspondence: Correspondence, match: Match) -> Pairs | None:
+    """The candidate's rows that have no counterpart, and the reference's that they stand for."""
+    if not match.differs or (pairs := correspondence.pairs(match.ours, match.theirs)) is None:
+        return None
+    rows, others = (it[torch.isin(pairs[0], match.pairs[0][match.is_extra])] for it in pairs)
+    return (rows, others) if len(rows) else None
 
 
 def _wrong_rows(
@@ -64,11 +78,9 @@ def _wrong_rows(
     """The call's worst row, and the last wrong one of its group, which has seen all of a cache."""
     group = case.group_of[call]
     for match in case.matches[group].values():
-        if not match.differs or (pairs := correspondence.pairs(match.ours, match.theirs)) is None:
+        if (pairs := wrong_pairs(correspondence, match)) is None:
             continue
-        rows, others = (it[torch.isin(pairs[0], match.pairs[0][match.is_extra])] for it in pairs)
-        if not len(rows):
-            continue
+        rows, others = pairs
         owners = match.theirs.owners[rows]
         first = (owners == owners[0]).nonzero()[:, 0]
         errors = row_errors(match.theirs, rows[first], match.ours, others[first])
@@ -198,6 +210,7 @@ def _own_cause(case: RowCase, ours: TapeCall, theirs: TapeCall) -> Cause:
 
 
 def blame_for_use(
+    case: RowCase,
     origin: Origin,
     gradients: Match,
     readers: dict[TapeCall, list[TapeCall]],
@@ -215,12 +228,12 @@ def blame_for_use(
         least, most = (f"{float(it):.2g}" for it in (got / right).aminmax())
         factor = least if least == most else f"{least} to {most}"
         detail = f"Its input rows are right, and count {factor} times as much in the {what} as they should."
-        return Blame(call, Cause("weighting", detail, _WEIGHTING), own, origin, phase)
+        return Blame(call, Cause("weighting", detail, _WEIGHTING), own, origin, phase, case, gradients)
     detail = f"Its input rows are right, and go into the {what} in another way than the reference's."
     cause = (
         Cause("gradient", detail, ADVICE["gradient"]) if phase == "backward" else Cause("rows", detail, _USE)
     )
-    return Blame(call, cause, own, origin, phase)
+    return Blame(call, cause, own, origin, phase, case, gradients)
 
 
 def _user_of(call: TapeCall, readers: dict[TapeCall, list[TapeCall]]) -> TapeCall:

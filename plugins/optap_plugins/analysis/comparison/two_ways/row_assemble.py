@@ -17,6 +17,7 @@ from optap_plugins.analysis.comparison.two_ways.matching import NARROW, CallMatc
 from optap_plugins.analysis.comparison.two_ways.origins import forward_origins, makers_of
 from optap_plugins.analysis.comparison.two_ways.outside import OUTSIDE
 from optap_plugins.analysis.comparison.two_ways.row_case import UNUSED
+from optap_plugins.analysis.comparison.two_ways.row_repro import reproducer_of
 from optap_plugins.analysis.comparison.two_ways.row_verdict import RowVerdict
 from optap_plugins.capture.tensors import dtype_name
 
@@ -67,6 +68,7 @@ def compare_rows(stack: contextlib.ExitStack, ours: Side, theirs: Side, settings
         confirmed=None if attempt is None else attempt.removes,
         repair=repair,
         culprit_row=None if culprit is None else list(rows).index((culprit.call.key, culprit.phase)),
+        reproducer=None if culprit is None else reproducer_of(culprit, verdict.runs.outputs),
     )
 
 

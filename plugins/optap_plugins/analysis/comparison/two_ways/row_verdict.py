@@ -252,7 +252,7 @@ class RowVerdict:
         gradients = case.match_gradients(last, (self.case.yardstick.relevance, case.relevance), limit)
         if gradients is not None and gradients.differs:
             call = next(call for call, it in by_call([gradients]).items() if it.state == "differs")
-            self._take(blame_for_use(Origin(call), gradients, readers_in(case.candidate), "forward"))
+            self._take(blame_for_use(case, Origin(call), gradients, readers_in(case.candidate), "forward"))
 
     def _take(self, blame: Blame) -> bool:
         (self.suspects if self._may_blame(blame) else self.accepted).append(blame)
@@ -277,7 +277,7 @@ class RowVerdict:
         for origin in origins[:_MOST_TRIED]:
             group = case.group_of[origin.call]
             gradients = next(it for (of, _), it in found.items() if of is group and it.differs)
-            if not self._take(blame := blame_for_use(origin, gradients, readers, "backward")):
+            if not self._take(blame := blame_for_use(case, origin, gradients, readers, "backward")):
                 return
             if self.settings.strict:
                 return
