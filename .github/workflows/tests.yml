@@ -24,7 +24,7 @@ jobs:
         torch: [oldest, newest]
         with: [bare, extras]
         include:
-          - { python: "3.11", torch: pinned, env: "lint,type,docs,test" }
+          - { python: "3.11", torch: pinned, env: "lint,check" }
           - { python: "3.11", torch: lowest, env: "lowest" }
           - { python: "3.11", torch: contrib, env: "py311-huggingface,py311-openvino,py311-tensorboard" }
           - { python: "3.13", torch: contrib, env: "py313-huggingface,py313-openvino,py313-tensorboard" }
