@@ -74,7 +74,7 @@ class CulpritSearch:
         is_within_noise = all(errors[item] <= self.noise.limit(item) for item in items)
         if math.isinf(largest(errors, items)) and math.isfinite(largest(self.errors, items)):
             return None  # the reference's result does not fit in there, as with another shape
-        was_wrong = any(not self.errors[item] <= self.noise.limit(item) for item in items)
+        was_wrong = any(self.noise.is_worth_repairing(item, self.errors[item]) for item in items)
         before, after = largest(self.errors, items), largest(errors, items)
         return Attempt(suspects, items, before, after, is_within_noise, was_wrong)
 

@@ -106,13 +106,22 @@ class Noise:
 
     def limit(self, item: Item) -> float:
         """The largest error that rounding explains, by the samples so far."""
-        dtype, size = self._scorer.dtypes[item], self._scorer.sizes[item]
+        return max(self._floor(item), self._margin(item) * self._largest.get(item, 0.0))
+
+    def is_worth_repairing(self, item: Item, error: float) -> bool:
+        """Whether an error is beyond the noise. That of quantized layers does not count: a repair ends it."""
+        is_quantized = any(check.replay.quantized for check in self._checks)
+        return not error <= (self._floor(item) if is_quantized else self.limit(item))
+
+    def _margin(self, item: Item) -> float:
+        # A few elements can be unlucky all at once.
+        return _MARGINS[item.kind] + 8 / math.sqrt(max(self._scorer.sizes[item], 1))
+
+    def _floor(self, item: Item) -> float:
+        dtype = self._scorer.dtypes[item]
         if self.has_stray_casts:
             dtype = min(dtype, self._declared, key=unit)
-        # A few elements can be unlucky all at once.
-        margin = _MARGINS[item.kind] + 8 / math.sqrt(max(size, 1))
-        floor = 0.4 * margin * unit(dtype) if is_narrow(dtype) else 4 * floor_of(dtype)
-        return max(floor, margin * self._largest.get(item, 0.0))
+        return 0.4 * self._margin(item) * unit(dtype) if is_narrow(dtype) else 4 * floor_of(dtype)
 
     def drowns(self, item: Item) -> bool:
         """Whether the reference's own value is mostly noise, as where its terms cancel."""
