@@ -235,15 +235,20 @@ class Survey:
         elif is_indexed:
             # A line in the index precedes all records. So the run has gone on since the index was read, or
             # this is a copy of a live run, whose index was copied first.
-            steps = [block.step for block in blocks if block.step is not None and block.step >= first]
-            if steps and self._indexed_end >= 0 and count_lines(self._folder) <= self.lines:
+            if self._indexed_end < 0 or count_lines(self._folder) > self.lines:
+                return
+            if is_torn and last == first:  # not even that step was copied whole, so it is taken again
+                self.records_end = blocks.pop().start
+                self._gaps["torn"].append(range(first, first + 1))
+            if steps := [block.step for block in blocks if block.step is not None and block.step >= first]:
                 self._note({"first": min(steps), "step": max(steps), "gap": "unverified"})
+                self._count(max(steps) + 1)
         else:
             if is_torn and last == progress.steps:  # written by the step that a kill cut short
                 self.records_end, is_torn = blocks.pop().start, False
                 self._gaps["torn"].append(range(progress.steps, progress.steps + 1))
-            steps = [block.step + 1 for block in blocks if block.step is not None]
-            self._count(max([progress.steps, *steps[-1:]]))  # the count is written after the records
+            counts = [block.step + 1 for block in blocks if block.step is not None]
+            self._count(max([progress.steps, *counts[-1:]]))  # the count is written after the records
             if self.steps > first:
                 self._note_unindexed(blocks, range(first, self.steps), is_torn=is_torn)
 

@@ -138,7 +138,7 @@ function chartTicks({ x, x_scale: scale, operators }, width, [from, to]) {
   }
   if (scale !== "modules") return {};
   const inView = [...x.keys()].filter((i) => x[i] >= from && x[i] <= to);
-  const stride = Math.ceil(inView.length / Math.max(2, Math.floor(width / 200)));
+  const stride = Math.ceil(inView.length / Math.max(2, Math.floor(width / 250))); // room for 30 letters
   const ticked = inView.filter((_, place) => place % stride === stride >> 1);
   const addresses = ticked.map((i) => data.operators[operators[i]].address);
   const modules = addresses.map((address) => address.split("/")[0] || address);
