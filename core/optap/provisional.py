@@ -40,9 +40,11 @@ if TYPE_CHECKING:
     from optap.runtime._descriptor import QUANTIZATION_TENSORS, dense_strides, is_symbolic
     from optap.runtime._engine import OffloadEngine, OffloadRunner
     from optap.runtime._hadamard import hadamard_transform
+    from optap.runtime._offloaded import compiled_call
     from optap.runtime._options import Options as OffloadOptions
 else:
     _IN_RUNTIME = {
+        "compiled_call": "_offloaded:compiled_call",
         "OffloadEngine": "_engine:OffloadEngine",
         "OffloadOptions": "_options:Options",
         "hadamard_transform": "_hadamard:hadamard_transform",
@@ -90,6 +92,7 @@ __all__ = [
     "UnusedEntryReport",
     "atomic_write",
     "check_features",
+    "compiled_call",
     "create_sinks",
     "cut_short",
     "dense_strides",

@@ -1,6 +1,8 @@
 """What `offload` and `Offloaded` need of the plugin that does their work, and how they find it."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +16,7 @@ from optap.runtime._protocols import Inspection
 class OffloadRunner(Protocol):
     """Compiles one module and runs its calls. The engine makes one for each `Offloaded`.
 
-    `call`, `submit`, `inspect`, `profile` and `refresh` do what `Offloaded` documents for its methods.
+    `call`, `submit`, `inspect`, `profile`, `save` and `refresh` do what `Offloaded` documents for them.
     """
 
     @property
@@ -35,6 +37,11 @@ class OffloadRunner(Protocol):
     def inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inspection: ...
 
     def profile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]: ...
+
+    def save(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Sequence[Any]]:
+        """The executable for a call, the ``call`` that its ``intermediates`` take, and its inputs."""
 
     def refresh(self) -> None: ...
 

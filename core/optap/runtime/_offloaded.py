@@ -1,7 +1,10 @@
 """The module that `offload` returns. Pickles name this module, so it cannot be renamed."""
 
 import concurrent.futures
+import os
 import weakref
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -81,6 +84,14 @@ class Offloaded(torch.nn.Module):
         """Run a call, and return the time of each node as a Chrome trace, its events named by address."""
         return self._runner.profile(args, kwargs)
 
+    def save(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Path:
+        """Write the graph and its weights in the backend's standard format, and return the path.
+
+        It is the graph for the example that `offload` was given, or for a call with these arguments.
+        """
+        self._runner.save(path := Path(path).expanduser(), args, kwargs)
+        return path
+
     def refresh(self) -> None:
         """Compile again at the next call: for changes that leave no trace, as those through ``.data``."""
         self._runner.refresh()
@@ -126,3 +137,10 @@ class Offloaded(torch.nn.Module):
         runner = find_engine().runner(original, options, state["_timeout"], state["_path"])
         parent = None if state["_parent"] is None else weakref.ref(state["_parent"])
         vars(self).update(state, _runner=runner, _parent=parent)
+
+
+def compiled_call(
+    module: Offloaded, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, Sequence[Any]]:
+    """The backend's executable for a call, the ``call`` that its ``intermediates`` take, and its inputs."""
+    return module._runner.compiled(args, kwargs)

@@ -49,18 +49,19 @@ class Computation:
 
     `inputs` are offline descriptors, with -1 for a size that varies between runs. A backend that has
     ``translate`` gets its result as `translation`. Any other gets `function`, which runs the module in
-    PyTorch from input descriptors to output descriptors.
+    PyTorch from input descriptors to output descriptors. `weights` are those that ``compile`` is given.
     """
 
     inputs: tuple[Descriptor, ...]
     translation: bytes | None = attrs.field(default=None, repr=False)
     function: Callable[[Sequence[Descriptor]], list[Descriptor]] | None = None
+    weights: Sequence[Descriptor] = attrs.field(default=(), repr=False)
 
 
 class Executable(Protocol):
     """A compiled graph, as `Backend.compile` returns it. It may run in several threads at once.
 
-    Optional: ``precision``, and the methods ``intermediates`` and ``profile``: docs/extending/runtime.md.
+    docs/extending/runtime.md has its optional members, such as ``intermediates`` and ``save``.
     """
 
     def run(

@@ -15,6 +15,7 @@ import torch
 from onnxscript import optimizer
 
 from optap_plugins.backends.labels import exported_calls, open_composites
+from optap_plugins.backends.onnx_operators import translations
 
 
 def translate(program: torch.export.ExportedProgram) -> bytes:
@@ -22,7 +23,10 @@ def translate(program: torch.export.ExportedProgram) -> bytes:
     open_composites(program)
     with _quiet():
         # The optimizer would fold weights into the graph, and fuse what has addresses of its own.
-        exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+        table = translations(program) or None
+        exported = torch.onnx.export(
+            program, dynamo=True, optimize=False, verbose=False, custom_translation_table=table
+        )
         assert exported is not None
         assert exported.exported_program is not None
         model, graph = exported.model, exported.model.graph

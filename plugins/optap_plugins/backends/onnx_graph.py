@@ -5,9 +5,10 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -23,11 +24,12 @@ from optap_plugins.backends.labels import (
     ModuleCall,
     label_calls,
 )
+from optap_plugins.repro import OnnxRunner
 
 if TYPE_CHECKING:
     import onnx
 
-__all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "bindable", "require"]
+__all__ = ["Labels", "ModuleCall", "OnnxBackend", "OnnxGraph", "OnnxRunner", "bindable", "require"]
 
 _FORMAT = 6  # raise it when onnx_export.py changes what it writes
 _ROOT = "module."
@@ -52,7 +54,7 @@ class OnnxBackend:
     Options:
         dynamic_shapes: False compiles one graph with static shapes for each size.
         weights: A safetensors file that holds the weights which are offline.
-        transform: A function that changes the ``onnx.ModelProto`` in place, or returns another.
+        transform: A function that changes the ``onnx.ModelProto``, with its weights, or returns another.
     """
 
     dynamic_shapes: bool = attrs.field(default=True, validator=attrs.validators.instance_of(bool))
@@ -93,9 +95,8 @@ class OnnxBackend:
                 if size >= 0:
                     dim.dim_value = size
         del model.metadata_props[:]
-        if self.transform is not None:
-            model = self.transform(model) or model
-        return OnnxGraph(model, count, notes["optap.calls"], self.weights)
+        graph = OnnxGraph(model, count, notes["optap.calls"], self.weights)
+        return graph if self.transform is None else graph._transformed(self.transform, computation.weights)
 
 
 def bindable(descriptors: Sequence[Descriptor]) -> Sequence[Descriptor]:
@@ -123,6 +124,8 @@ class OnnxGraph:
     _count: int
     _calls: str = attrs.field(repr=False)
     _file: str | os.PathLike[str] | None
+    _own: Mapping[str, Descriptor] = attrs.field(factory=dict, repr=False)
+    """The weights as a transform has left them."""
 
     @property
     def inputs(self) -> list[str]:
@@ -131,6 +134,36 @@ class OnnxGraph:
     @property
     def outputs(self) -> list[str]:
         return [value.name for value in self.model.graph.output]
+
+    def _transformed(self, transform: Callable[[Any], Any], weights: Sequence[Descriptor]) -> "OnnxGraph":
+        """`transform` gets a standard model, with the `weights` as its initializers."""
+        from optap_plugins.backends import onnx_weights
+
+        # Without weights, as in a computation that the engine has not made, they stay inputs.
+        model = onnx_weights.with_weights(self.model, self.weights(weights) if weights else {})
+        names = {it.name for it in model.graph.initializer} - {it.name for it in self.model.graph.initializer}
+        result = transform(model)
+        model = onnx_weights.checked(model if result is None else result, self.inputs, len(self.outputs))
+        own = onnx_weights.take_weights(model, names)
+        # A message keeps the memory of what has been deleted from it, and its copy does not.
+        return attrs.evolve(self, model=type(model).FromString(model.SerializeToString()), own=own)
+
+    def save(
+        self,
+        path: Path,
+        weights: Sequence[Descriptor],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        axes: Mapping[tuple[int, int], str],
+    ) -> None:
+        """What ``Executable.save`` does: write a standard ONNX file, with the weights."""
+        from optap_plugins.backends import onnx_weights
+
+        model = onnx_weights.with_weights(self.model, self.weights(weights))
+        names = dict(zip([*self.inputs, *self.outputs], [*inputs, *outputs], strict=True))
+        names |= {it.name: it.name.removeprefix(_ROOT) for it in model.graph.initializer}
+        onnx_weights.name_values(model.graph, names, axes)
+        onnx_weights.write(model, path)
 
     def weights(self, source: Sequence[Descriptor] | torch.nn.Module) -> dict[str, Descriptor]:
         """For each input that is a weight, its data: contiguous, on the host. Missing ones are an error."""
@@ -146,6 +179,9 @@ class OnnxGraph:
         with safe_open(self._file, "pt") if self._file else contextlib.nullcontext() as file:
             stored = set(file.keys()) if file else set()
             for value in self.model.graph.input[self._count :]:
+                if value.name in self._own:
+                    found[value.name] = self._own[value.name]
+                    continue
                 name = value.name.removeprefix(_ROOT)
                 weight = given.get(name)
                 if file and name in stored and (weight is None or weight.offline or stored_first):
@@ -208,6 +244,11 @@ class Labels:
 
     _places: dict[str, dict[str, Any]]
     _results: dict[str, Label]  # by the name of the value that holds an operator's result
+
+    @property
+    def values(self) -> dict[tuple[str, int], str]:
+        """For each address and visit that has one, the name of the value that holds its result."""
+        return {(label.address, label.visit): name for name, label in self._results.items()}
 
     def locate(self, *names: str) -> dict[str, Any]:
         """The ``address`` and ``visit``, or else the ``module``, of the first name that is known.

@@ -17,6 +17,7 @@ from optap.provisional import temporary_folder
 from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_plugins.backends.labels import ModuleCall
 from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxGraph, bindable, require
+from optap_plugins.repro import OnnxRunner, onnx_runtime
 
 __all__ = ["OnnxRuntime"]
 
@@ -83,7 +84,7 @@ class OnnxRuntime(OnnxBackend):
         optimization: How far the graph is optimized: none, basic, extended or all.
         dynamic_shapes: False compiles one graph with static shapes for each size.
         weights: A safetensors file that holds the weights which are offline.
-        transform: A function that changes the ``onnx.ModelProto`` in place, or returns another.
+        transform: A function that changes the ``onnx.ModelProto``, with its weights, or returns another.
     """
 
     providers: tuple[Provider, ...] | None = attrs.field(default=None, converter=_providers)
@@ -122,10 +123,15 @@ class _Executable:
         graph: OnnxGraph,
         weights: dict[str, Descriptor],
     ) -> None:
-        self._backend, self._providers, self._graph = backend, providers, graph
+        self._backend, self._providers, self.graph = backend, providers, graph
         self._session = self._open(weights)
+        self.save = graph.save
         has_float32 = any(weight.dtype == ElementType.FLOAT32 for weight in weights.values())
         self.precision = "tf32" if has_float32 and any(map(_uses_tf32, providers)) else None
+
+    @property
+    def script_runner(self) -> OnnxRunner:
+        return onnx_runtime(self._providers, _LEVELS[self._backend.optimization])
 
     def _open(
         self, weights: dict[str, Descriptor], exposed: Sequence[str] = (), folder: Path | None = None
@@ -135,8 +141,8 @@ class _Executable:
 
         runtime, backend = _runtime(), self._backend
         model = onnx.ModelProto()
-        model.CopyFrom(self._graph.model)
-        del model.graph.input[len(self._graph.inputs) :]
+        model.CopyFrom(self.graph.model)
+        del model.graph.input[len(self.graph.inputs) :]
         for name, weight in weights.items():
             # A placeholder, whose data comes from the options. So no size is too large for the protobuf.
             tensor = model.graph.initializer.add(name=name, data_type=weight.dtype, dims=weight.shape)
@@ -168,7 +174,7 @@ class _Executable:
         )
         if lost := [name for name in map(_name, self._providers) if name not in session.get_providers()]:
             raise optap.OptapError(f"onnxruntime could not start the provider {lost[0]}.")
-        return _Session(session, self._graph.inputs, [*self._graph.outputs, *exposed])
+        return _Session(session, self.graph.inputs, [*self.graph.outputs, *exposed])
 
     def run(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, cancel: Cancellation | None
@@ -178,7 +184,7 @@ class _Executable:
     def intermediates(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
     ) -> tuple[list[Descriptor], dict[tuple[str, int], torch.Tensor]]:
-        return self._graph.intermediates(
+        return self.graph.intermediates(
             call, lambda weights, exposed: self._open(weights, exposed).run(inputs, None, None)
         )
 
@@ -187,9 +193,9 @@ class _Executable:
     ) -> tuple[list[Descriptor] | None, list[dict[str, Any]]]:
         import onnx
 
-        labels = self._graph.label(call)
+        labels = self.graph.label(call)
         with temporary_folder("optap-profile-") as folder:
-            session = self._open(self._graph.weights(call[0]), folder=folder)
+            session = self._open(self.graph.weights(call[0]), folder=folder)
             session.run(inputs, outputs, None)  # the first run also plans memory, and is not shown
             returned = session.run(inputs, outputs, None)
             recorded = json.loads(Path(session.session.end_profiling()).read_text(encoding="utf-8"))

@@ -19,7 +19,7 @@ from optap.runtime import Offloaded
 from optap.tracing import map_tensors, named_tensors, tensors_in
 from optap_plugins.cli.models import ModelSource, model_options
 from optap_plugins.examples import Example, call_model, split_example
-from optap_plugins.terminal import print_table
+from optap_plugins.terminal import print_table, printable
 
 COLUMNS = ("batch", "error", "eager ms", "offloaded ms", "speed-up")
 # Timing stops early once a size has taken this long.
@@ -166,6 +166,11 @@ backend_options = click.option(
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Write a Chrome trace of the last size.",
 )
+@click.option(
+    "--save",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write the graph with its weights, as an .onnx file.",
+)
 @click.option("--cache/--no-cache", default=True, help="Whether to use the cache of exported graphs.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def offload(
@@ -177,6 +182,7 @@ def offload(
     tolerance: float | None,
     repeats: int,
     trace: Path | None,
+    save: Path | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -232,6 +238,8 @@ def offload(
             else f"within {tolerance:g}"
         )
         click.echo(f"\nThe error is {outcome}.{' optap compare finds the operator.' if failed else ''}")
+    if save is not None:  # last, so that a full disk costs no result
+        click.echo(f"Saved {printable(str(fast.save(save)))}.", err=True)
     sys.exit(bool(failed))
 
 

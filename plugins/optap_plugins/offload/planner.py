@@ -10,7 +10,7 @@ import torch
 from optap import OptapError
 from optap.provisional import OffloadOptions, warn
 from optap_plugins.offload.batch_plan import BatchPlan, require_fills, require_padding
-from optap_plugins.offload.batching.axes import check_names, shapes_of, size_on
+from optap_plugins.offload.batching.axes import Shapes, check_names, reshaped, shapes_of, size_on
 from optap_plugins.offload.bound_executable import output_bounds
 from optap_plugins.offload.export.compilation import Compilation, WeightSnapshot
 from optap_plugins.offload.export.weights import ChangeDetector, check_weights
@@ -54,6 +54,7 @@ class Planner:
         self._compilations: list[Compilation] = []
         self._plans: dict[Hashable, tuple[BatchPlan, list[int] | None]] = {}
         self._has_warned = False
+        self._example: tuple[FlatModule, Parts, Shapes] | None = None
 
     def start(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchPlan:
         """Compile the example, and raise now any error of the strategy that a later call would meet."""
@@ -64,6 +65,11 @@ class Planner:
             self._drop_stale()
             compilation, order = self._compilation(arguments, len(args), parts)
             output_bounds(compilation, strict=True)
+            self._example = (
+                compilation.flat,
+                compilation.example,
+                shapes_of([parts[index] for index in order]),
+            )
             batch, strategy = compilation.input_axes.batch, self.options.strategy
             if batch and self.options.max_batch is None and not strategy.needs_dynamic_shapes:
                 size = size_on(shapes_of([parts[index] for index in order]), batch)
@@ -72,6 +78,13 @@ class Planner:
                 self.options = compilation.options = attrs.evolve(self.options, max_batch=bound)
             _check_strategy(compilation)
         return self.prepare(*self.signature.flatten(args, kwargs), len(args))[0]
+
+    def example_call(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """A call like the one that `start` was given. A copy of an offloaded module has had none."""
+        if self._example is None:
+            return None
+        flat, parts, shapes = self._example
+        return flat.call_for(reshaped(parts, shapes))
 
     def prepare(
         self, arguments: Arguments, parts: Parts, positional: int, adjust: bool = True

@@ -4,6 +4,7 @@ import concurrent.futures
 import time
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ import torch
 from optap import OptapError, OptapWarning
 from optap.provisional import OffloadOptions, is_symbolic, is_transformed
 from optap.runtime import Cancellation, Descriptor, Inspection
+from optap_plugins.offload import saving
 from optap_plugins.offload.batch_plan import BatchPlan
+from optap_plugins.offload.batching.axes import shapes_of
+from optap_plugins.offload.bound_executable import BoundExecutable
 from optap_plugins.offload.flattening.flat_module import Parts
+from optap_plugins.offload.flattening.values import descriptors
 from optap_plugins.offload.futures import WorkerPool
 from optap_plugins.offload.options import checked_timeout
 from optap_plugins.offload.planner import Planner
@@ -137,6 +142,27 @@ class Runner:
         with torch.no_grad():
             plan.run(parts, None, run)
         return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def save(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = (args, kwargs) if args or kwargs else self._planner.example_call()
+        if call is None:
+            raise OptapError("A copy of an offloaded module has no example. Pass a call's arguments to save.")
+        plan, bound, parts = self._unadjusted(*call)
+        saving.save(plan.compilation, bound, shapes_of(parts), path)
+
+    def compiled(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any, Sequence[Descriptor]]:
+        plan, bound, parts = self._unadjusted(args, kwargs)
+        return bound.executable, _module_call(plan, parts), descriptors(plan.compilation.inputs, parts)
+
+    def _unadjusted(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[BatchPlan, BoundExecutable, Parts]:
+        plan, parts = self._prepare(args, kwargs, adjust=False)
+        if plan.direct is None:
+            raise OptapError("Nothing is compiled for an empty batch. Pass a call that has rows.")
+        return plan, plan.direct, parts
 
     def refresh(self) -> None:
         self._planner.invalidate()

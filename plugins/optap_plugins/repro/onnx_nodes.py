@@ -42,6 +42,8 @@ class OnnxRunner:
     lines: tuple[str, ...]
     """Given ``model`` and ``arrays``, its inputs by name, they leave a list of arrays in ``results``."""
     imports: tuple[str, ...]
+    settings: dict[str, Any] = attrs.field(factory=dict, converter=plain)
+    """Variables that the lines read. The user's options go here, and never into the lines."""
 
 
 def onnx_runtime(
@@ -54,10 +56,10 @@ def onnx_runtime(
         "options = onnxruntime.SessionOptions()",
         f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}",
         "options.log_severity_level = 4",
-        f"session = onnxruntime.InferenceSession(model.SerializeToString(), options, {literal(providers)})",
+        "session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)",
         "results = session.run(None, arrays)",
     )
-    return OnnxRunner(lines, ("import onnxruntime",))
+    return OnnxRunner(lines, ("import onnxruntime",), {"providers": providers})
 
 
 @attrs.frozen
@@ -183,6 +185,7 @@ class OnnxNodes:
             "]",
             f"constants = {literal(constants)}",
             f"model, arrays = onnx_model(nodes, {literal(feeds)}, {given})",
+            *(f"{name} = {literal(it)}" for name, it in self._runner.settings.items()),
             *self._runner.lines,
             "return [torch.tensor(it) for it in results]",
         ]

@@ -10,6 +10,7 @@ from subprocess import DEVNULL, TimeoutExpired
 from subprocess import run as run_process
 from typing import Any, Self
 
+import attrs
 import safetensors
 import safetensors.torch
 import torch
@@ -50,8 +51,8 @@ class Reproducer:
         """
         self, tensors = cls(), Tensors()
         try:
+            self._repros = tuple(build(tensors))
             with optap.untraced():
-                self._repros = tuple(build(tensors))
                 keys = {key for it in self._repros for key in (*it.keys, *it.recorded)}
                 self._keep({key: it for key, it in tensors.by_key.items() if key in keys})
         except NotReproducibleError as error:
@@ -94,6 +95,8 @@ class Reproducer:
         check_target(target)
         reasons = [self._reason] if self._reason else []
         for repro in self._repros:
+            if not any(f" {culprit}" in it for it in repro.notes):  # it was found in a part of the model
+                repro = attrs.evolve(repro, notes=(*repro.notes, f"In the whole model, it is {culprit}."))
             try:
                 for trial in self._trials(repro):
                     if (reason := _publish(trial, target)) is None:

@@ -12,7 +12,7 @@ import torch
 import optap
 from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_openvino._tensors import copied, openvino, shared
-from optap_plugins.backends.onnx_graph import ModuleCall, OnnxBackend, OnnxGraph, bindable
+from optap_plugins.backends.onnx_graph import ModuleCall, OnnxBackend, OnnxGraph, OnnxRunner, bindable
 
 __all__ = ["OpenVino"]
 
@@ -38,7 +38,7 @@ class OpenVino(OnnxBackend):
         config: Further properties for ``compile_model``.
         dynamic_shapes: False compiles one graph with static shapes for each size.
         weights: A safetensors file that holds the weights which are offline.
-        transform: A function that changes the ``onnx.ModelProto`` in place, or returns another.
+        transform: A function that changes the ``onnx.ModelProto``, with its weights, or returns another.
     """
 
     device: str = "CPU"
@@ -104,20 +104,33 @@ class _Executable:
         properties: dict[str, Any],
         asked: str | None,
     ) -> None:
-        self._graph, self._device, self._properties = graph, device, properties
+        self.graph, self._device, self._properties = graph, device, properties
         self._model = self._compile(weights)
+        self.save = graph.save
         actual = self._model.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.precision = _SPELLINGS.get(actual, actual)
         if asked not in (None, self.precision):
             message = f"OpenVINO computes in {self.precision}: this {device} has no {asked}."
             warnings.warn(message, optap.OptapWarning, stacklevel=2)
 
+    @property
+    def script_runner(self) -> OnnxRunner:
+        lines = (
+            'sys.modules.setdefault("openvino_telemetry", None)  # else the import sends usage data',
+            "import openvino",
+            "core = openvino.Core()",
+            "compiled = core.compile_model(core.read_model(model.SerializeToString()), device, properties)",
+            "given = {it: arrays[name] for it in compiled.inputs for name in it.get_names() & set(arrays)}",
+            "results = compiled(given).to_tuple()",
+        )
+        return OnnxRunner(lines, ("import sys",), {"device": self._device, "properties": self._properties})
+
     def _compile(self, weights: dict[str, Descriptor], exposed: Sequence[str] = (), **more: Any) -> "_Model":
         import onnx
 
         runtime = openvino()
         core, proto = runtime.Core(), onnx.ModelProto()
-        proto.CopyFrom(self._graph.model)
+        proto.CopyFrom(self.graph.model)
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in exposed)
         model = core.read_model(proto.SerializeToString())
         for parameter in model.get_parameters():
@@ -129,7 +142,7 @@ class _Executable:
         model.validate_nodes_and_infer_types()
         kept = [parameter.get_friendly_name() for parameter in model.get_parameters()]
         compiled = core.compile_model(model, self._device, self._properties | more)
-        return _Model(compiled, [self._graph.inputs.index(name) for name in kept])
+        return _Model(compiled, [self.graph.inputs.index(name) for name in kept])
 
     def run(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, cancel: Cancellation | None
@@ -139,15 +152,15 @@ class _Executable:
     def intermediates(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
     ) -> tuple[list[Descriptor], dict[tuple[str, int], torch.Tensor]]:
-        return self._graph.intermediates(
+        return self.graph.intermediates(
             call, lambda weights, exposed: self._compile(weights, exposed).run(inputs, None, None)
         )
 
     def profile(
         self, inputs: Sequence[Descriptor], outputs: Sequence[Descriptor] | None, call: ModuleCall
     ) -> tuple[list[Descriptor] | None, list[dict[str, Any]]]:
-        labels = self._graph.label(call)
-        model = self._compile(self._graph.weights(call[0]), PERF_COUNT=True)
+        labels = self.graph.label(call)
+        model = self._compile(self.graph.weights(call[0]), PERF_COUNT=True)
         request = model.compiled.create_infer_request()
         for _ in range(_PROFILED_RUNS):
             returned = model.infer(request, inputs, outputs, None)

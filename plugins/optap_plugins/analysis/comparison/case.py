@@ -25,6 +25,7 @@ from optap_plugins.analysis.comparison.runs.runner import ModelRunner
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
 from optap_plugins.capture import TensorStore
 from optap_plugins.progress import Bars
+from optap_plugins.repro import Program, Tensors
 
 _MOST_ALIGNMENTS = 3
 
@@ -55,6 +56,8 @@ class Side:
     """A config changes what it computes."""
     precision: torch.dtype | None = None
     """What a runtime says that it computes in, if that is coarser than the module's dtype."""
+    program: Callable[[Check, Tensors], Program] | None = None
+    """For a runtime: how a script computes the values that a check has judged."""
 
 
 @attrs.frozen(eq=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -17,6 +18,7 @@ from optap_plugins.analysis.comparison.case import Settings, Side, examine
 from optap_plugins.analysis.comparison.checks.pairing import Pair, pair_calls
 from optap_plugins.analysis.comparison.conclusions.main import conclude
 from optap_plugins.analysis.comparison.distance import distance
+from optap_plugins.analysis.comparison.repro.runtime import runtime_program
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.runs import offloaded, saved
 from optap_plugins.analysis.comparison.runs.inputs_outputs import example_for
@@ -114,9 +116,10 @@ class ComparisonDriver:
         base, _ = self._record(stack, "reference", ours)
         self.settings.bars.stage("Running the candidate", None)
         tape = Tape(stack.enter_context(TensorStore(memory_mb=self.settings.memory_mb)), knows_inputs=False)
-        offloaded.record(candidate, example_for(candidate, example, reference), base, tape)
+        offloaded.record(candidate, given := example_for(candidate, example, reference), base, tape)
         offloaded.note_tf32(candidate, tape)
         side = Side(tape, None, label_of(candidate), precision=offloaded.lower_precision(candidate))
+        side = attrs.evolve(side, program=partial(runtime_program, candidate, given))
 
         def by_address(base: Tape, _: object) -> list[Pair]:
             shown = {call.key: call for call in tape.calls}

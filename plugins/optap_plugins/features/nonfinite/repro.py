@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import attrs
 import torch
 
+import optap
 from optap_plugins.features.nonfinite.classifier import Fault
 from optap_plugins.features.nonfinite.values import TensorSnapshot
 from optap_plugins.repro import (
@@ -59,7 +60,8 @@ class FirstFault:
 
     def note(self, fault: Fault, record: Mapping[str, Any]) -> None:
         if self.reproducer is None:
-            self.reproducer = Reproducer.of(partial(_repros, fault, record["values"], self._room < 0))
+            with optap.untraced():
+                self.reproducer = Reproducer.of(partial(_repros, fault, record["values"], self._room < 0))
 
 
 def _repros(fault: Fault, values: Mapping[str, Any], is_full: bool, tensors: Tensors) -> list[Repro]:

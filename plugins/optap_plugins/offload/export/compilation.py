@@ -202,7 +202,7 @@ class Compilation:
             try:
                 translation = self._translate(parts, traced, shapes, varying)
             except Exception:
-                if traced == shapes or not self._rejects(reshaped(parts, traced)):
+                if traced == shapes or not self.rejects(reshaped(parts, traced)):
                     raise
                 continue
             self._translations.append(translation)
@@ -210,7 +210,7 @@ class Compilation:
                 return translation
         return translation
 
-    def _rejects(self, parts: Parts) -> bool:
+    def rejects(self, parts: Parts) -> bool:
         try:
             return self.flat.isolated().probe(parts)[0] != self.result
         except Exception:
@@ -237,15 +237,16 @@ class Compilation:
         if key not in self._compiled:
             inputs = self._offline_inputs(parts, shapes)
             source: object = key[0]
+            weights = self.weights.descriptors
             if translation:
-                computation = Computation(inputs, translation.content)
+                computation = Computation(inputs, translation.content, weights=weights)
             else:
-                computation = Computation(inputs, function=_TorchFunction(self.flat, self.result))
+                computation = Computation(
+                    inputs, function=_TorchFunction(self.flat, self.result), weights=weights
+                )
                 source = id(self.flat.module), self._fingerprint
             identity = digest(source, shapes, self.weights.digest)
-            self._compiled[key] = sharing.compiled(
-                self.options, identity, computation, self.weights.descriptors
-            )
+            self._compiled[key] = sharing.compiled(self.options, identity, computation, weights)
         return self._compiled[key]
 
     def _offline_inputs(self, parts: Parts, shapes: Shapes) -> tuple[Descriptor, ...]:

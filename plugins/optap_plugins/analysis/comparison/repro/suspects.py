@@ -55,8 +55,9 @@ def _repros(case: Case, suspect: Suspect, tensors: Tensors) -> Iterator[Repro]:
         notes_on(call.address, suspect.phase, call.source, suspect.cause.detail),
         check.replay.dtype,
     )
-    if not case.candidate.knows_inputs:
-        raise NotReproducibleError("the runtime does not show its graph")
+    if case.theirs.program is not None:
+        yield from _of_runtime(case.theirs.program(check, tensors), check, notes, tensors, reason)
+        return
     if reason == "precision":
         yield from _of_precision(case, check, notes, tensors)
         return
@@ -69,6 +70,16 @@ def _repros(case: Case, suspect: Suspect, tensors: Tensors) -> Iterator[Repro]:
         yield attrs.evolve(repro, control=None) if reason in ("overflow", "nonfinite") else repro
     if reason == "option" and not sides.got.is_random:
         yield from _of_small_option(sides, notes)
+
+
+def _of_runtime(
+    got: Program, check: Check, notes: tuple[str, ...], tensors: Tensors, reason: str
+) -> list[Repro]:
+    ours, results = regions.expected_of([check], tensors)
+    recorded = tuple(tensors.add(it, "r").key for it in check.replay.candidate.tensors(check.got))
+    if reason == "bits":
+        return [Repro(notes=notes, got=got, expected=ours.operators(results), recorded=recorded)]
+    return against_reference(notes, ours.operators(results), got, check.replay.dtype, recorded)
 
 
 def _sides(case: Case, suspect: Suspect, check: Check, tensors: Tensors) -> Sides:
