@@ -16,7 +16,7 @@ def figure(value: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     """``1 step``, ``2,000 steps``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ss') else 's'}"
 
 
 def listed(names: Sequence[str], most: int) -> str:

@@ -72,7 +72,11 @@ class ScriptObserver:
         self.steps = StepDetector(self._end_step, step_on)
         self.eval_calls = 0
         """The evaluation passes of trained models that were counted toward a training step."""
+        self.before_call: Callable[[], None] = lambda: None
+        """Called as the script is about to call a model. It may call `use`, or end the observing."""
+        self.on_new_model: Callable[[], None] = lambda: None
         self._tap = tap
+        self._is_observing = False
         self._skip_eval = skip_eval
         self._evaluating = False
         self._may_release = False  # a module has been called since idle models were last released
@@ -85,6 +89,7 @@ class ScriptObserver:
 
     def __enter__(self) -> Self:
         _silence_compile_warning()
+        self._is_observing = True
         for handle in (
             module_hooks.register_module_forward_pre_hook(self._make_call_hook()),
             module_hooks.register_module_parameter_registration_hook(self._on_new_parameter),
@@ -93,16 +98,22 @@ class ScriptObserver:
         ):
             self._hooks.enter_context(handle)
         if hasattr(os, "register_at_fork"):
-            # A data loader's workers call transforms, and must not write to the parent's run.
+            # A forked child must not write to the parent's run.
             os.register_at_fork(after_in_child=functools.partial(_stop_observing, weakref.ref(self)))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_observing = False
         self._hooks.close()
         for handles in self._handles.values():
             for handle in handles:
                 handle.remove()
         self._handles.clear()
+
+    def use(self, tap: optap.Tap) -> None:
+        """Go on with another tap. Each model is added to it at its next call."""
+        self._tap = tap
+        self.registry.use(tap)
 
     def _make_call_hook(self) -> Callable[[nn.Module, Any], None]:
         @eager_unless_inlined
@@ -139,6 +150,9 @@ class ScriptObserver:
         # Checkpointing runs modules again during backward.
         if self._tracker.is_bw or _is_torchs_own(module, caller):
             return
+        self.before_call()
+        if not self._is_observing:
+            return
         module = self.registry.resolve_slice(module)
         if (model := self.registry.model_of(module)) is None:
             model = self.registry.register(module, _call_site(caller))
@@ -156,7 +170,10 @@ class ScriptObserver:
             if self._skip_eval:
                 return self.registry.release(model)
             self.eval_calls += model.has_weights
+        is_new = model.name not in self.registry.names
         self.registry.tap(model)
+        if is_new:
+            self.on_new_model()
         if torch.is_grad_enabled():
             model.awaits_backward = True
             if model not in self._handles:

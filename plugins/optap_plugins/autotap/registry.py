@@ -77,6 +77,12 @@ class ModelRegistry:
         self._members: dict[int, tuple[weakref.ref[nn.Module], Model]] = {}
         self._scans: Counter[str] = Counter()
 
+    def use(self, tap: optap.Tap) -> None:
+        """Go on with `tap`, which has none of the models yet."""
+        self._tap = tap
+        for model in self._models:
+            model.is_tapped = False
+
     @property
     def has_weights(self) -> bool:
         return any(model.has_weights for model in self._models)

@@ -11,11 +11,14 @@ from typing import Any, get_args
 
 import attrs
 import click
+import torch
 
 import optap
 from optap.features import RunFolder, load_config
-from optap.provisional import check_features, cut_short
+from optap.provisional import check_features
 from optap_plugins.autotap import ScriptObserver, StepOn
+from optap_plugins.autotap.followers import Followers
+from optap_plugins.autotap.process import TapOptions, TappedProcess
 from optap_plugins.cli.script import Script
 from optap_plugins.coverage import gap_findings, qualified
 from optap_plugins.findings import FindingLog, in_order, print_findings
@@ -34,8 +37,9 @@ class Job:
 
     ::
 
-        with job.tapped(config) as tap, my_own_context(tap):
+        with job.tapped(config):
             status = job.script.run()
+        for record in job.records: ...
     """
 
     script: Script
@@ -43,47 +47,78 @@ class Job:
     resume: bool = False
     step_on: StepOn = "auto"
     skip_eval: bool = False
-    observer: ScriptObserver = attrs.field(init=False)
+    process: TappedProcess = attrs.field(init=False)
+    followers: Followers = attrs.field(init=False)
 
     def choose_folder(self) -> None:
         """Take a default folder. Under torchrun, the other ranks learn of it from rank 0."""
         if os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ:
             self.out = default_folder(self.script.name)
 
+    @property
+    def observer(self) -> ScriptObserver:
+        return self.process.observer
+
+    @property
+    def tap(self) -> optap.Tap:
+        """This process's tap. It is replaced if the script makes the process one rank of several."""
+        return self.process.tap
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the models that were tapped, in any process."""
+        theirs = (name for report in self.followers.reports for name in report.models)
+        return list(dict.fromkeys((*self.observer.registry.names, *theirs)))
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """This process's latest records, and the findings of the processes that the script has started."""
+        return [*self.process.records, *self.followers.records]
+
     @contextlib.contextmanager
-    def tapped(self, config: Any) -> Iterator[optap.Tap]:
-        """A tap that gets every model called inside.
+    def tapped(self, config: Any, *, outside: bool = False, eager: bool = False) -> Iterator[optap.Tap]:
+        """Tap every model that is called inside, also in the processes that are started there.
 
         A selector that matched in no model is a `ConfigError` at the end, unless the script failed:
-        it may not have reached the model, and its own status comes first.
+        it may not have reached the model, and its own status comes first. `TapOptions` has the options.
         """
         config = load_config(config)
         check_features(config)  # else the script's first model would be the first to make them
-        tap = optap.Tap(config, out=self.out, resume=self.resume)
-        process, succeeded = os.getpid(), False
-        self.observer = ScriptObserver(tap, step_on=self.step_on, skip_eval=self.skip_eval)
-        try:
-            with self.observer:
-                yield tap
-            succeeded = not (self.script.status or self.script.is_cut_short)
-        finally:
-            if os.getpid() == process:  # else this is a child that the script forked
-                if succeeded:
-                    with tap:
-                        if self.observer.steps.is_mid_step:
-                            cut_short(tap)
-                        else:
-                            self.observer.steps.finish()
-                else:
-                    self._detach_after_failure(tap)
+        options = TapOptions(step_on=self.step_on, skip_eval=self.skip_eval, outside=outside, eager=eager)
+        self.process, own_id, succeeded = TappedProcess(options), os.getpid(), False
+        context = click.get_current_context(silent=True)
+        with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
+            self.process.open(config, self.out, resume=self.resume)
+            self.followers = Followers(
+                self.process, context.find_root().params.get("files", ()) if context else ()
+            )
+            try:
+                with self.observer:
+                    yield self.tap
+                succeeded = not (self.script.status or self.script.is_cut_short)
+            finally:
+                if os.getpid() == own_id:  # else this is a child that the script forked
+                    self._end(succeeded)
 
-    def _detach_after_failure(self, tap: optap.Tap) -> None:
-        script, steps = self.script, self.observer.steps
+    def _end(self, succeeded: bool) -> None:
+        script, has_models = self.script, bool(self.observer.registry.names)
+        self.followers.stop()
         try:
-            if script.is_cut_short and not script.stopped_in_model and steps.is_complete:
-                steps.finish()
+            if succeeded:
+                # A script that only starts the others has no model for the selectors to match.
+                is_whole = has_models or not any(one.models for one in self.followers.read_reports())
+                self.process.close(is_whole=is_whole)
+            else:
+                is_done = (
+                    script.is_cut_short and not script.stopped_in_model and self.observer.steps.is_complete
+                )
+                self.process.close(ends_step=is_done, error=script.error or SystemExit(1))
         finally:
-            tap.__exit__(type(script.error or SystemExit()))
+            is_unused = not (has_models or self.resume or self.process.records)
+            self.followers.gather(may_take_folder=is_unused, waits=succeeded)
+        unmatched = [one.error for one in self.followers.reports if one.models and not one.rank]
+        if succeeded and not has_models and unmatched and all(unmatched):
+            raise optap.ConfigError(unmatched[0])
 
 
 def script_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,32 +195,46 @@ def _finding_in(line: bytes) -> optap.Finding | None:
     return optap.Finding.from_record(record) if isinstance(record, dict) else None
 
 
-def summarize(job: Job, tap: optap.Tap) -> None:
+def processes_in_words(job: Job, before: str = "") -> str:
+    """Such as `` in 2 processes``, if the script has started any that called a model."""
+    if not (others := sum(bool(report.models) for report in job.followers.reports)):
+        return ""
+    return f"{before} in {count(others + bool(job.observer.registry.names), 'process')}"
+
+
+def summarize(job: Job) -> None:
     """Tell on stderr what was tapped and found, since stdout is the script's."""
-    observer = job.observer
-    if not (names := list(observer.registry.names)):
+    observer, tap = job.observer, job.tap
+    if not (names := job.models):
         _say(
-            "the script called no torch.nn.Module that optap could see. It does not see into other "
-            "processes or into a function under torch.compile: there, use optap.attach."
+            "the script called no torch.nn.Module that optap could see. It does not see into a function "
+            "under torch.compile: there, use optap.attach."
         )
     elif not tap.rank:
         listed = ", ".join(map(printable, names[:6])) + f" and {len(names) - 6:,} more" * (len(names) > 6)
-        unit = _UNITS[observer.steps.step_on]
-        _say(f"tapped {listed}. {count(tap.current_step, 'step')} finished, one for each {unit}.")
-        if observer.steps.step_on == "optimizer" and not (
-            observer.steps.any_optimizer_step or job.script.status
-        ):
+        steps, step_on = tap.current_step, str(observer.steps.step_on)
+        if not observer.registry.names:
+            steps, step_on = max((one.steps, one.step_on) for one in job.followers.reports if one.models)
+        unit = _UNITS[step_on]
+        _say(
+            f"tapped {listed}{processes_in_words(job)}. {count(steps, 'step')} finished, one for each {unit}."
+        )
+        is_waiting = observer.steps.step_on == "optimizer" and not observer.steps.any_optimizer_step
+        if is_waiting and observer.registry.names and not job.script.status:
             _say("the optimizer never stepped. For a step on each call, use --step-on forward.")
         elif observer.eval_calls:
             passes = count(observer.eval_calls, "evaluation call")
             _say(f"{passes} counted toward the step in progress. --skip-eval leaves them out.")
-        if tap.folder is not None:
-            records, findings = _read_run(tap, tap.folder)
-            _say(f"{count(records, 'record')} in {printable(str(tap.folder))}")
+        others = (Path(report.folder) for report in job.followers.reports if report.folder is not None)
+        for folder in dict.fromkeys(filter(None, (tap.folder, *others))):
+            records, findings = _read_run(tap, folder)
+            _say(f"{count(records, 'record')} in {printable(str(folder))}")
             if findings:
                 _say(f"{count(len(findings), 'finding')}:")
                 with contextlib.suppress(OSError, ValueError):
                     print_findings(findings, stderr=True)
+    for sentence in job.followers.missed:
+        _say(printable(sentence))
 
 
 @click.command(context_settings=SCRIPT_SETTINGS, short_help="Run a script with its models tapped.")
@@ -202,9 +251,9 @@ def run(config: str, outside: bool, job: Job) -> None:
         job.choose_folder()
     process, tap = os.getpid(), None
     try:
-        with job.tapped(config) as tap, tap.outside() if outside else contextlib.nullcontext():
+        with job.tapped(config, outside=outside) as tap:
             status = job.script.run()
     finally:
         if tap is not None and os.getpid() == process:
-            summarize(job, tap)
+            summarize(job)
     raise SystemExit(status) from job.script.error

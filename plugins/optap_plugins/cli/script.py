@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import shutil
 import signal
 import sys
 import threading
@@ -23,7 +24,8 @@ from optap.provisional import is_failure
 class Script:
     """The user's program and its arguments. ``optap run`` and ``optap nan`` make one, and run it tapped.
 
-    `target` is a file, a folder or zip file with a ``__main__.py``, or, with `is_module`, a module's name.
+    `target` is a file, a folder or zip file with a ``__main__.py``, a launcher such as ``accelerate``, or,
+    with `is_module`, a module's name.
     """
 
     target: str
@@ -46,6 +48,8 @@ class Script:
             here = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())]) if top else None
             if not (top and (here or top in sys.modules or importlib.util.find_spec(top))):
                 raise optap.ConfigError(f"There is no module {self.target!r}. For a file, leave out -m.")
+        elif not path.exists() and (program := _python_program(self.target)):
+            self.target = program
         elif not path.exists():
             near = optap.suggest(path.name, [file.name for file in path.parent.glob("*.py")])
             if self.target.startswith("python"):
@@ -118,6 +122,16 @@ class Script:
         if self.is_module:
             sys.argv[0] = str(spec.origin)
         return code, main
+
+
+def _python_program(name: str) -> str | None:
+    """The path of a command that is a Python script, as ``accelerate`` and ``torchrun`` are."""
+    beside = str(Path(sys.executable).parent)
+    if (path := shutil.which(name, path=beside) or shutil.which(name)) is None:
+        return None
+    with Path(path).open("rb") as file:
+        head = file.read(512)
+    return path if head.startswith(b"#!") and b"python" in head.partition(b"\n")[0] else None
 
 
 def _first_on_path(folder: os.PathLike[str]) -> None:
