@@ -15,7 +15,6 @@ from optap._pickles import loads_old_fields, moved_classes
 from optap._signals import is_failure
 from optap._torch import is_transformed, own_tensors
 from optap.features._active_feature import check_features
-from optap.features._parameters import optimizer_gradient
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
 from optap.features._tap import cut_short
@@ -34,6 +33,7 @@ from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, c
 from optap.features.run_folder._whole_run import whole_run
 from optap.plugins._loading import import_file
 from optap.tracing._index import module_paths
+from optap.tracing._tracer import newer_taps_only
 
 if TYPE_CHECKING:
     from optap.runtime._convert import UnsupportedTypeError, find_value_type
@@ -113,7 +113,7 @@ __all__ = [
     "mentions",
     "module_paths",
     "moved_classes",
-    "optimizer_gradient",
+    "newer_taps_only",
     "own_tensors",
     "read_progress",
     "starts_of",

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 
@@ -52,6 +53,51 @@ def loss_scale(scaler: Any) -> torch.Tensor | None:
 def is_replica(module: nn.Module) -> bool:
     """Whether DataParallel has made this module, as the copy of another on one of its devices."""
     return "_is_replica" in vars(module)
+
+
+def autocast_in_force() -> tuple[str, torch.dtype] | None:
+    """The type of device on which autocast is on, and its dtype."""
+    if not _C._is_any_autocast_enabled():
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    for device in (*([accelerator.type] if accelerator else []), "cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return device, torch.get_autocast_dtype(device)
+    return None
+
+
+def has_dispatch_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def has_modes() -> bool:
+    """Whether a TorchFunctionMode is on, other than a default device's, which keeps to the bottom."""
+    modes = (_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack()))
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def push_mode(mode: Any) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def remove_mode(mode: Any) -> bool:
+    """Take `mode` off this thread's stack, wherever it is. False if it is not there, as while it runs."""
+    above: list[Any] = []
+    while _C._len_torch_function_stack() and not (above and above[-1] is mode):
+        above.append(_C._pop_torch_function_stack())
+    for other in reversed(above):
+        if other is not mode:
+            push_mode(other)
+    return bool(above) and above[-1] is mode
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    return any(base.__module__.startswith("torch.distributed.fsdp.") for base in type(module).__mro__)
+
+
+def function_of(node: Any) -> Any:
+    """The ``autograd.Function`` whose backward this node is; None for one of torch's operators."""
+    return getattr(type(node), "_forward_cls", None)
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -22,6 +22,11 @@ def optap_add_kinds(register: RegisterKind) -> None:
         "Sections of the report. ``factory()`` gives an object that reads records and draws conclusions.",
     )
     register(
+        "check",
+        "optap_register_checks",
+        "Checks, for ``doctor``. ``factory()`` gives an object that watches one model train.",
+    )
+    register(
         "kernel",
         "optap_register_kernels",
         "Faster statistics and formats. ``factory()`` gives an object with ``kernel(job, dtype, device)``.",

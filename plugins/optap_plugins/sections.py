@@ -7,6 +7,7 @@ from optap.hookspecs import Register
 @optap.hookimpl
 def optap_register_report_sections(register: Register) -> None:
     register("nonfinite", "optap_plugins.features.nonfinite.section:NonFiniteSection")
+    register("doctor", "optap_plugins.doctor.section:DoctorSection")
     register("training", "optap_plugins.features.training.section:TrainingSection")
     register("compare", "optap_plugins.analysis.comparison.section:CompareSection")
     register("tune", "optap_plugins.analysis.tuning.section:TuneSection")

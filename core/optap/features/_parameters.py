@@ -17,7 +17,7 @@ _NO_CALL = CallSites((), None)
 _NO_MODULE = 0  # the key under which a feature's answers on parameters are kept, in place of a module's id
 
 
-def optimizer_gradient(parameter: torch.Tensor, optimizer: Optimizer) -> torch.Tensor | None:
+def _optimizer_gradient(parameter: torch.Tensor, optimizer: Optimizer) -> torch.Tensor | None:
     """The dense gradient that `optimizer` is about to apply to `parameter`."""
     if (gradient := parameter.grad) is None:
         return None
@@ -102,7 +102,7 @@ class ParameterSites:
                     continue  # torch's optimizers pass it by
                 if (
                     runner.wants("grad")
-                    and (gradient := optimizer_gradient(parameter, optimizer)) is not None
+                    and (gradient := _optimizer_gradient(parameter, optimizer)) is not None
                 ):
                     runner.inspect("grad", gradient)
                 if runner.wants("update"):

@@ -55,7 +55,7 @@ class Feature(Protocol):
         """Called as each step ends, due or not, before its records are written."""
 
     def detach(self) -> None:
-        """Release what the feature holds."""
+        """Release what the feature holds. What it records now is still written."""
 
     def reconcile(self, run: RunFolder) -> None:
         """Tidy the feature's files as `run` is resumed. It is called on the writing rank, before any rank's

@@ -152,4 +152,7 @@ class LocalReducer:
     def close(self, unused: UnusedEntryReport | None) -> None:
         atexit.unregister(self._at_exit)
         if self._recorder is not None:
+            if self.buffer and os.getpid() == self._process:  # what features have recorded in their `detach`
+                last = max(self._current_step - 1, 0)
+                self._recorder.write(last, self._drain(last, True), is_late=True)
             self._recorder.close(() if unused is None else unused.never_fired())

@@ -22,6 +22,7 @@ from optap.tracing._index import Matcher, ModuleIndex, ModuleNode
 from optap.tracing._rules import OpInfo
 from optap.tracing._selectors import escape
 
+_MOST_CACHED = 1024  # calls of one operator in one module
 _THREAD_WORDS = frozenset(
     {"Thread", "ThreadPool", "ThreadPoolExecutor", "apply_async", "submit", "to_thread"}
 )
@@ -97,7 +98,9 @@ class ModuleHooks(dict[tuple[str, int, int], AddressHooks | None]):
                 # Equal tuples and keys are shared, so that they stay in the CPU's cache in a large model.
                 hooks = (*getattr(found, hook.kind), hook)
                 setattr(found, hook.kind, self._shared.setdefault(hooks, hooks))
-        self[self._shared.setdefault(key, key)] = found
+        # Outside the models, the numbers rise for as long as no step ends, as in a long evaluation.
+        if index < _MOST_CACHED:
+            self[self._shared.setdefault(key, key)] = found
         return found
 
     def wants_open(self, composite: str) -> bool:

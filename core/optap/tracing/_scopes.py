@@ -127,7 +127,7 @@ def _begin(tracer: TracerProtocol, head: Scope, stack: contextlib.ExitStack) -> 
 
     During a checkpoint's recomputation, this is a snapshot of the pass that is being repeated.
     """
-    if _torch.is_capturing():
+    if _torch.is_capturing() or -tracer.order[1] < state.hidden_tracers:
         return None
     if state.pending_forwards is not None:
         first = next(state.pending_forwards.get(tracer, iter(())), None)

@@ -159,6 +159,7 @@ class _State(threading.local):
     scope: Scope = OUTSIDE
     # While a checkpoint is recomputed: the forward passes that it has yet to repeat, for each tracer.
     pending_forwards: dict[TracerProtocol, Iterator[ForwardPass]] | None = None
+    hidden_tracers = 0  # tracers with a lower serial number than this begin no forward pass in this thread
 
 
 state = _State()

@@ -4,10 +4,11 @@ This is the set-up side of tracing. Nothing here runs for each operator: `begin`
 each forward pass, and the rest when hooks, modules or the step change.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import nn
@@ -22,11 +23,22 @@ from optap.tracing._hook_table import Hook, HookPlan
 from optap.tracing._index import ModuleIndex
 from optap.tracing._rules import Rules
 from optap.tracing._selectors import Selector
-from optap.tracing._state import ForwardPass, UnaddressedCallback, state
+from optap.tracing._state import OUTSIDE, ForwardPass, UnaddressedCallback, state
 
 _serials = itertools.count()
 # How many modules `_look_for_changes` may visit, on average, for each module that has hooks.
 _MODULES_PER_TAPPED = 8
+
+
+@contextlib.contextmanager
+def newer_taps_only() -> Iterator[None]:
+    """Inside, this thread is seen by the taps that are attached there and by no other, even within a hook."""
+    outer = state.scope, state.hidden_tracers
+    try:
+        state.scope, state.hidden_tracers = OUTSIDE, next(_serials)
+        yield
+    finally:
+        state.scope, state.hidden_tracers = outer
 
 
 class Handle:

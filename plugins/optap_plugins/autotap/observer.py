@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import os
-import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -21,27 +20,12 @@ from torch.utils.module_tracker import ModuleTracker
 import optap
 from optap.tracing import eager_unless_inlined, watch_optimizers
 from optap_plugins import _torch
-from optap_plugins.autotap import heap
+from optap_plugins.autotap import calls, heap
 from optap_plugins.autotap.registry import Model, ModelRegistry, unwrapped
 from optap_plugins.autotap.steps import StepDetector, StepOn
 
 _LIBRARIES = ("torch.", "optap.")
 _WATCHED_WEIGHTS = 8  # about this many weights of a model get a hook, to show that a backward has run
-
-
-def _silence_compile_warning() -> None:
-    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-
-
-def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
-    """Whether this is a copy in one of DataParallel's threads, or a graph that the compiler made."""
-    if _torch.is_replica(module):
-        return True
-    is_graph = isinstance(module, torch.fx.GraphModule)
-    callers = _torch.COMPILER_PACKAGES if is_graph else (nn.parallel.parallel_apply.__module__,)
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(callers):
-        frame = frame.f_back
-    return frame is not None
 
 
 def _call_site(frame: FrameType | None) -> object:
@@ -72,7 +56,7 @@ class ScriptObserver:
         self.steps = StepDetector(self._end_step, step_on)
         self.eval_calls = 0
         """The evaluation passes of trained models that were counted toward a training step."""
-        self.before_call: Callable[[], None] = lambda: None
+        self.on_call: Callable[[], None] = lambda: None
         """Called as the script is about to call a model. It may call `use`, or end the observing."""
         self.on_new_model: Callable[[], None] = lambda: None
         self._tap = tap
@@ -80,7 +64,6 @@ class ScriptObserver:
         self._skip_eval = skip_eval
         self._evaluating = False
         self._may_release = False  # a module has been called since idle models were last released
-        self._call_code: CodeType | None = None  # of the torch function that runs a module's hooks
         self._tracker = ModuleTracker()  # never entered: only for torch's public `is_bw`
         self._lock = threading.RLock()
         self._thread = threading.local()
@@ -88,10 +71,9 @@ class ScriptObserver:
         self._handles: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
-        _silence_compile_warning()
         self._is_observing = True
         for handle in (
-            module_hooks.register_module_forward_pre_hook(self._make_call_hook()),
+            calls.watch_calls(self, first=True),
             module_hooks.register_module_parameter_registration_hook(self._on_new_parameter),
             module_hooks.register_module_module_registration_hook(self._on_new_child),
             watch_optimizers(self, last=True),
@@ -115,23 +97,8 @@ class ScriptObserver:
         self._tap = tap
         self.registry.use(tap)
 
-    def _make_call_hook(self) -> Callable[[nn.Module, Any], None]:
-        @eager_unless_inlined
-        def on_call(module: nn.Module, args: Any) -> None:
-            if is_compiling():
-                return
-            # Every module's call passes through the torch function that calls this hook, so a second
-            # frame of it means a nested call. Unlike a count of depth, the stack is right after Ctrl-C.
-            frame: FrameType | None = (caller := sys._getframe(1)).f_back
-            code = caller.f_code
-            while frame is not None:
-                if frame.f_code is code:
-                    return
-                frame = frame.f_back
-            self._call_code = code
-            self._guarded(self._on_outermost, module, caller)
-
-        return on_call
+    def before_call(self, module: nn.Module, caller: FrameType) -> None:
+        self._guarded(self._on_outermost, module, caller)
 
     @eager_unless_inlined
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
@@ -141,16 +108,14 @@ class ScriptObserver:
         with self._lock:
             self._thread.is_busy = True
             try:
-                handler(*args)
+                with calls.muted():
+                    handler(*args)
             finally:
                 self._thread.is_busy = False
 
     def _on_outermost(self, module: nn.Module, caller: FrameType) -> None:
         """The script calls `module` from outside any other module: end the step if due, and tap it."""
-        # Checkpointing runs modules again during backward.
-        if self._tracker.is_bw or _is_torchs_own(module, caller):
-            return
-        self.before_call()
+        self.on_call()
         if not self._is_observing:
             return
         module = self.registry.resolve_slice(module)
@@ -248,13 +213,10 @@ class ScriptObserver:
         # The script is building a model, and may need the memory of one that it has dropped.
         if is_compiling() or not self._may_release or self.registry.model_of(module) is not None:
             return
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not self._call_code:
-            frame = frame.f_back
-        if frame is None and not self._tracker.is_bw:
+        if not (calls.is_inside_module() or self._tracker.is_bw):
             self._may_release = False
             self._guarded(self.registry.release_idle)
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if not is_compiling() and _torch.is_compile_wrapper(parent):
-            _silence_compile_warning()  # again, in case the script has set filters of its own since
+            calls.silence_compile_warning()  # again, in case the script has set filters of its own since

@@ -61,7 +61,7 @@ class TappedProcess:
         self.options = options
         self.tap = optap.Tap()  # without features, until `open`
         self.observer = ScriptObserver(self.tap, step_on=options.step_on, skip_eval=options.skip_eval)
-        self.observer.before_call, self.observer.on_new_model = self.before_call, self.on_new_model
+        self.observer.on_call, self.observer.on_new_model = self.before_call, self.on_new_model
         self.config: Config | None = None
         self.is_merging = False
         self._earlier: list[dict[str, Any]] = []  # the records of the tap that was replaced
@@ -111,7 +111,9 @@ class TappedProcess:
             warn(f"Rank {dist.get_rank()} keeps its records to itself. {error}")
             self._use(optap.Tap(self.config, out=folder, resume=folder is not None, group=False))
 
-    def close(self, *, is_whole: bool = True, ends_step: bool = True, error: object = None) -> None:
+    def close(
+        self, *, is_whole: bool = True, ends_step: bool = True, error: BaseException | None = None
+    ) -> None:
         """Detach the tap.
 
         Args:

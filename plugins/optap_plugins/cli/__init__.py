@@ -15,5 +15,6 @@ def optap_register_commands(register: Register) -> None:
     register("offload", "optap_plugins.cli.offload:offload")
     register("tune", "optap_plugins.cli.tune:tune")
     register("nan", "optap_plugins.cli.nan:nan")
+    register("doctor", "optap_plugins.cli.doctor:doctor")
     register("report", "optap_plugins.cli.report:report")
     register("new-plugin", "optap_plugins.cli.new_plugin:new_plugin")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import optap
 from optap.features import to_json
 from optap_plugins.autotap.process import OUTSIDE
 from optap_plugins.cli.repro import repro_option, write_repro
-from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, processes_in_words, script_options
+from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, output_to_stderr, processes_in_words, script_options
 from optap_plugins.features.nonfinite.findings import NonFiniteError, births_first
 from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.text import render
@@ -63,7 +62,7 @@ def nan(
     process, stdout = os.getpid(), sys.stdout
     first = FirstFault()
     watching = first.watching() if repro else contextlib.nullcontext()
-    with watching, _output_to_stderr() if as_json else contextlib.nullcontext():
+    with watching, output_to_stderr() if as_json else contextlib.nullcontext():
         # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.
         # On an accelerator, the last calls are examined only as the tap ends.
         with contextlib.suppress(NonFiniteError), job.tapped(config, outside=True, eager=True):
@@ -127,19 +126,3 @@ def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
         click.echo(f"optap: the script ended with status {job.script.status}.", err=True)
     if tap.folder is not None:
         click.echo(f"optap: the run folder is {printable(str(tap.folder))}", err=True)
-
-
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """By descriptor, which also catches native code and child processes."""
-    stdout = sys.stdout
-    stdout.flush()
-    saved = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -154,6 +155,22 @@ def default_folder(name: str) -> Path:
         copy += 1
         folder = first.with_name(f"{first.name}-{copy}")
     return folder
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """By descriptor, which also catches native code and child processes."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _say(message: str) -> None:

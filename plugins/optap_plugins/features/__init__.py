@@ -1,4 +1,4 @@
-"""The built-in features and statistics."""
+"""The built-in features, statistics and checks."""
 
 import optap
 from optap.hookspecs import Register
@@ -7,6 +7,11 @@ from optap.provisional import moved_classes
 _STATISTICS = (
     *("min", "max", "mean", "std", "l1_norm", "l2_norm", "amax", "dynamic_range"),
     *("max_blockwise_dynamic_range", "nan_count", "inf_count", "zero_fraction", "histogram"),
+)
+# They run in this order, so that a cause is reported before what follows from it.
+CHECKS = (
+    *("lost_updates", "stale_gradients", "not_optimized", "no_gradient", "replicas_differ"),
+    *("random_in_eval", "recompute_differs", "growth", "spike", "dead", "nan"),
 )
 
 
@@ -20,12 +25,19 @@ def optap_register_features(register: Register) -> None:
     register("quant_stats", "optap_plugins.features.quantization.quant_stats:QuantStats")
     register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")
     register("training", "optap_plugins.features.training.feature:Training")
+    register("doctor", "optap_plugins.doctor.feature:Doctor")
 
 
 @optap.hookimpl
 def optap_register_statistics(register: Register) -> None:
     for name in _STATISTICS:
         register(name, f"optap_plugins.features.stats.builtin:{name.title().replace('_', '')}")
+
+
+@optap.hookimpl
+def optap_register_checks(register: Register) -> None:
+    for name in CHECKS:
+        register(name, f"optap_plugins.doctor.checks.{name}:{name.title().replace('_', '')}")
 
 
 # A pickled config names the classes of its features.

@@ -51,6 +51,7 @@ suites(
         ("dump", {}),
         ("probe", {}),
         ("training", {}),
+        ("doctor", {"options": {"action": "record"}}),
         ("nonfinite", {"options": {"action": "record"}}),
         ("fake_quant", {"options": {"format": "mxfp8"}}),
         ("fake_quant", {"options": {"format": {"name": "int8", "rounding": "stochastic"}}}),

@@ -1,3 +1,5 @@
+import collections
+import sys
 import threading
 
 import pytest
@@ -101,3 +103,15 @@ def test_a_feature_is_told_of_outermost_calls_on_its_due_steps(spy):
     told = [(module, tensor[0].item()) for module, tensor in spy.forwards]
     assert told == [(model, 0), (model, 1), (model[1], 2), (model[1], 2)]
     assert {address for _, _, address in spy.seen} == {"0/relu/0", "1/relu/0"}
+
+
+def test_memory_is_flat_while_no_step_ends():
+    x, seen = torch.ones(1), collections.deque(maxlen=1)
+    with optap.Tap() as tap, tap.outside():
+        tap.before("*", lambda call: seen.append(call.address))
+        blocks = []
+        for _ in range(3):
+            for _ in range(2000):
+                x.neg()
+            blocks.append(sys.getallocatedblocks())
+    assert seen[0] == "/neg/5999" and blocks[2] - blocks[1] < 200

@@ -42,6 +42,7 @@ RANKS = """
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+        dist.barrier()  # gloo can deadlock if the group is freed while a thread of it is busy
         dist.destroy_process_group()
 
     if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -104,13 +105,57 @@ class BadBackward(torch.autograd.Function):
         return gradient / 0
 
 
-def test_the_backward_of_a_function_is_found_at_the_next_operator_or_in_the_parameter():
-    records = run(lambda x: BadBackward.apply(x.sin()), leaf(1.0), backward=True)
-    assert brief(records) == [("/sin/0", "gradient", "backward")]
-    layer = Apply(lambda x: x * BadBackward.apply(layer.scale))
-    layer.scale = nn.Parameter(torch.ones(1))
-    [record] = run(nn.Sequential(layer), torch.ones(1), backward=True)
-    assert (*brief([record]), record["values"]["name"]) == (("0/grad/0", "gradient", "backward"), "0.scale")
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: BadBackward.apply(x.sin()),
+        lambda x: BadBackward.apply(x).cos(),
+        lambda x: BadBackward.apply(x).view(1).cos(),
+        lambda x: Doubling.apply(BadBackward.apply(Doubling.apply(x))),
+    ],
+)
+def test_the_backward_of_a_function_is_named(function):
+    [record] = run(nn.Sequential(Apply(function), nn.Identity()), leaf(1.0), backward=True)
+    assert brief([record]) == [("0/BadBackward/0", "inf", "backward")]
+    assert "autograd.Function BadBackward" in record["values"]["message"]
+    assert record["values"]["source"] == f"{__file__}:{BadBackward.backward.__code__.co_firstlineno}"
+
+
+def test_a_function_that_only_passes_a_bad_gradient_on_is_not_blamed():
+    assert brief(run(lambda x: Doubling.apply(x).sqrt(), leaf(0.0), backward=True)) == [
+        ("/sqrt/0", "inf", "backward")
+    ]
+
+
+def test_a_gradient_that_a_hook_spoils_is_found_in_the_parameter():
+    model = nn.Sequential(nn.Linear(1, 1))
+    model[0].weight.register_post_accumulate_grad_hook(lambda weight: weight.grad.div_(0) and None)
+    [record] = run(model, torch.ones(1), backward=True)
+    assert (*brief([record]), record["values"]["name"]) == (("0/grad/0", "gradient", "backward"), "0.weight")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, labels: nn.functional.cross_entropy(logits, labels),
+        lambda logits, labels: nn.functional.nll_loss(logits, labels + 101, ignore_index=1),
+        lambda logits, labels: nn.functional.cross_entropy(logits, labels, reduction="sum") / 0,
+        lambda logits, labels: (logits[:, 0] * (labels >= 0)).sum() / (labels >= 0).sum(),
+    ],
+)
+def test_a_loss_over_no_valid_label_says_so(loss):
+    [record] = run(loss, torch.ones(2, 3), torch.full((2,), -100))
+    assert "no valid label" in record["values"]["message"] and "epsilon" not in record["values"]["advice"]
 
 
 def test_the_loss_is_covered_in_an_outside_block():
@@ -196,6 +241,29 @@ def test_adam_in_float16_is_found_in_the_optimizer(foreach):
     [values] = [record["values"] for record in tap.records]
     assert (values["kind"], line_at(values["source"])) == ("nan", "optimizer.step()")
     assert values["op"].endswith("addcdiv_")
+    assert (values["optimizer"], values["parameter"], values["option"]) == ("Adam", "weight", "eps")
+
+
+@pytest.mark.parametrize(
+    ("make", "option", "outside"),
+    [
+        (lambda weights: torch.optim.Adam(weights, eps=0), "eps", True),
+        (lambda weights: torch.optim.Adam(weights, eps=0), "eps", False),
+        (lambda weights: torch.optim.SGD(weights, lr=1e38), "lr", True),
+        (lambda weights: torch.optim.SGD([{"params": weights, "lr": math.nan}]), "lr", True),
+    ],
+)
+def test_the_optimizer_the_parameter_and_the_option_are_named(make, option, outside):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    optimizer = make(list(model.parameters()))
+    with optap.attach(model, config()) as tap, tap.outside() if outside else contextlib.nullcontext():
+        for _ in range(2):
+            model(torch.tensor([0.0, 100])).sum().backward()
+            optimizer.step()
+            tap.step()
+    values = tap.records[0]["values"]
+    assert (values["optimizer"], values["parameter"]) == (type(optimizer).__name__, "0.weight")
+    assert values["option"] == option and option in values["message"]
 
 
 def test_results_and_gradients_are_those_of_the_untapped_model():

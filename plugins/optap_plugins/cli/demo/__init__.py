@@ -12,6 +12,7 @@ from optap_plugins.cli.run import default_folder
 
 STAGES = [
     "training",
+    "doctor",
     "nan",
     "compare",
     "offload",

@@ -19,6 +19,7 @@ from optap.tracing import Selector
 from optap_plugins.capture import CapturedCall
 from optap_plugins.features.nonfinite import operators
 from optap_plugins.features.nonfinite.calls import SETTLED, Cause, Operation
+from optap_plugins.features.nonfinite.functions import FunctionCall
 from optap_plugins.features.nonfinite.values import TensorSnapshot, readable
 
 Kind: TypeAlias = Literal["nan", "overflow", "inf", "uninitialized", "input", "weight", "gradient", "output"]
@@ -286,6 +287,28 @@ class OriginClassifier:
                 self._report(Fault("weight" if name else "input", call, name, gradient=at))
         elif not may_overflow or not self._is_scaling(call):
             self._report(Fault("nan" if gradient.has_nan else "overflow", call, gradient=at))
+
+    def function(
+        self,
+        tap: FeatureTap,
+        function: FunctionCall,
+        given: list[TensorSnapshot],
+        place: int,
+        made: TensorSnapshot,
+    ) -> None:
+        """The backward of an ``autograd.Function`` has `made` the gradient of an input from those `given`."""
+        if made.is_finite or self._last_settled_step == tap.current_step:
+            return
+        if all(snapshot.is_finite for snapshot in given):
+            self._last_settled_step = tap.current_step
+            call = _placeholder(tap, function.module, function.name, [])
+            call.source, call.like, call.gradients = (
+                function.source,
+                operators.FUNCTION,
+                dict(enumerate(given)),
+            )
+            if not self._is_scaling(call):
+                self._report(Fault("nan" if made.has_nan else "inf", call, gradient=(place, made)))
 
     def accumulated(self, tap: FeatureTap, name: str, gradient: TensorSnapshot) -> None:
         """A backward has left `gradient` in a parameter. Untapped code may have made it non-finite."""

@@ -31,6 +31,7 @@ from optap_plugins.features.nonfinite import calls
 from optap_plugins.features.nonfinite.calls import DeferredChecks, Operation
 from optap_plugins.features.nonfinite.classifier import OriginClassifier
 from optap_plugins.features.nonfinite.findings import FaultReporter
+from optap_plugins.features.nonfinite.functions import FunctionCall, FunctionWatch
 from optap_plugins.features.nonfinite.operators import (
     ALLOCATORS,
     IGNORE_FIRST,
@@ -40,6 +41,7 @@ from optap_plugins.features.nonfinite.operators import (
     running_statistics,
     treated_as,
 )
+from optap_plugins.features.nonfinite.optimizers import OptimizerWatch
 from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.values import TensorSnapshot, is_surely_finite, readable
 
@@ -78,6 +80,7 @@ class NonFinite:
     # The models that have run with gradients since the last backward.
     _trained: set[FeatureTap] = attrs.field(init=False, factory=set, repr=False)
     _first: FirstFault | None = attrs.field(init=False, default=None, repr=False)
+    _functions: FunctionWatch = attrs.field(init=False, repr=False)
     _attached: bool = attrs.field(init=False, default=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -88,16 +91,21 @@ class NonFinite:
             raise optap.ConfigError("nonfinite saves into the run folder, and there is none. Give out= (-o).")
         if not tap.shared:
             first = FirstFault.take()
-            report = FaultReporter(self.action, self.save, self.repeats, first).report
+            checks = DeferredChecks()
+            optimizers = OptimizerWatch(checks.flush)
+            report = FaultReporter(self.action, self.save, self.repeats, first, optimizers).report
             tap.shared.update(
                 first=first,
                 classifier=OriginClassifier(
                     report, keep=self._keeps, loss_scaling=self.loss_scaling, ignore=self._ignored
                 ),
-                checks=DeferredChecks(),
+                checks=checks,
+                optimizers=optimizers,
+                functions=FunctionWatch(),
             )
         self._tap, self._classifier, self._checks = tap, tap.shared["classifier"], tap.shared["checks"]
-        self._first = tap.shared["first"]
+        self._first, self._functions = tap.shared["first"], tap.shared["functions"]
+        tap.shared["optimizers"].add(tap)
         self._trained = tap.shared.setdefault("trained", set())
         self._classifier.models.add(tap.model)
         self._attached = True
@@ -121,10 +129,15 @@ class NonFinite:
 
     def detach(self) -> None:
         self._attached = False
+        self._tap.shared["optimizers"].remove(self._tap)
         self._trained.discard(self._tap)
 
     def _around(self, call: Call, run: Run) -> Any:
         like = treated_as(call)
+        if self.backward and torch.is_grad_enabled():
+            self._functions.look_at(call.tensors, self._on_function_backward, call.module)
+        else:
+            self._functions.latest = self._on_function_backward, call.module
         if like in VIEWS or is_capturing_graph():
             return run(in_place=True)
         return self._normalize(call, run) if like in NORMS else self._check(call, run)
@@ -264,8 +277,19 @@ class NonFinite:
                 check = partial(self._classifier.backward, operation, place, snapshot)
                 self._in_backward(check, operation, snapshot)
 
-    def _in_backward(self, check: Any, operation: Operation, snapshot: TensorSnapshot) -> None:
-        self._checks.submit(check, [snapshot], operation)
+    def _on_function_backward(self, function: FunctionCall, made: Any, taken: Any) -> None:
+        if not self._attached:
+            return
+        with optap.untraced():
+            for place, gradient in enumerate(made):
+                if gradient is not None and (calls.waits(gradient) or not is_surely_finite(gradient)):
+                    snapshot = TensorSnapshot(gradient)
+                    given = [TensorSnapshot(one) for one in taken if one is not None]
+                    check = partial(self._classifier.function, self._tap, function, given, place, snapshot)
+                    self._in_backward(check, None, snapshot, *given)
+
+    def _in_backward(self, check: Any, operation: Operation | None, *snapshots: TensorSnapshot) -> None:
+        self._checks.submit(check, list(snapshots), operation)
         # Before an optimizer overwrites the weights, or a scaler changes its scale.
         if self._checks and not self._checks.is_due_after_backward:
             self._checks.is_due_after_backward = True
@@ -300,6 +324,8 @@ class NonFinite:
                         self._classifier.arguments[dense.untyped_storage()] = name
 
     def _check_output(self, module: nn.Module, output: Any) -> None:
+        if self.backward and torch.is_grad_enabled():
+            self._functions.look_at((one for _, one in named_tensors(output)), self._on_function_backward, "")
         with self._checks.lock:
             for name, tensor in named_tensors(output, "output", subscripts=True):
                 if calls.waits(tensor) or not is_surely_finite(tensor):

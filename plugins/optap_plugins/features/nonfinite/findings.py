@@ -14,6 +14,8 @@ from optap.provisional import warn
 from optap_plugins.features.nonfinite import replay
 from optap_plugins.features.nonfinite.calls import Cause, Operation
 from optap_plugins.features.nonfinite.classifier import Fault
+from optap_plugins.features.nonfinite.operators import averages_nothing
+from optap_plugins.features.nonfinite.optimizers import OptimizerWatch
 from optap_plugins.features.nonfinite.repro import FirstFault
 from optap_plugins.features.nonfinite.text import explain, render
 
@@ -38,6 +40,7 @@ class FaultReporter:
     save: bool
     repeats: int
     first: FirstFault | None = None
+    optimizers: OptimizerWatch | None = None
     _steps: Counter[object] = attrs.Factory(Counter)  # on how many steps each fault was recorded
     _last: dict[object, int] = attrs.Factory(dict)  # the last of those steps
     _process: int = attrs.field(init=False, factory=os.getpid, repr=False)
@@ -53,6 +56,8 @@ class FaultReporter:
         if not (is_recorded or self.action == "raise"):
             return
         values = _values(fault)
+        if self.optimizers is not None and fault.gradient is None:
+            values |= self.optimizers.explain(fault.kind, call, fault.name)
         may_write = self.save and os.getpid() == self._process  # a forked child records nothing
         if is_first and may_write and tap.folder is not None and call.inputs:
             try:
@@ -132,6 +137,7 @@ def _values(fault: Fault) -> dict[str, Any]:
         parameter=fault.name if fault.kind in ("weight", "gradient") else None,
         origin=_origin(fault.origin, call),
         reached=fault.reached,
+        empty=averages_nothing(call) if is_born_here else None,
         wide_amax=replay.wide_amax(call) if is_born_here else None,
     )
     values["message"], values["advice"] = explain(values, call.like)

@@ -53,6 +53,9 @@ SHAPED_BY_SECOND = _names("to type_as expand_as reshape_as")
 # They may write to running statistics, which are not among their results.
 NORMS = _names("batch_norm instance_norm")
 
+FUNCTION = "autograd.Function"
+"""What a call of one is treated as."""
+
 # They never overflow: an infinity is their true value.
 _POLES = _names(
     """log log2 log10 log1p xlogy atanh logit erfinv special_ndtri special_entr special_xlog1py lgamma digamma
@@ -110,6 +113,22 @@ def running_statistics(call: Call) -> tuple[list[torch.Tensor], bool]:
 def is_loss(call: Operation, output: TensorSnapshot) -> bool:
     """Whether `output` is a reduction to one number, from which no later mask can remove a bad element."""
     return not output.shape and (call.like in _REDUCTIONS or call.like.endswith("_loss"))
+
+
+def averages_nothing(call: Operation) -> Literal["labels", "count"] | None:
+    """Whether the call is a mean over no label, or one spelled out as a sum of 0 over a count of 0."""
+    if any(snapshot.shape for snapshot in call.outputs):
+        return None
+    if call.like in ("cross_entropy", "nll_loss") and len(call.inputs) > 1:
+        labels, ignored = call.inputs[1], call.captured.kwargs.get("ignore_index", -100)
+        if labels.tensor is None or labels.dtype.is_floating_point:
+            return "labels" if not labels.shape else None
+        return "labels" if labels.is_intact and bool((labels.tensor == ignored).all()) else None
+    if call.like in ("div", "div_"):
+        tensors = [snapshot.tensor for snapshot in call.inputs if snapshot.is_intact]
+        is_zero = [one is not None and not one.any() for one in tensors] + [not one for one in call.scalars]
+        return "count" if is_zero == [True, True] else None
+    return None
 
 
 def is_literal(call: Operation, output: TensorSnapshot) -> bool:

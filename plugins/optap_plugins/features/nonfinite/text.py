@@ -53,16 +53,16 @@ _RECEIVED = {
     ),
     ("read gradient", True): (
         "The gradient {name!r} is not finite when {op} reads it{end}",
-        "Look at the backward of an autograd.Function, at gradient hooks, or at a sum that overflows.",
+        "Look at gradient hooks, or at a sum that overflows.",
     ),
     ("gradient", True): (
         "The gradient of {name!r} is not finite, and no tapped operator made it so.",
-        "Look at the backward of an autograd.Function that uses it, or at the sum of its gradients.",
+        "Look at its gradient hooks, or at the sum of its gradients.",
     ),
     ("gradient", False): (
         "The gradient that comes back to {op} is not finite already.",
         "Look at what uses its result: the loss (tap.outside() and optap nan cover that), operators that "
-        "are not selected, the backward of an autograd.Function, or a sum of gradients that overflows.",
+        "are not selected, or a sum of gradients that overflows.",
     ),
 }
 _WHERE = " A torch.where on the result does not protect the gradient: make the input safe."
@@ -111,6 +111,16 @@ def explain(values: Mapping[str, Any], like: str) -> tuple[str, str]:
         return f"{op} overflows {values['dtype']} (largest {limit:.5g}){size}{end}", _widen(values, like)
 
     what = "a NaN" if kind == "nan" else "an infinite gradient" if backward else "an infinity"
+    if like == operators.FUNCTION:
+        advice = "Look at its backward, and at what its forward has saved. torch.autograd.gradcheck tests it."
+        return f"The backward of the autograd.Function {op} makes {what} from finite gradients.", advice
+    if empty := values.get("empty"):
+        advice = (
+            "Leave out the batches without a label, and look at the truncation and masking that made them."
+        )
+        if empty == "labels":
+            return f"{op} is a mean over no valid label: every target is ignored, and 0 / 0 is NaN.", advice
+        return f"{op} divides a sum of 0 by a count of 0, as a loss over no valid label does.", advice
     if origin is None:
         if "wide_amax" in values and values["dtype"] != "float64":
             advice = (

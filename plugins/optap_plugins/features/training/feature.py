@@ -8,16 +8,7 @@ import attrs
 import torch
 
 from optap.features import FeatureTap
-from optap_plugins.features.training.steps import OptimizerStep, StepWatch, total_loss
-
-
-def _part_of(gradient: Any) -> tuple[object, ...]:
-    """A label that is equal on the ranks which hold the same part of tensors that are laid out alike."""
-    if type(gradient) is torch.Tensor or not hasattr(gradient, "placements"):
-        return ()
-    mesh = gradient.device_mesh
-    places = zip(mesh.get_coordinate() or (), gradient.placements, strict=False)
-    return mesh.mesh_dim_names, *((repr(how), None if how.is_replicate() else at) for at, how in places)
+from optap_plugins.features.training.steps import OptimizerStep, StepWatch, part_label, total_loss
 
 
 @attrs.frozen
@@ -56,7 +47,7 @@ def _totals(step: OptimizerStep) -> _Totals:
     else:
         places: dict[object, list[int]] = defaultdict(list)
         for place, parameter in enumerate(step.parameters):
-            places[_part_of(parameter.grad)].append(place)
+            places[part_label(parameter.grad)].append(place)
         each = norms.unbind()
         parts = [(part, torch.stack([each[at] for at in ats]).norm()) for part, ats in places.items()]
     loss, lr = step.device_loss, step.lr

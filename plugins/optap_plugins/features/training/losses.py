@@ -55,6 +55,7 @@ class LossWatch:
 
     def __init__(self) -> None:
         self.pending: list[Backward] = []
+        self.latest_source: str | None = None
         self.callbacks: list[Callable[[Backward], None]] = []
         """Each is called inside the backward pass."""
         self._thread = threading.get_ident()  # the one that called backward last
@@ -95,6 +96,7 @@ class LossWatch:
                 # A copy, since a script may go on to add to its loss in place.
                 loss = loss.clone() if scale is None else loss / scale.to(loss.device)
             self.pending.append(Backward(loss, script_line(frame), scale))
+            self.latest_source = self.pending[-1].source
             for callback in tuple(self.callbacks):
                 callback(self.pending[-1])
 

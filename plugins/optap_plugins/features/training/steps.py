@@ -34,10 +34,26 @@ def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(norms) if norms else torch.zeros(0)
 
 
-def _values(gradient: torch.Tensor) -> torch.Tensor:
+def gradient_norms(parameters: list[nn.Parameter]) -> torch.Tensor:
+    """The L2 norm of this rank's part of each one's gradient."""
+    with torch.no_grad():
+        return _norms([_values(parameter.grad) for parameter in parameters])
+
+
+def part_label(tensor: Any) -> tuple[object, ...]:
+    """A label that is equal on the ranks which hold the same part of tensors that are laid out alike."""
+    if type(tensor) is torch.Tensor or not hasattr(tensor, "placements"):
+        return ()
+    mesh = tensor.device_mesh
+    places = zip(mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return mesh.mesh_dim_names, *((repr(how), None if how.is_replicate() else at) for at, how in places)
+
+
+def _values(gradient: Any) -> torch.Tensor:
     if type(gradient) is not torch.Tensor:
         gradient = local_part(gradient)[0]
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
+    values: torch.Tensor = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return values
 
 
 @attrs.define(eq=False)
@@ -62,6 +78,12 @@ class OptimizerStep:
     """The largest learning rate of its groups."""
     source: str | None
     """``file:line`` of the call of ``step()``."""
+    groups: list[dict[str, Any]] = attrs.field(init=False)
+    """Its ``param_groups`` as they are now, before a scheduler changes them."""
+
+    @groups.default
+    def _copy_groups(self) -> list[dict[str, Any]]:
+        return [dict(group) for group in self.optimizer.param_groups]
 
     @property
     def device_loss(self) -> torch.Tensor | None:
@@ -85,7 +107,7 @@ class OptimizerStep:
     def loss(self) -> float | None:
         return self._numbers[-1] if len(self._numbers) > len(self.parameters) else None
 
-    @property
+    @functools.cached_property
     def grad_norm(self) -> float:
         """Of this rank's gradients."""
         return math.hypot(*self.norms)
@@ -110,6 +132,8 @@ class StepWatch:
         self.after: list[Callable[[OptimizerStep], None]] = []
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """Those that have stepped a tapped model, each with its number."""
+        self.with_losses: set[int] = set()
+        """The numbers of those that have had a backward pass of their own."""
         self._numbered = 0
         self._hooks: dict[FeatureTap, list[Any]] = {}
         self._owners: dict[int, FeatureTap] = {}  # by a parameter's id
@@ -121,8 +145,9 @@ class StepWatch:
     def of(cls, tap: FeatureTap) -> "StepWatch":
         """The entry's watch, which from now on includes the model of `tap`."""
         watch: StepWatch = tap.shared.get(cls) or tap.shared.setdefault(cls, cls())
-        watch._hooks[tap] = []
-        watch._refresh(tap)
+        if tap not in watch._hooks:
+            watch._hooks[tap] = []
+            watch._refresh(tap)
         watch._watch = watch._watch or watch_optimizers(watch)
         return watch
 
@@ -181,14 +206,15 @@ class StepWatch:
             self._hooks[owner][:0] = self.losses.hook(parameters) if len(self._hooks[owner]) < 64 else ()
         if optimizer not in self.optimizers:
             self.optimizers[optimizer], self._numbered = self._numbered, self._numbered + 1
-        with torch.no_grad():
-            norms = _norms([_values(parameter.grad) for parameter in parameters])
-            # A GradScaler leaves it to a fused optimizer to divide by the loss scale.
-            if isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
-                norms = norms / scale.to(norms.device)
+        norms = gradient_norms(parameters)
+        # A GradScaler leaves it to a fused optimizer to divide by the loss scale.
+        if isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
+            norms = norms / scale.to(norms.device)
         number, source = self.optimizers[optimizer], script_line(sys._getframe(1))
         step = OptimizerStep(optimizer, number, owner, backwards, parameters, norms, _lr(optimizer), source)
         self._running[id(optimizer)] = step
+        if backwards:
+            self.with_losses.add(number)
         for callback in tuple(self.before):
             callback(step)
 

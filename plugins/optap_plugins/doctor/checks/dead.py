@@ -1,0 +1,173 @@
+"""The check ``dead``."""
+
+import re
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from optap.tracing import Call, tensors_in
+from optap_plugins.doctor.context import CheckContext
+from optap_plugins.doctor.samples import read, readable, some_of
+from optap_plugins.wording import count
+
+_RECTIFIERS = re.compile(r"(relu6?|threshold|gelu|silu|mish|hardswish)_?")
+_CHOICES = frozenset({"topk", "argmax", "max", "multinomial"})
+_MIXTURE = re.compile(r"expert|moe|router|gat(e|ing)|mixture|switch", re.IGNORECASE)
+_SILENT = 1e-6  # a smooth rectifier never reaches zero
+_LOOKS = 3  # inspected steps in a row in which a unit must be silent
+_ROWS = 64  # that it must be silent for, at least
+_DEAD, _RISE, _BORN_DEAD = (
+    0.8,
+    0.3,
+    0.97,
+)  # shares of a layer's units; a healthy one may have half of them dead
+_PICKS = 32  # for each expert, among which a dead one has none
+
+
+@attrs.define
+class _Layer:
+    """The units of one rectifier, or the experts of one router."""
+
+    source: str | None
+    is_router: bool
+    first: list[float] = attrs.Factory(list)
+    """How often each fired on the first inspected step."""
+    recent: list[tuple[list[float], int]] = attrs.Factory(list)
+    """The same for the latest ones, each with its number of rows."""
+
+    def silent(self) -> list[int]:
+        """Those that have not fired lately."""
+        return [at for at in range(len(self.first)) if not any(counts[at] for counts, _ in self.recent)]
+
+    def stopped(self) -> list[int]:
+        """The silent ones, if they are enough for a finding."""
+        silent, units = self.silent(), len(self.first)
+        if self.is_router:
+            fair = sum(self.first) / units
+            stopped = [at for at in silent if self.first[at] >= fair / 4]
+            return stopped if 2 * len(stopped) >= units else []
+        share, at_first = len(silent) / units, self.first.count(0) / units
+        return silent if share >= _BORN_DEAD or (share >= _DEAD and share >= at_first + _RISE) else []
+
+    @property
+    def rows_needed(self) -> int:
+        return _PICKS * len(self.first) if self.is_router else _ROWS
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.recent)
+
+
+def _is_router(call: Call, experts: int) -> bool:
+    """Whether this chooses among experts, and not among classes or tokens."""
+    owner = call.owner
+    has_list = any(isinstance(one, nn.ModuleList) and len(one) == experts for one in owner.children())
+    return 2 <= experts <= 1024 and (
+        has_list or bool(_MIXTURE.search(f"{call.module} {type(owner).__name__}"))
+    )
+
+
+class Dead:
+    """Finds layers in which most units have stopped firing, and routers that have dropped their experts."""
+
+    needs = "a rectifier such as ReLU or a router, and three steps on which operators are tapped"
+
+    def __init__(self) -> None:
+        self._layers: dict[str, _Layer] = {}
+        self._counts: dict[str, tuple[torch.Tensor, int]] = {}  # of this step, with the number of rows
+        self._is_channels_first = False
+        self._reported: set[bool] = set()  # whether of routers
+
+    def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
+        if not (context.is_inspected and context.is_learning):
+            return
+        op = call.op
+        if op.startswith("conv") or op in ("linear", "addmm", "matmul"):
+            self._is_channels_first = op.startswith("conv")
+        elif _RECTIFIERS.fullmatch(op) and (values := readable(output)) is not None and values.dim() >= 2:
+            axis = 1 if self._is_channels_first else values.dim() - 1
+            if values.shape[axis] >= 4:
+                peaks = values.abs().amax([other for other in range(values.dim()) if other != axis])
+                # Positions of an image are much alike, so each sample counts as one row.
+                rows = (
+                    values.shape[0] * 4 if self._is_channels_first else values.numel() // values.shape[axis]
+                )
+                self._note(call, peaks > _SILENT, rows, is_router=False)
+        elif op in _CHOICES and (scores := readable(call.tensors[0])) is not None and scores.dim() >= 2:
+            chosen = readable(tensors_in(output)[-1])
+            is_of_rows = chosen is not None and chosen.shape[: scores.dim() - 1] == scores.shape[:-1]
+            experts = scores.shape[-1]
+            if (
+                chosen is not None
+                and is_of_rows
+                and not chosen.is_floating_point()
+                and _is_router(call, experts)
+            ):
+                picks = chosen.reshape(-1).clamp(0, experts - 1)
+                counts = picks.new_zeros(experts).scatter_add_(0, picks, torch.ones_like(picks))
+                self._note(call, counts, len(picks), is_router=True)
+
+    def _note(self, call: Call, counts: torch.Tensor, rows: int, *, is_router: bool) -> None:
+        if call.address not in self._layers:
+            self._layers[call.address] = _Layer(call.source, is_router)
+        earlier, more = self._counts.get(call.address, (None, 0))
+        # One module may serve layers of several widths. The last one counts then.
+        if earlier is not None and earlier.shape == counts.shape:
+            counts, rows = earlier + counts, rows + more
+        self._counts[call.address] = counts.float(), rows
+
+    def end_step(self, context: CheckContext) -> None:
+        counts, self._counts = self._counts, {}
+        found: dict[bool, list[str]] = {False: [], True: []}
+        for address, fired in _read_all({address: one for address, (one, _) in counts.items()}).items():
+            layer = self._layers[address]
+            if len(layer.first) != len(fired):
+                layer.first, layer.recent = fired, []
+            # The evidence begins anew whenever units that were silent have fired.
+            layer.recent.append((fired, counts[address][1]))
+            if not layer.stopped():
+                layer.recent = layer.recent[-1:]
+            if context.age >= _LOOKS - 1:
+                context.note_checked()
+            if not layer.stopped() or layer.is_router in self._reported or context.ignores(address):
+                layer.recent = []
+            elif len(layer.recent) >= _LOOKS and layer.rows >= layer.rows_needed:
+                found[layer.is_router].append(address)
+            else:
+                context.inspect_within(1)
+        for is_router, addresses in found.items():
+            if addresses:
+                self._report(context, addresses, is_router=is_router)
+
+    def _report(self, context: CheckContext, addresses: list[str], *, is_router: bool) -> None:
+        self._reported.add(is_router)
+        layer = self._layers[addresses[0]]
+        stopped, units = layer.stopped(), len(layer.first)
+        if is_router:
+            message = (
+                f"{len(stopped)} of the {units} experts that {addresses[0]} chose at the start got none "
+                "of its "
+                f"last {layer.rows:,} choices: {some_of([str(one) for one in stopped])}."
+            )
+            advice = "Add a load-balancing loss or noise to the router, or lower its learning rate."
+        else:
+            message = (
+                f"{len(stopped):,} of the {units:,} units of {addresses[0]} fired for no input in "
+                f"{count(len(layer.recent), 'step')}, so they get no gradient. At the start, "
+                f"{layer.first.count(0):,} were silent."
+            )
+            advice = "Lower the learning rate or warm it up, and look at the bias and the input's scale."
+        if len(addresses) > 1:
+            message += f" It is the same at {some_of(addresses[1:])}."
+        details = {"dead": len(stopped), "of": units}
+        place: dict[str, Any] = {"address": addresses[0], "related": addresses[1:4], "source": layer.source}
+        context.report(message, advice=advice, details=details, **place)
+
+
+def _read_all(counts: dict[str, torch.Tensor]) -> dict[str, list[float]]:
+    """Vectors of several lengths, in one transfer."""
+    longest = max(map(len, counts.values()), default=0)
+    padded = read({key: nn.functional.pad(one, (0, longest - len(one))) for key, one in counts.items()})
+    return {key: padded[key][: len(one)] for key, one in counts.items()}

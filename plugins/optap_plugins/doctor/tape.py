@@ -1,0 +1,210 @@
+"""Note how each step gets from its batch to its loss, so that the step can be run again if it goes wrong.
+
+A tape holds the batch and the labels, and no activation. It lists the calls of models, and the operators
+that the script applies to their results.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from optap.tracing import eager_unless_inlined, map_tensors, named_tensors, tensors_in
+from optap_plugins import _torch
+from optap_plugins.autotap.frames import script_line
+from optap_plugins.capture.generators import default_generators
+
+_MOST_ENTRIES = 2048
+_MOST_BYTES = 1 << 28
+_HOLE = torch.empty(0)  # stands among an entry's arguments for a result of an earlier entry
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+
+
+@attrs.define(eq=False)
+class ModelCall:
+    """One call of a model, or of a part of it, by the script."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    source: str | None
+    is_training: bool
+    has_gradients: bool
+    autocast: tuple[str, torch.dtype] | None
+    random_states: list[tuple[torch.Generator, torch.Tensor]]
+
+    @classmethod
+    def of(cls, module: nn.Module, caller: FrameType) -> "ModelCall":
+        variables = caller.f_locals
+        args, kwargs = variables["args"], variables["kwargs"]
+        devices = {tensor.device for tensor in tensors_in((args, kwargs)) if not tensor.is_cpu}
+        states = [(generator, generator.get_state()) for generator in default_generators(devices)]
+        mode = module.training, torch.is_grad_enabled(), _torch.autocast_in_force()
+        return cls(module, args, dict(kwargs), script_line(caller), *mode, states)
+
+
+@attrs.define(eq=False)
+class Entry:
+    """A call on a `Tape`: of a model, of an operator, or of ``backward``, which has no `function`."""
+
+    function: Callable[..., Any] | None
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    links: dict[int, int]
+    """By its place among the argument tensors, the number of each that is an earlier entry's result."""
+    source: str | None
+    autocast: tuple[str, torch.dtype] | None = None
+    has_gradients: bool = True
+    random_states: list[tuple[torch.Generator, torch.Tensor]] = attrs.Factory(list)
+    results: list[int] = attrs.Factory(list)
+
+
+def results_in(output: Any) -> list[torch.Tensor]:
+    """The tensors in a result. That of a model may be an object, such as a dataclass."""
+    return [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in named_tensors(output)]
+
+
+class Tape:
+    """The entries between two steps of an optimizer. The `Recorder` fills it, and `replay` runs it."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.inputs: list[torch.Tensor] = []
+        """The tensors that came from elsewhere: the batch, the labels, a teacher's results."""
+        self.is_whole = True
+        self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
+        self._count = self._bytes = 0
+
+    def number_of(self, tensor: torch.Tensor) -> int | None:
+        found = self._numbers.get(id(tensor))
+        return found[1] if found is not None and found[0]() is tensor else None
+
+    def add(self, function: Any, args: Any, kwargs: Any, source: str | None, *more: Any) -> Entry | None:
+        if not self.is_whole:
+            return None
+        links = {}
+        for place, tensor in enumerate(tensors_in((args, kwargs))):
+            if (number := self.number_of(tensor)) is not None:
+                links[place] = number
+            elif not isinstance(tensor, nn.Parameter):
+                self.inputs.append(tensor)
+                self._bytes += tensor.numel() * tensor.itemsize
+        if len(self.entries) >= _MOST_ENTRIES or self._bytes > _MOST_BYTES:
+            self.is_whole, self.entries, self.inputs, self._numbers = False, [], [], {}
+            return None
+        arguments = args, kwargs
+        if links:
+            arguments = map_tensors(arguments, lambda one: one if self.number_of(one) is None else _HOLE)
+        self.entries.append(entry := Entry(function, arguments, links, source, *more))
+        return entry
+
+    def add_results(self, entry: Entry, results: list[torch.Tensor]) -> None:
+        for tensor in results if self.is_whole else ():
+            self._numbers[id(tensor)] = weakref.ref(tensor), self._count
+            entry.results.append(self._count)
+            self._count += 1
+
+    def source_of(self, tensor: torch.Tensor) -> str | None:
+        """The line of the first entry that takes this one of the `inputs`."""
+        users = (one for one in self.entries if any(tensor is given for given in tensors_in(one.arguments)))
+        return next((one.source for one in users), None)
+
+    @property
+    def rows(self) -> int | None:
+        """The size of the first axis of the first input, which is the batch's in most scripts."""
+        return next((one.shape[0] for one in self.inputs if one.dim() and not one.is_nested), None)
+
+
+class _OutsideMode(TorchFunctionMode):
+    """Shows the `Recorder` the operators that the script runs between a model's return and the optimizer."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = weakref.ref(recorder)
+        self.is_recording = False
+
+    @eager_unless_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling() or not self.is_recording or (recorder := self._recorder()) is None:
+            return func(*args, **(kwargs or {}))
+        return recorder.run(func, args, kwargs or {})
+
+
+class Recorder:
+    """Keeps the `Tape` of the running step. All models of a tap share one.
+
+    Its mode is on torch's stack only outside the models, so that it slows none of their operators down.
+    """
+
+    def __init__(self) -> None:
+        self.tape = Tape()
+        self.finished = Tape()
+        """That of the optimizer's step which is running."""
+        self.models: dict[str | None, nn.Module] = {}
+        """The tapped models, by name."""
+        self.on_operator: Callable[[str, list[torch.Tensor], Any, str], None] | None = None
+        self._mode = _OutsideMode(self)
+        self._entry: Entry | None = None
+        self._thread: int | None = None  # on whose stack the mode is
+
+    def end_tape(self, _: object = None) -> None:
+        """An optimizer is about to step, so the tape is `finished` and a new one begins."""
+        self.pause()
+        self.finished, self.tape = self.tape, Tape()
+
+    def clear(self) -> None:
+        self.pause()
+        self.finished, self._entry = self.tape, None
+        if self.tape.entries or not self.tape.is_whole:
+            self.finished = self.tape = Tape()
+
+    def pause(self) -> None:
+        self._mode.is_recording = False
+        if self._thread == threading.get_ident() and _torch.remove_mode(self._mode):
+            self._thread = None
+
+    def before_call(self, call: ModelCall) -> None:
+        self.pause()
+        self._entry = None
+        if call.has_gradients:
+            more = call.autocast, True, call.random_states
+            self._entry = self.tape.add(call.module, call.args, call.kwargs, call.source, *more)
+
+    def after_call(self, output: Any) -> None:
+        entry, self._entry = self._entry, None
+        if entry is not None:
+            self.tape.add_results(entry, results_in(output))
+        # The mode of a ``with`` block that is open would take this one off in its own place.
+        if self.tape.entries and self._thread is None and not _torch.has_modes():
+            self._thread = threading.get_ident()
+            _torch.push_mode(self._mode)
+        self._mode.is_recording = bool(self.tape.entries)
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator outside the models, and put it on the tape if it works on what is there."""
+        tape, inputs = self.tape, tensors_in((args, kwargs) if kwargs else args)
+        if all(tape.number_of(one) is None for one in inputs) or _torch.backward_id() != -1:
+            return func(*args, **kwargs)
+        if func in _BACKWARD:
+            tape.add(None, (inputs[0],), {}, script_line(sys._getframe(1)))
+            # A script may run further backward passes on the results of the same calls.
+            self._mode.is_recording = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        results, name = tensors_in(result), getattr(func, "__name__", "")
+        if results or name in ("__setitem__", "item", "tolist", "numpy"):
+            source = script_line(sys._getframe(1))
+            if results or name == "__setitem__":
+                more = _torch.autocast_in_force(), torch.is_grad_enabled()
+                if (entry := tape.add(func, args, kwargs, source, *more)) is not None:
+                    tape.add_results(entry, results)
+            if self.on_operator is not None:
+                op = func.__self__.__name__ if name == "__get__" else name.strip("_")
+                self.on_operator(op, inputs, result, source or "")
+        return result

@@ -1,0 +1,129 @@
+"""Score ``optap doctor`` on training scripts with a planted fault, and on healthy ones.
+
+    python tests/scoreboards/doctor/score_doctor.py [PART OF A NAME]... [--seeds 0 1 2]
+
+A faulty script must give exactly one finding, of the right kind and at the right place. A healthy one must
+get an all-clear. Each is also run without optap, and must have the same losses, bit for bit.
+"""
+
+import argparse
+import gc
+import json
+import linecache
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch._dynamo  # An optimizer imports it, which takes seconds: do that once, before the forks.
+from faulty_scripts import FAULTS
+from healthy_scripts import HEALTHY
+
+import optap_plugins.cli.doctor
+import optap_plugins.doctor.feature  # noqa: F401
+from optap._cli import main
+
+CASES = FAULTS | HEALTHY
+
+
+def _in_a_fork(folder, function):
+    """Run `function` in `folder`, as a process of its own that need not import torch again."""
+    sys.stdout.flush()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other tests' threads
+        child = os.fork()
+    if not child:
+        try:
+            gc.freeze()  # hides the parent's models and optimizers
+            os.chdir(folder)
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            torch.set_num_threads(1)
+            for descriptor, name in ((1, "stdout"), (2, "stderr")):
+                os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), descriptor)
+                setattr(sys, name, os.fdopen(descriptor, "w", buffering=1))
+            function()
+        except SystemExit:
+            pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    return {file.name: file.read_text() for file in folder.glob("losses*.txt")}
+
+
+def _plain(path, seed):
+    sys.argv = [path, str(seed)]
+    runpy.run_path(path, run_name="__main__")
+
+
+def mistakes(case, seed=0, *, show=False):
+    """What doctor has got wrong on `case`, in words."""
+    with tempfile.TemporaryDirectory() as root:
+        path, tapped, plain = (Path(root, name) for name in ("train.py", "tapped", "plain"))
+        path.write_text(case.source)
+        tapped.mkdir()
+        plain.mkdir()
+        losses = _in_a_fork(tapped, lambda: main(["doctor", "--json", str(path), str(seed)]))
+        log = (tapped / "stderr").read_text()
+        if not (text := (tapped / "stdout").read_text()):
+            return [f"no verdict:\n{log}"]
+        result = json.loads(text)
+        if show:
+            print(log, *(record["values"]["advice"] for record in result["findings"]), sep="\n")
+        found = list(_judge(case, result))
+        if result["script_status"] or "Warning: doctor" in log:
+            found.append(log)
+        if case.is_bitwise and (not losses or losses != _in_a_fork(plain, lambda: _plain(str(path), seed))):
+            found.append("the losses are not those of the plain run")
+        return found
+
+
+def _judge(case, result):
+    findings = result["findings"]
+    if [record["values"]["kind"] for record in findings] != [case.kind] * bool(case.kind):
+        yield f"it found {[(one['values']['kind'], one['values']['message']) for one in findings]}"
+    elif not case.kind:
+        if result["outcome"] != "ok":
+            yield f"no all-clear: {result['unchecked']}"
+    else:
+        record, values = findings[0], findings[0]["values"]
+        file, _, number = values.get("source", "").rpartition(":")
+        line = linecache.getline(file, int(number or 0))
+        if case.place not in (None, record.get("address"), values.get("parameter")):
+            yield f"it names {record.get('address')} and {values.get('parameter')}, and not {case.place}"
+        if case.line is not None and case.line not in line:
+            yield f"it names the line {line.strip()!r}"
+        if case.step not in (None, record["step"]):
+            yield f"it names step {record['step']}"
+        if case.says not in values["message"] or any(
+            values["details"].get(key) != value for key, value in case.details.items()
+        ):
+            yield f"it says {values['message']!r}, with {values.get('details')}"
+
+
+def score():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="run only the cases whose name or kind has one of these")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--show", action="store_true", help="print what doctor says")
+    options = parser.parse_args()
+    right = {True: [], False: []}
+    for name, case in CASES.items():
+        label = f"{case.kind or 'healthy'}: {name}"
+        for seed in options.seeds if not options.parts or any(p in label for p in options.parts) else ():
+            found = mistakes(case, seed, show=options.show)
+            right[bool(case.kind)].append(not found)
+            print(f"{'WRONG' if found else 'ok':<6}{label}, seed {seed}", *found, sep="\n      ", flush=True)
+    print(f"Faults named: {sum(right[True])} of {len(right[True])}.")
+    print(f"Healthy runs cleared: {sum(right[False])} of {len(right[False])}.")
+    return not all(right[True] + right[False])
+
+
+if __name__ == "__main__":
+    sys.exit(score())

@@ -1,0 +1,36 @@
+"""The quick part of the scoreboard: each kind of fault, and some healthy runs. ``tox -e doctor`` has all."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")]
+
+QUICK = [
+    "bfloat16 norm weights",
+    "a head that was replaced",
+    "a detach between",
+    "no zero_grad",
+    "a call past DDP",
+    "functional dropout",
+    "forgets the generator",
+    "wrong labels",
+    "a divisor near zero",
+    "in fused attention",
+    "channels that have died",
+    "no valid label",
+    "LoRA",
+    "a GradScaler that skips",
+    "EMA",
+    "checkpoints with",
+]
+
+
+def test_a_sample_of_the_scoreboard_is_all_right():
+    command = [sys.executable, Path(__file__).with_name("score_doctor.py"), *QUICK]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Faults named: 13 of 13.\nHealthy runs cleared: 4 of 4." in done.stdout
