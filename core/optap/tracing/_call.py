@@ -148,6 +148,8 @@ class Call:
             frame = frame.f_back
         while frame is not None:
             package = _package_of(frame.f_globals.get("__name__"))
+            if package == "click":  # a command called a model that is made of torch's modules alone
+                return None
             # A model that ships with a plugin, such as the demo's, is still a model.
             if package not in _NOT_THE_MODEL or (
                 package == "optap_plugins" and isinstance(frame.f_locals.get("self"), nn.Module)

@@ -135,3 +135,8 @@ def test_against_calls_the_model_in_the_two_ways_of_its_loader(loaders, words, s
     result = CliRunner().invoke(main, ["compare", *words.split()])
     assert result.exit_code == status, result.output
     assert said in " ".join(result.output.split())
+
+
+def test_a_model_of_torch_modules_alone_has_no_source_line(run):
+    rows = json.loads(run("compared.py:ported", "--json").stdout)["rows"]
+    assert [row["source"] for row in rows] == [None] * 3
