@@ -163,9 +163,9 @@ def _publish(trial: Trial, target: Path) -> str | None:
             if (reason := _run(draft)) is not None:
                 return reason
             target.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(target) as text, atomic_write(target.with_suffix(".safetensors")) as data:
-                shutil.copyfile(draft, text)
-                shutil.copyfile(draft.with_suffix(".safetensors"), data)
+            for file in (draft.with_suffix(".safetensors"), draft):
+                with atomic_write(target.with_name(file.name)) as copy:
+                    shutil.copyfile(file, copy)
     except (OSError, safetensors.SafetensorError) as error:
         raise optap.OptapError(f"{target} cannot be written: {error}.") from error
     return None

@@ -116,6 +116,11 @@ def test_only_an_earlier_reproducer_is_replaced(script):
     assert result.save_repro(script) == result.save_repro(str(script))
 
 
+@pytest.mark.parametrize("name", ["no ending", "a.b.py", "long" * 50 + ".py"])
+def test_any_name_will_do(script, name):
+    assert run(wrong_weight().save_repro(script.with_name(name)))[0] == 1
+
+
 def test_a_small_result_is_pickled_with_its_tensors(script):
     result = wrong_weight()
     again = pickle.loads(pickle.dumps(result))
