@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 import cattrs
@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 
 import optap
-from optap.runtime import Computation, Descriptor, ElementType
+from optap.runtime import Backend, Computation, Descriptor, ElementType, Executable
 from optap_plugins.backends.labels import (
     ExportedCall,
     Label,
@@ -79,6 +79,29 @@ class OnnxBackend:
         from optap_plugins.backends.onnx_export import translate
 
         return translate(program)
+
+    def compile_model(
+        self, model: "onnx.ModelProto", inputs: Sequence[Descriptor], weights: Sequence[Descriptor]
+    ) -> Executable:
+        """Compile a model that optap has not exported, for such `inputs`. The model is changed.
+
+        It has the `weights` neither as inputs nor as initializers, so that its size has no limit.
+        """
+        from onnx import helper
+
+        sizes = []
+        for value, given in zip(model.graph.input, inputs, strict=True):
+            if not value.type.tensor_type.HasField("shape"):
+                value.CopyFrom(
+                    helper.make_tensor_value_info(value.name, given.dtype, [None] * len(given.shape))
+                )
+            shape = (-1,) * len(given.shape) if self.dynamic_shapes else given.shape
+            sizes.append(attrs.evolve(given, shape=shape, pointer=0, owner=None, offline=True))
+        model.graph.input.extend(helper.make_tensor_value_info(it.name, it.dtype, it.shape) for it in weights)
+        helper.set_model_props(model, {"optap.inputs": str(len(inputs)), "optap.calls": "[]"})
+        named = [attrs.evolve(it, name=it.name.removeprefix(_ROOT)) for it in weights]
+        computation = Computation(tuple(sizes), model.SerializeToString(), weights=tuple(named))
+        return cast("Backend", self).compile(computation, named)
 
     def load(self, computation: Computation) -> "OnnxGraph":
         """The translation, with the computation's fixed sizes and the user's transform applied."""

@@ -13,6 +13,7 @@ import optap
 from optap.features import RunFolder, to_json
 from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
+from optap_plugins.analysis.comparison.onnx_file.candidate import is_onnx_path
 from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, as_usage_error, check_device, model_options
 from optap_plugins.cli.offload import backend_options
 from optap_plugins.cli.repro import repro_option, write_repro
@@ -33,7 +34,7 @@ def _candidate(
     dtype: torch.dtype | None,
     device: torch.device | None,
 ) -> torch.nn.Module | Path:
-    if spec is not None and (Path(spec).exists() or ":" not in spec):
+    if spec is not None and (Path(spec).exists() or is_onnx_path(spec) or ":" not in spec):
         if dtype or device:
             raise click.UsageError(
                 f"{spec} is no MODEL, so it takes no --candidate-dtype or --candidate-device."
@@ -58,7 +59,7 @@ def _candidate(
 @click.option("--candidate-device", callback=check_device, metavar="DEVICE", help="Move the candidate there.")
 @click.option("-c", "--config", metavar="FILE", help="Run the candidate under this config.")
 @click.option("--autocast", type=DTYPE, help="Run the candidate under autocast to bf16 or fp16.")
-@click.option("--backend", metavar="NAME", help="Offload the candidate to this runtime.")
+@click.option("--backend", metavar="NAME", help="Offload the candidate, or run the ONNX file, there.")
 @backend_options
 @click.option(
     "--against",
@@ -105,11 +106,12 @@ def compare(
 ) -> None:
     """Compare a candidate with the reference MODEL, operator by operator.
 
-    CANDIDATE is another MODEL, a config, or a folder that --save wrote. Without it, the candidate is
-    MODEL as --candidate-dtype, --candidate-device, --config, --autocast, --backend and --against
+    CANDIDATE is another MODEL, an .onnx file, a config, or a folder that --save wrote. Without it, the
+    candidate is MODEL as --candidate-dtype, --candidate-device, --config, --autocast, --backend and --against
     change it. The exit status is 1 if more than rounding sets the two apart, and 2 if there is no verdict.
     """
-    if options and backend is None:
+    is_file = is_onnx_path(candidate)
+    if options and backend is None and not is_file:
         raise click.UsageError("--option needs --backend.")
     other = candidate or candidate_dtype or candidate_device or backend or against
     if save is not None and (other or out or repro or select or exclude or tolerance or strict):
@@ -134,12 +136,14 @@ def compare(
             folder = analysis.save_run(reference.model, reference.example, save, **shared)
         else:
             theirs = _candidate(model, reference, candidate, candidate_dtype, candidate_device)
-            if backend is not None:
+            if backend is not None and not is_file:
                 if isinstance(theirs, Path):
                     raise click.UsageError(f"{candidate} is no MODEL, so it cannot be offloaded.")
                 example = move_example(reference.example, dtype=candidate_dtype, device=candidate_device)
                 theirs = optap.offload(theirs, example, backend=backend, backend_options=options)
             limits: dict[str, Any] = {"select": select or "*", "exclude": exclude, "tolerance": tolerance}
+            if is_file:
+                limits |= {"backend": backend, "backend_options": options}
             if two_ways is not None:
                 limits["run_reference"], limits["run_candidate"] = two_ways(reference)
             result = analysis.compare(
@@ -152,5 +156,6 @@ def compare(
     click.echo(to_json(result.to_dict()) if as_json else as_text(result, every_row=every_row))
     write_repro(result.save_repro, repro)
     if out is not None:  # last, so that a full disk costs no result
-        result.save(out, config=theirs if isinstance(theirs, Path) and theirs.is_file() else shared["config"])
+        is_config = isinstance(theirs, Path) and theirs.is_file() and not is_file
+        result.save(out, config=theirs if is_config else shared["config"])
     sys.exit(2 if result.outcome == "unknown" else int(not result.ok))

@@ -13,10 +13,11 @@ from torch import nn
 import optap
 from optap.features import Config, RunFolder, load_config
 from optap.provisional import warn, whole_run
-from optap.runtime import Offloaded
+from optap.runtime import Backend, Offloaded
 from optap.tracing import Selector
 from optap_plugins.analysis.comparison.case import Settings
 from optap_plugins.analysis.comparison.driver import ComparisonDriver, label_of
+from optap_plugins.analysis.comparison.onnx_file.candidate import OnnxFile, is_onnx_path
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.runs import saved
 from optap_plugins.analysis.comparison.runs.recording import record, run_untapped
@@ -49,14 +50,16 @@ def compare(
     run_reference: RunFunction | None = None,
     run_candidate: RunFunction | None = None,
     strict: bool = False,
+    backend: str | Backend | None = None,
+    backend_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
     """Judge whether more than rounding sets `candidate` apart from `reference`, and find the culprit.
 
     Neither the models nor the example are changed.
 
     Args:
-        candidate: Another model, an offloaded module, a config under which to run `reference`, or a
-            folder that `save_run` wrote.
+        candidate: Another model, an offloaded module, an ``.onnx`` file, a config under which to run
+            `reference`, or a folder that `save_run` wrote.
         example: The reference's input. The candidate gets it in its own dtype and on its own device.
         config: Run the candidate model under this config.
         autocast: Run the candidate model under ``torch.autocast`` with this dtype.
@@ -70,13 +73,22 @@ def compare(
         run_reference: Calls the reference as ``run_reference(model, example)``, and returns its result.
         run_candidate: The same for the candidate, as to decode with a cache or to pad.
         strict: Allow no rounding: name the first operator whose results are not the same bit for bit.
+        backend: The runtime for an ONNX file, with its `backend_options`. Default: onnxruntime.
     """
     _check_model(reference, "reference")
     if not tolerance >= 0:
         raise optap.ConfigError(f"tolerance is a relative error of 0 or more, not {tolerance!r}.")
     selector = Selector(select, exclude)
     _check_memory(memory_mb)
-    other, config = _resolve(reference, candidate, config)
+    other: nn.Module | RunFolder | OnnxFile
+    if is_onnx_path(candidate):
+        other = OnnxFile.open(candidate, backend, backend_options)
+    elif backend is not None or backend_options:
+        raise optap.ConfigError(
+            "backend= is for an ONNX file. To run a module there, pass optap.offload(...)."
+        )
+    else:
+        other, config = _resolve(reference, candidate, config)
     for name, function in (("run_reference", run_reference), ("run_candidate", run_candidate)):
         if not (function is None or callable(function)):
             raise optap.ConfigError(
@@ -202,7 +214,7 @@ def _resolve(
             raise optap.ConfigError(f"There is no config file and no saved run at {path}.")
     elif not isinstance(candidate, Mapping | Config):
         raise optap.ConfigError(
-            "The candidate is a torch.nn.Module, a config or the folder of a saved run, "
+            "The candidate is a torch.nn.Module, an ONNX file, a config or the folder of a saved run, "
             f"not a {type(candidate).__name__}."
         )
     if config is not None:
@@ -210,13 +222,14 @@ def _resolve(
     return reference, candidate
 
 
-def _check_options(candidate: RunFolder | Offloaded, options: RunOptions) -> None:
+def _check_options(candidate: RunFolder | Offloaded | OnnxFile, options: RunOptions) -> None:
     what = "A saved run" if isinstance(candidate, RunFolder) else "An offloaded module"
+    what = "An ONNX file" if isinstance(candidate, OnnxFile) else what
     if options.config.entries or options.autocast:
         raise optap.ConfigError(
             f"{what} does not run in this PyTorch, so it takes no config and no autocast."
         )
     if options.function is not None:
         raise optap.ConfigError(f"{what} does not run in this PyTorch, so it takes no run_candidate.")
-    if options.gradients and isinstance(candidate, Offloaded):
+    if options.gradients and not isinstance(candidate, RunFolder):
         raise optap.ConfigError(f"{what} has no gradients to compare.")

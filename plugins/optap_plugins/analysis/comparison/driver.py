@@ -18,6 +18,7 @@ from optap_plugins.analysis.comparison.case import Settings, Side, examine
 from optap_plugins.analysis.comparison.checks.pairing import Pair, pair_calls
 from optap_plugins.analysis.comparison.conclusions.main import conclude
 from optap_plugins.analysis.comparison.distance import distance
+from optap_plugins.analysis.comparison.onnx_file.candidate import OnnxFile
 from optap_plugins.analysis.comparison.repro.runtime import runtime_program
 from optap_plugins.analysis.comparison.result import Comparison
 from optap_plugins.analysis.comparison.runs import offloaded, saved
@@ -47,8 +48,12 @@ class ComparisonDriver:
     settings: Settings
     run_reference: RunFunction | None = None
 
-    def run(self, reference: nn.Module, candidate: nn.Module | RunFolder, example: Example) -> Comparison:
+    def run(
+        self, reference: nn.Module, candidate: nn.Module | RunFolder | OnnxFile, example: Example
+    ) -> Comparison:
         with contextlib.ExitStack() as stack:
+            if isinstance(candidate, OnnxFile):
+                return self._with_file(stack, reference, candidate, example)
             if isinstance(candidate, RunFolder):
                 return self._with_saved(stack, reference, candidate, example)
             if isinstance(candidate, Offloaded):
@@ -126,6 +131,16 @@ class ComparisonDriver:
             return [Pair(call, shown[call.key], None) for call in base.calls if call.key in shown]
 
         return self._conclude(Side(base, ours, label_of(reference)), side, by_address)
+
+    def _with_file(
+        self, stack: contextlib.ExitStack, reference: nn.Module, file: OnnxFile, example: Example
+    ) -> Comparison:
+        from optap_plugins.analysis.comparison.onnx_file.assemble import compare_file  # it imports onnx
+
+        ours = self._open_reference(stack, reference, example, self.options.config)
+        base, _ = self._record(stack, "reference", ours)
+        _check_selection(self.settings.selector, base.calls)
+        return compare_file(stack, Side(base, ours, label_of(reference)), file, self.settings)
 
     def _open_reference(
         self, stack: contextlib.ExitStack, reference: nn.Module, example: Example, config: Config

@@ -35,6 +35,7 @@ class Row:
     advice: str | None = None
     forward: int = 0
     share: float = attrs.field(default=0.0, eq=False)
+    node: str | None = None
 
     if not TYPE_CHECKING:
         __getattr__ = _default_of

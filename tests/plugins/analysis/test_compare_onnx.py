@@ -1,0 +1,259 @@
+"""A model against an ONNX file. tests/scoreboards/onnx plants seeded faults in many more files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from torch import nn
+
+import optap
+from optap.runtime import BackendError
+from optap_plugins.analysis import assert_same, compare
+from optap_plugins.cli.compare import compare as command
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+files = pytest.importorskip("onnx_files")
+
+
+class Case:
+    """A model, and the files that are made of it."""
+
+    def __init__(self, folder, model, example):
+        self.model, self.example, self.path = model, example, folder / "changed.onnx"
+        self.source = files.export(model, example, folder / "model.onnx")
+
+    def graph(self, *tools):
+        return onnx.load(files.converted(self.source, tools, self.example))
+
+    def compare(self, graph, example=None, **options):
+        onnx.save(graph, self.path)
+        return compare(self.model, self.path, self.example if example is None else example, **options)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return Case(tmp_path_factory.mktemp("encoder"), *files.build("encoder"))
+
+
+@pytest.fixture(scope="module")
+def convnet(tmp_path_factory):
+    return Case(tmp_path_factory.mktemp("convnet"), *files.build("convnet"))
+
+
+def node(graph, name):
+    return next(it for it in graph.graph.node if it.name == name)
+
+
+def nodes(graph, op):
+    return [it for it in graph.graph.node if it.op_type == op]
+
+
+def test_a_healthy_file_is_ok_and_each_row_has_its_node(encoder):
+    result = assert_same(encoder.model, str(encoder.source), encoder.example)
+    assert result.outcome == "rounding" and result.candidate == "model.onnx on onnxruntime"
+    found = {row.address: row.node for row in result.rows}
+    assert found["layers.1.up/linear/0"] == "/layers.1/up/MatMul"
+    assert found["layers.0/softmax/0"] == "/layers.0/Softmax"
+    assert sum(share for _, share in result.shares) == pytest.approx(1)
+
+
+def test_a_wrong_element_is_named_with_its_place_and_confirmed(encoder):
+    graph = encoder.graph()
+    files.change_initializer(graph, "layers.1.up.bias", lambda it: it + 0.01 * (np.arange(64) == 5))
+    result = encoder.compare(graph)
+    (row,) = result.suspects
+    assert (row.address, row.node, row.reason) == ("layers.1.up/linear/0", "/layers.1/up/Add", "weight")
+    assert "1 of 64 elements, most at [5]" in row.detail and "/layers.1/up/Add" in str(result)
+    assert result.confirmed and result.repair.after < 1e-5
+    assert result.shares[0] == ("layers.1.up/linear/0", pytest.approx(1, abs=1e-3))
+
+
+def test_a_fused_attention_names_the_layer_whose_columns_are_wrong(encoder):
+    graph = encoder.graph("fused")
+    attention = nodes(graph, "Attention")[1]
+    assert encoder.compare(graph).ok
+    files.change_initializer(graph, attention.input[1], lambda it: it * np.repeat([1, 1.2, 1], 32))
+    result = encoder.compare(graph)
+    assert (result.culprit, result.suspects[0].node) == ("layers.1.key/linear/0", attention.name)
+    assert result.confirmed and "1.2 times" in result.suspects[0].detail
+
+
+def test_a_constant_is_found_by_what_the_other_layer_has(encoder):
+    graph = encoder.graph()
+    source = next(it for it in graph.graph.node if it.output[0] == node(graph, "/layers.1/Div").input[1])
+    files.set_attribute(source, "value", onnx.numpy_helper.from_array(np.float32(8)))
+    result = encoder.compare(graph)
+    assert (result.culprit, result.suspects[0].node) == ("layers.1/div/0", "/layers.1/Div")
+    assert "is 8. It is 2.82843" in result.suspects[0].detail and result.confirmed
+
+
+def test_one_mistake_in_every_layer_is_repaired_together(encoder):
+    graph = encoder.graph()
+    for norm in nodes(graph, "LayerNormalization")[1:]:
+        files.set_attribute(norm, "epsilon", 0.01)
+    result = encoder.compare(graph)
+    assert result.culprit == "layers.0.norm1/layer_norm/0" and len(result.suspects) == 4
+    assert "epsilon is 0.01 in the file, and eps is 1e-05" in result.suspects[0].detail
+    assert result.confirmed and result.repair.others == 3
+
+
+def test_select_and_tolerance_let_a_difference_pass_and_say_so(encoder):
+    graph = encoder.graph()
+    files.change_initializer(graph, "layers.0.up.bias", lambda it: it * 1.01)
+    for options in ({"exclude": "*.up/*"}, {"tolerance": 0.01}):
+        result = encoder.compare(graph, **options)
+        assert result.ok and result.passed_over
+    assert encoder.compare(graph, tolerance=1e-5).culprit == "layers.0.up/linear/0"
+
+
+def test_strict_names_the_first_operator_that_rounds_otherwise(encoder):
+    result = encoder.compare(encoder.graph("float16"), strict=True)
+    assert (result.culprit, result.suspects[0].reason) == ("words/embedding/0", "bits")
+
+
+def test_another_stride_is_named_although_the_shapes_then_differ(convnet):
+    graph = convnet.graph()
+    files.set_attribute(node(graph, "/wide/Conv"), "strides", [1, 1])
+    result = convnet.compare(graph)
+    assert (result.culprit, result.suspects[0].reason) == ("wide/conv2d/0", "shape")
+    assert "strides=[1, 1]" in result.suspects[0].detail and result.confirmed
+
+
+def test_a_weight_that_is_not_finite_is_named(convnet):
+    graph = convnet.graph()
+    files.change_initializer(graph, "wide.weight", lambda it: it * np.nan)
+    assert convnet.compare(graph).culprit == "wide/conv2d/0"
+
+
+def test_a_quantized_file_is_ok_with_its_shares_and_a_scale_that_is_5_percent_off_is_not(encoder):
+    graph = encoder.graph("dynamic-channels")
+    healthy = encoder.compare(graph)
+    assert healthy.outcome == "rounding" and healthy.outputs["output"].rel_l2 > 1e-3
+    assert all(it.endswith(("/linear/0", "/embedding/0")) for it, _ in healthy.shares[:5])
+    assert {row.detail for row in healthy.rows if "/linear/" in row.address} == {
+        "its weight is in int7 per row"
+    }
+    product = node(graph, "/layers.1/down/MatMul_quant")
+    files.change_initializer(graph, product.input[1].replace("quantized", "scale"), lambda it: it * 1.05)
+    result = encoder.compare(graph)
+    assert (result.culprit, result.suspects[0].node) == ("layers.1.down/linear/0", product.name)
+    assert result.confirmed and "as with a wrong scale" in result.suspects[0].detail
+
+
+@pytest.mark.parametrize(("factor", "words"), [(0.2, "clips"), (100, "times as wide")])
+def test_a_static_range_that_does_not_fit_the_example_is_named(convnet, factor, words):
+    graph = convnet.graph("qdq-channels")
+    files.change_initializer(graph, "/wide/Conv_output_0_scale", lambda it: it * factor)
+    result = convnet.compare(graph)
+    assert (result.culprit, result.confirmed) == ("wide/conv2d/0", True)
+    assert words in result.suspects[0].detail
+
+
+def test_a_fault_of_the_unmodified_run_alone_is_no_all_clear(encoder):
+    def spoil(graph):  # stands for an optimisation that exposing the values prevents
+        if len(graph.graph.output) == 1:
+            files.set_attribute(nodes(graph, "LayerNormalization")[0], "epsilon", 0.1)
+
+    result = encoder.compare(encoder.graph(), backend_options={"transform": spoil})
+    assert result.outcome == "differs" and result.hidden and "optimisation" in result.notes[-1]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_backend_that_cannot_expose_values_still_has_the_results_judged(encoder, is_wrong):
+    def refuse(graph):
+        if len(graph.graph.output) > 1:
+            raise RuntimeError("one output only")
+
+    graph = encoder.graph()
+    files.change_initializer(graph, "norm.bias", lambda it: it + is_wrong)
+    result = encoder.compare(graph, backend_options={"transform": refuse})
+    assert result.outcome == ("differs" if is_wrong else "rounding") and "one output only" in result.notes[-1]
+
+
+def test_inputs_without_names_are_told_apart_by_the_results(encoder):
+    graph = files.anonymous(encoder.graph())[0]
+    graph.graph.input.reverse()
+    result = encoder.compare(graph, dict(zip(("input_ids", "attention_mask"), encoder.example, strict=True)))
+    assert result.ok and "= input_ids" in result.notes[0]
+
+
+def test_a_model_in_training_mode_gets_no_verdict(tmp_path):
+    case = Case(tmp_path, nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), (torch.randn(4, 8),))
+    case.model.train()
+    result = case.compare(case.graph())
+    assert result.outcome == "unknown" and "eval()" in result.unknown
+
+
+def test_external_data_are_read_and_a_missing_or_short_file_is_named(encoder, tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / "weights.bin"
+    onnx.save(encoder.graph(), path, save_as_external_data=True, location=data.name)
+    assert compare(encoder.model, path, encoder.example).ok
+    data.write_bytes(data.read_bytes()[:-100])
+    with pytest.raises(optap.OptapError, match="weights.bin is truncated"):
+        compare(encoder.model, path, encoder.example)
+    data.unlink()
+    with pytest.raises(optap.OptapError, match="weights.bin, which is missing"):
+        compare(encoder.model, path, encoder.example)
+
+
+def test_a_file_that_is_cut_anywhere_is_called_damaged(encoder):
+    whole = encoder.source.read_bytes()
+    for size in (0, 1, 2, 20, len(whole) // 2, *range(len(whole) - 6, len(whole))):
+        encoder.path.write_bytes(whole[:size])
+        with pytest.raises(optap.OptapError, match="changed.onnx is truncated, damaged or no ONNX model"):
+            compare(encoder.model, encoder.path, encoder.example)
+    encoder.path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(optap.OptapError, match="git lfs pull"):
+        compare(encoder.model, encoder.path, encoder.example)
+
+
+def test_an_example_that_does_not_fit_is_shown_beside_the_inputs(convnet):
+    with pytest.raises(
+        optap.ConfigError, match=r"input_0 \(float32 \[4, 3, 16, 16\]\).*image \(float32 \[2, 3"
+    ):
+        convnet.compare(convnet.graph(), torch.randn(2, 3, 16, 16))
+
+
+def test_a_file_that_does_not_run_names_the_node(convnet):
+    graph = convnet.graph()
+    files.set_attribute(node(graph, "/wide/Conv"), "group", 3)
+    with pytest.raises(BackendError, match="(?s)changed.onnx: onnxruntime cannot run it.*/wide/Conv"):
+        convnet.compare(graph)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gradients": True}, "An ONNX file has no gradients"),
+        ({"autocast": torch.bfloat16}, "no autocast"),
+        ({"backend": "eager"}, "does not read ONNX"),
+    ],
+)
+def test_options_that_a_file_cannot_have_are_refused(encoder, options, message):
+    with pytest.raises(optap.ConfigError, match=message):
+        compare(encoder.model, encoder.source, encoder.example, **options)
+
+
+def test_a_backend_for_a_module_and_a_missing_file_are_refused(encoder):
+    with pytest.raises(optap.ConfigError, match="is for an ONNX file"):
+        compare(encoder.model, encoder.model, encoder.example, backend="onnxruntime")
+    with pytest.raises(optap.ConfigError, match="absent.onnx cannot be read"):
+        compare(encoder.model, "absent.onnx", encoder.example)
+
+
+def test_the_command_takes_a_file_and_exits_with_1_for_a_fault(convnet, tmp_path):
+    (script := tmp_path / "net.py").write_text(
+        "import onnx_files\ndef load():\n    return onnx_files.build('convnet')\n"
+    )
+    graph = convnet.graph()
+    files.set_attribute(node(graph, "/act/LeakyRelu"), "alpha", 0.2)
+    onnx.save(graph, convnet.path)
+    assert CliRunner().invoke(command, [f"{script}:load", str(convnet.source)]).exit_code == 0
+    arguments = [str(convnet.path), "--json", "--option", "threads=1", "-o", str(tmp_path / "run")]
+    done = CliRunner().invoke(command, [f"{script}:load", *arguments])
+    finding = json.loads(done.stdout)["finding"]
+    assert (done.exit_code, finding["address"], finding["node"]) == (1, "act/leaky_relu/0", "/act/LeakyRelu")
+    assert (tmp_path / "run" / "manifest.json").exists()
