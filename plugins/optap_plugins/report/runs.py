@@ -54,8 +54,9 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
         for manifest in sorted(folder.glob(f"*/{_MANIFEST}")):
             # Other tools have manifests too.
             if any(manifest.with_name(name).exists() for name in ("records.jsonl", "records.index.jsonl")):
-                inner.append(RunFolder(manifest.parent))
-        own = [RunFolder(folder)] if (folder / _MANIFEST).exists() or not inner else []
+                inner.append(RunFolder(manifest.parent, needs_manifest=False))
+        is_run = (folder / _MANIFEST).exists() or not inner
+        own = [RunFolder(folder, needs_manifest=False)] if is_run else []
         for run in own + sorted(inner, key=lambda run: str(run.manifest.get("started"))):
             found.setdefault(run.path.resolve(), run)
     names = [path.name for path in found]

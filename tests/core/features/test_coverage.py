@@ -324,3 +324,17 @@ def test_the_programs_own_handler_stays_and_none_is_left_behind(tmp_path):
             assert signal.getsignal(signal.SIGTERM) is own
     finally:
         signal.signal(signal.SIGTERM, earlier)
+
+
+@pytest.mark.parametrize("value", [1.0, math.nan])
+def test_a_damaged_manifest_loses_no_record_and_no_finding_and_gives_no_all_clear(tmp_path, value):
+    with attach(tmp_path, STATS, NONFINITE) as tap:
+        train(tap, 3, value)
+    os.truncate(tmp_path / "manifest.json", 100)
+    with pytest.warns(optap.OptapWarning, match="manifest.json cannot be read.*without the run's config"):
+        assert len(list(optap.read_records(tmp_path))) == len(tap.records)
+        findings = " ".join(report(tmp_path).findings)
+    assert "no NaN" not in findings and ("is not finite" in findings) == math.isnan(value)
+    for opener in (RunFolder, attach):
+        with pytest.raises(optap.OptapError, match="manifest.json cannot be read"):
+            opener(tmp_path)

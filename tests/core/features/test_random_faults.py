@@ -24,7 +24,7 @@ from optap_plugins.report import report
 
 pytestmark = [needs_fork, pytest.mark.slow]
 
-TRIALS = int(os.environ.get("OPTAP_FAULT_TRIALS", "48"))  # `tox -e faults` runs 400
+SEEDS = [*range(48), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(48, 400))]
 STEPS = 8  # of each attempt
 ADDRESSES = ["0/relu/0", "1/relu/0", "2/relu/0"]
 FILES = ["records.jsonl", "records.index.jsonl", "progress.json", "operators.jsonl", "records.csv"]
@@ -196,7 +196,7 @@ def _warm(tmp_path_factory):
         Trial(0, tmp_path_factory.mktemp("warm")).train(0, lambda step: None)
 
 
-@pytest.mark.parametrize("seed", range(TRIALS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_finished_step_is_missing_in_silence(seed, tmp_path):
     trial = Trial(seed, tmp_path / "run")
     faults = [trial.kill, trial.kill_within_a_write, trial.fill_the_disk, trial.cut_a_copy]

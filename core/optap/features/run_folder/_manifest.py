@@ -11,6 +11,7 @@ import torch
 
 from optap._errors import OptapError
 from optap._files import atomic_write
+from optap._log import warn
 from optap._version import __version__
 from optap.features._json import from_json, to_json
 from optap.features.config._config import Config
@@ -59,7 +60,8 @@ def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
         draft.write_text(to_json(manifest, indent=2) + "\n", encoding="ascii")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path, *, may_be_damaged: bool = False) -> dict[str, Any]:
+    """With `may_be_damaged`, a run whose manifest is no JSON gets a warning and an empty one."""
     path = folder / MANIFEST
     try:
         manifest = from_json(path.read_text(encoding="utf-8-sig"))
@@ -70,7 +72,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         advice = f" Runs below it: {', '.join(below[:10])}." if below else ""
         raise OptapError(f"{folder} is no run folder: it has no {MANIFEST}.{advice}") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise OptapError(f"{path} cannot be read: {error}") from None
+        if not (may_be_damaged and (folder / RECORDS).is_file()):
+            raise OptapError(f"{path} cannot be read: {error}") from None
+        warn(f"{path} cannot be read ({error}). The records are read without the run's config and ranks.")
+        return {}
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if type(version) is not int or version < 1:
         raise OptapError(f"{path} is not optap's: it has no format_version.")

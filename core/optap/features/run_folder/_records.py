@@ -33,7 +33,7 @@ def read_records(
     steps = step if step is None or isinstance(step, range) else _several("step", step, numbers.Integral)
     if path.name == MANIFEST or (path.name == RECORDS and (path.parent / MANIFEST).exists()):
         path = path.parent
-    records = read_lines(path) if path.is_file() else _of_run(RunFolder(path), steps)
+    records = read_lines(path) if path.is_file() else _of_run(RunFolder(path, needs_manifest=False), steps)
     if feature is not None:
         records = _of_features(records, _several("feature", feature, str))
     if select is not None:

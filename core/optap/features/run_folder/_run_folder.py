@@ -50,9 +50,10 @@ class RunFolder:
     manifest: Mapping[str, Any]
     _log: RecordLog | None = None  # set while this object writes the run
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, needs_manifest: bool = True) -> None:
+        """Without `needs_manifest`, a damaged manifest gives a warning, and `manifest` is then empty."""
         self.path = Path(path).expanduser().absolute()
-        self.manifest = read_manifest(self.path)
+        self.manifest = read_manifest(self.path, may_be_damaged=not needs_manifest)
 
     @classmethod
     def create(

@@ -307,6 +307,8 @@ class Survey:
         if not is_needed or (step, file.rank, first["crc32"]) in self._folded:
             return True
         line = {"step": step, "rank": file.rank, "of_ranks": self._ranks.to_pairs()}
+        if not self._ranks:  # the manifest is damaged, so nothing tells which other ranks there were
+            line["gap"] = "unverified"
         if zlib.crc32(records) != first["crc32"]:
             line["gap"] = "damaged"
             records = records[: records.rfind(b"\n") + 1]
