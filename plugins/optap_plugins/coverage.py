@@ -6,6 +6,7 @@ from optap import Finding
 from optap.features import Coverage
 
 _MOST_GAPS = 8
+_NEVER_WRITTEN = ("unwritten", "silent_ranks")
 _UNCHECKED = "An earlier release wrote {steps}, and kept no account of records that it failed to write."
 
 
@@ -15,7 +16,9 @@ def gap_findings(coverage: Coverage) -> list[Finding]:
     if losses := coverage.losses:
         left = f"The folder holds {coverage.complete.named('step')} in full."
         message = f"{_sentences(losses)} {left}"
-        advice = "A fault may be in what is lost. Copy the folder again, or run those steps again."
+        was_written = any(gap.cause not in _NEVER_WRITTEN for gap in losses)
+        remedy = "If this is a copy, copy the folder again. Else run" if was_written else "Run"
+        advice = f"A fault may be in what is lost. {remedy} those steps again."
         found.append(Finding("lost_records", message, advice=advice))
     if others := tuple(gap for gap in coverage.gaps if not gap.is_loss):
         found.append(Finding("partial_steps", _sentences(others), level="note"))

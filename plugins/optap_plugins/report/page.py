@@ -16,6 +16,7 @@ import yaml
 
 import optap
 from optap.features import to_json
+from optap.provisional import RangeSet
 from optap_plugins.report.data import ReportData
 from optap_plugins.report.formats import format_ranges
 from optap_plugins.report.packing import compressed, pack
@@ -95,6 +96,7 @@ def _facts(data: ReportData) -> dict[str, Any]:
     return {
         "runs": [printable(run.name) for run in data.runs],
         "runs_with_findings": list(dict.fromkeys(printable(one.run.name) for one in data.findings)),
+        "gaps": [_gaps(run) for run in data.runs],
         "operators": operators,
         "sources": list(sources),
         "variants": list(map(str, data.labels.variants)),
@@ -127,6 +129,12 @@ def _table(table: RecordTable, data: ReportData, packed: bytearray) -> dict[str,
             for operator, texts in table.texts.items()
         },
     }
+
+
+def _gaps(run: Run) -> str:
+    """The steps that a run has lost records of, which its charts would else pass over in silence."""
+    steps = RangeSet(part for gap in run.coverage.losses for part in gap.steps.ranges)
+    return steps.named("step") if steps else ""
 
 
 def _about(run: Run) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import optap
 from forking import forked, full_disk, needs_fork
 from optap.features import RunFolder
 from optap.provisional import RangeSet, temporary_folder
+from optap_plugins.coverage import gap_findings
 from optap_plugins.report import report
 
 pytestmark = pytest.mark.filterwarnings("error::optap.OptapWarning")
@@ -338,3 +339,15 @@ def test_a_damaged_manifest_loses_no_record_and_no_finding_and_gives_no_all_clea
     for opener in (RunFolder, attach):
         with pytest.raises(optap.OptapError, match="manifest.json cannot be read"):
             opener(tmp_path)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_copying_again_is_advised_only_where_the_records_were_written(tmp_path, is_cut):
+    with pytest.warns(optap.OptapWarning), attach(tmp_path) as tap:
+        train(tap, 4)
+        with full_disk(256):
+            train(tap, 1)
+    if is_cut:
+        os.truncate(tmp_path / "records.jsonl", 0)
+    (finding,) = gap_findings(RunFolder(tmp_path).coverage())
+    assert ("copy the folder again" in finding.advice) == is_cut

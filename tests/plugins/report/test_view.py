@@ -10,6 +10,7 @@ from torch import nn
 
 import optap
 from browsers import launched
+from optap.features import RunFolder
 from optap_plugins.analysis import find_nan, tune
 from optap_plugins.report import report
 from report_runs import stat, write_run
@@ -50,6 +51,11 @@ def write_runs(folder):
     ]
     write_run(folder / "healthy", records, LAYERS)
     write_run(folder / "plain", [stat(LAYERS[0], step, amax=0.5) for step in range(2)], LAYERS)
+    with RunFolder.create(folder / "cut") as run:
+        for step in range(3):
+            run.write(step, [stat(LAYERS[0], step, amax=0.5)])
+    records = folder / "cut" / "records.jsonl"
+    records.write_bytes(records.read_bytes().splitlines(keepends=True)[0])
     torch.manual_seed(0)
     find_nan(Net().half(), torch.full((2,), 9.0).half(), out=folder / "overflow")
 
@@ -254,13 +260,18 @@ class TestTheKeyboard:
 
 class TestSeveralRuns:
     def test_findings_and_charts_say_whose_they_are(self, page):
-        assert page.each(".finding .tag")[:2] == ["run: overflow", "run: healthy"]
+        assert page.each(".finding .tag")[:3] == ["run: overflow", "run: cut", "run: healthy"]
         assert page.text("#statistics-run") == "run: healthy"
         assert "There are no statistics of overflow." in page.text("#other-runs")
         assert set(page.each("#tree th small")) == {"healthy"}
         assert page.text("#operator-scope").startswith("run: healthy")
         page.select("#run", "plain")
         assert (page.text("#statistics-run"), heat(page)[1]) == ("run: plain", LAYERS[:1])
+
+    def test_the_charts_of_a_run_name_the_steps_that_it_has_lost(self, page):
+        assert page.text("#gaps") == ""
+        page.select("#run", "cut")
+        assert page.text("#gaps").endswith("lack what was lost of steps 1 and 2.")
 
     def test_an_overflow_leads_to_no_healthy_runs_curves(self, page):
         page.click(".finding.fault a")

@@ -46,6 +46,9 @@ function drawControls() {
   const words = [`These charts show the run ${run} alone, and nothing of the findings of ${listed(others)}.`];
   if (without.length) words.push(`There are no statistics of ${listed(without)}.`);
   Object.assign(byId("other-runs"), { hidden: !others.length, textContent: words.join(" ") });
+  const gaps = data.gaps[data.runs.indexOf(run)];
+  const lack = `The heat map, the peaks and the curves lack what was lost of ${gaps}.`;
+  Object.assign(byId("gaps"), { hidden: !gaps, textContent: gaps ? lack : "" });
 
   const { error = "" } = searched();
   for (const box of document.querySelectorAll(".search")) {
