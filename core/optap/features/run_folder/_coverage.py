@@ -23,7 +23,7 @@ _SENTENCES: dict[Cause, str] = {
     "unwritten": "The records of {steps} were never written, as on a full disk.",
     "missing": "The records of {steps} are gone from the folder, as from a copy that was cut short.",
     "damaged": "Some records of {steps} are damaged or gone.",
-    "unverified": "The records of {steps} cannot be checked, since the folder's index is damaged or gone there.",
+    "unverified": "The records of {steps} cannot be checked, since the index is damaged or gone there.",
     "torn": "Only some records of {steps} are there: the run was killed as it wrote them, or still runs.",
     "unknown_end": "The count of steps was lost, so the run may have gone on to {steps} and beyond.",
     "silent_ranks": "Nothing came from {ranks} for {steps}.",
