@@ -33,6 +33,7 @@ from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, c
 from optap.features.run_folder._whole_run import whole_run
 from optap.plugins._loading import import_file
 from optap.tracing._index import module_paths
+from optap.tracing._names import name_of
 from optap.tracing._tracer import newer_taps_only
 
 if TYPE_CHECKING:
@@ -113,6 +114,7 @@ __all__ = [
     "mentions",
     "module_paths",
     "moved_classes",
+    "name_of",
     "newer_taps_only",
     "own_tensors",
     "read_progress",

@@ -14,6 +14,7 @@ from optap.features import RunFolder, to_json
 from optap_plugins import analysis
 from optap_plugins.analysis.comparison.display import as_text
 from optap_plugins.analysis.comparison.onnx_file.candidate import is_onnx_path
+from optap_plugins.cli.compiling import compile_options, compiled
 from optap_plugins.cli.models import DTYPE, Loaded, ModelSource, as_usage_error, check_device, model_options
 from optap_plugins.cli.offload import backend_options
 from optap_plugins.cli.repro import repro_option, write_repro
@@ -59,6 +60,7 @@ def _candidate(
 @click.option("--candidate-device", callback=check_device, metavar="DEVICE", help="Move the candidate there.")
 @click.option("-c", "--config", metavar="FILE", help="Run the candidate under this config.")
 @click.option("--autocast", type=DTYPE, help="Run the candidate under autocast to bf16 or fp16.")
+@compile_options
 @click.option("--backend", metavar="NAME", help="Offload the candidate, or run the ONNX file, there.")
 @backend_options
 @click.option(
@@ -90,6 +92,9 @@ def compare(
     candidate: str | None,
     candidate_dtype: torch.dtype | None,
     candidate_device: torch.device | None,
+    compiles: bool,
+    mode: str | None,
+    dynamic: bool,
     backend: str | None,
     options: dict[str, Any],
     against: str | None,
@@ -107,13 +112,18 @@ def compare(
     """Compare a candidate with the reference MODEL, operator by operator.
 
     CANDIDATE is another MODEL, an .onnx file, a config, or a folder that --save wrote. Without it, the
-    candidate is MODEL as --candidate-dtype, --candidate-device, --config, --autocast, --backend and --against
-    change it. The exit status is 1 if more than rounding sets the two apart, and 2 if there is no verdict.
+    candidate is MODEL as --candidate-dtype, --candidate-device, --config, --autocast, --compile, --backend
+    and --against change it. The exit status is 1 if more than rounding sets the two apart, and 2 if there is
+    no verdict.
     """
     is_file = is_onnx_path(candidate)
-    if options and backend is None and not is_file:
+    if options and backend is None and not (is_file or compiles):
         raise click.UsageError("--option needs --backend.")
-    other = candidate or candidate_dtype or candidate_device or backend or against
+    if (mode or dynamic) and not compiles:
+        raise click.UsageError("--mode and --dynamic need --compile.")
+    if compiles and shared["config"]:
+        raise click.UsageError("A model runs eagerly under a config, so --compile cannot go with --config.")
+    other = candidate or candidate_dtype or candidate_device or backend or against or compiles
     if save is not None and (other or out or repro or select or exclude or tolerance or strict):
         raise click.UsageError(
             "--save records MODEL alone, as --dtype, --device, --config, --autocast and --gradients have it."
@@ -121,10 +131,10 @@ def compare(
     if not (save or other or shared["config"] or shared["autocast"]):
         raise click.UsageError(
             "There is nothing to compare MODEL with. Give a CANDIDATE, or one of --candidate-dtype, "
-            "--candidate-device, --config, --autocast, --backend and --against. "
+            "--candidate-device, --config, --autocast, --compile, --backend and --against. "
             "--dtype and --device change both sides."
         )
-    if against and backend:
+    if against and backend and not compiles:
         raise click.UsageError("--against calls the candidate in PyTorch, so it cannot go with --backend.")
     two_ways = None if against is None else model.two_ways(against)
     if out is not None:
@@ -136,7 +146,9 @@ def compare(
             folder = analysis.save_run(reference.model, reference.example, save, **shared)
         else:
             theirs = _candidate(model, reference, candidate, candidate_dtype, candidate_device)
-            if backend is not None and not is_file:
+            if compiles:
+                theirs = compiled(theirs, backend, options, mode, dynamic)
+            elif backend is not None and not is_file:
                 if isinstance(theirs, Path):
                     raise click.UsageError(f"{candidate} is no MODEL, so it cannot be offloaded.")
                 example = move_example(reference.example, dtype=candidate_dtype, device=candidate_device)

@@ -140,3 +140,23 @@ def test_against_calls_the_model_in_the_two_ways_of_its_loader(loaders, words, s
 def test_a_model_of_torch_modules_alone_has_no_source_line(run):
     rows = json.loads(run("compared.py:ported", "--json").stdout)["rows"]
     assert [row["source"] for row in rows] == [None] * 3
+
+
+def test_compile_takes_the_backend_for_the_compilers(run):
+    result = run("--compile", "--backend", "eager", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["compiled"]["backend"]) == (0, "eager")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--dynamic", "--autocast", "bf16"], "need --compile"),
+        (["--compile", "-c", "int8.yaml"], "cannot go with --config"),
+        (["--compile", "int8.yaml"], "cannot be compiled"),
+        (["--compile", "--mode", "max-autotune", "--option", "a=1"], "not both"),
+        (["--compile", "--backend", "inductr"], "Did you mean 'inductor'"),
+    ],
+)
+def test_options_that_do_not_go_with_compile(run, words, message):
+    result = run(*words)
+    assert result.exit_code == 2 and message in result.stderr

@@ -12,10 +12,12 @@ import optap
 from optap.features import Config, RunFolder, load_config
 from optap.runtime import Offloaded
 from optap.tracing import Selector
+from optap_plugins._torch import is_compile_wrapper
 from optap_plugins.analysis.comparison import parts
 from optap_plugins.analysis.comparison.assemble import assemble
 from optap_plugins.analysis.comparison.case import Settings, Side, examine
 from optap_plugins.analysis.comparison.checks.pairing import Pair, pair_calls
+from optap_plugins.analysis.comparison.compiled import Regions, check_compiled, run_eagerly
 from optap_plugins.analysis.comparison.conclusions.main import conclude
 from optap_plugins.analysis.comparison.distance import distance
 from optap_plugins.analysis.comparison.onnx_file.candidate import OnnxFile
@@ -66,24 +68,29 @@ class ComparisonDriver:
         ours = self._open_reference(stack, reference, example, self.options.config)
         given = example_for(candidate, example, reference)
         theirs = stack.enter_context(ModelRunner.open(candidate, given, self.options))
+        # A config's features make a compiled model run eagerly in real use too.
+        regions = Regions() if self.options.config.entries else stack.enter_context(run_eagerly())
+        regions.owner = ours
         base, roots = self._record(stack, "reference", ours)
-        theirs.roots = roots
+        theirs.roots, regions.owner = roots, theirs
         tape, other_roots = self._record(stack, "candidate", theirs)
+        regions.owner = None
         if set(other_roots) < set(roots):  # what only one side returns must not go into the gradients
             ours.roots = other_roots
             base, _ = self._record(stack, "reference", ours)
         side = Side(tape, theirs, label_of(candidate, self.options), bool(self.options.config.entries))
         if splits_otherwise(first := Side(base, ours, label_of(reference)), side):
-            first, side = (with_outside(stack, it, self.settings) for it in (first, side))
-            _check_selection(self.settings.selector, first.tape.calls + side.tape.calls)
-            return compare_rows(stack, first, side, self.settings)
+            left, right = (with_outside(stack, it, self.settings) for it in (first, side))
+            _check_selection(self.settings.selector, left.tape.calls + right.tape.calls)
+            whole = compare_rows(stack, left, right, self.settings)
+            return check_compiled(whole, first, side, regions, self.settings)
         whole = self._conclude(first, side)
         for call, original, part, inputs in parts.offloaded_parts(reference, candidate, tape):
             settings = attrs.evolve(self.settings, selector=Selector())
             driver = ComparisonDriver(RunOptions(load_config(None)), settings)
             inside = driver.run(original, part, example_for(original, inputs, part))
             whole = parts.spliced(whole, call, inside, self.settings.selector.matches)
-        return whole
+        return check_compiled(whole, first, side, regions, self.settings)
 
     def _with_saved(
         self, stack: contextlib.ExitStack, reference: nn.Module, run: RunFolder, example: Example
@@ -202,7 +209,7 @@ def label_of(model: nn.Module, options: RunOptions | None = None) -> str:
     if isinstance(model, Offloaded):
         return f"{type(model.original).__name__} on {model.backend}"
     floats = [it for it in model.parameters() if it.is_floating_point()]
-    label = type(model).__name__
+    label = type(next(model.children()) if is_compile_wrapper(model) else model).__name__
     if floats:
         label += (
             f" in {' and '.join(dict.fromkeys(dtype_name(it.dtype) for it in floats))} on {floats[0].device}"

@@ -1,10 +1,12 @@
 """The data of a comparison: a row for each call, and the verdict that the rows give."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
 
 from optap_plugins.analysis.comparison.distance import Distance
+
+Stage: TypeAlias = Literal["dynamo", "aot_autograd", "backend"]
 
 
 def _default_of(self: Any, name: str) -> Any:
@@ -64,6 +66,19 @@ class Repair:
     """Whether those are the same mistake in other layers."""
 
 
+@attrs.frozen(kw_only=True)
+class Compilation:
+    """How the code under ``torch.compile`` was checked, and where it went wrong."""
+
+    backend: str
+    stage: Stage | None
+    """The first that is wrong. A decomposition counts as AOTAutograd's."""
+    group: tuple[str, ...]
+    """The addresses of the operators that show the fault when they are compiled together; often just one."""
+    compiles: int
+    """How often the backend was given the model, or parts of it."""
+
+
 @attrs.frozen(kw_only=True, repr=False)
 class ComparisonData:
     """The fields of a `Comparison`, and what follows from them. `display` turns them into text and HTML."""
@@ -90,6 +105,8 @@ class ComparisonData:
     confirmed: bool | None = None
     """Whether repairing the culprit removed the difference. None where that could not be tried."""
     repair: Repair | None = None
+    compiled: Compilation | None = None
+    """None unless a side has code under ``torch.compile``."""
     _culprit_row: int | None = None
     """The place of the culprit among the `rows`, if it is not simply the first suspect."""
 

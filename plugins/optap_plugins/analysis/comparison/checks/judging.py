@@ -165,7 +165,7 @@ def _judge(
     if any(it.is_noisy for it in replay.formats):
         # The samples are the format's own error then, and no other kernel makes that larger.
         margin = 2 + 8 / math.sqrt(max(min(it.numel() for it in got), 1))
-    limits = [_Limit(ours, right, dtype, margin) for ours, right in zip(got, centre, strict=True)]
+    limits = [Limit(ours, right, dtype, margin) for ours, right in zip(got, centre, strict=True)]
 
     # One control can be lucky. Perturbing the inputs shows how much the operator amplifies rounding.
     passed, sample = False, control
@@ -218,7 +218,7 @@ def _with_infinities(exact: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
     return exact.masked_fill(got.isneginf().to(exact.device), -math.inf)
 
 
-class _Limit:
+class Limit:
     """How far one result may be from the centre. Each sample of rounding noise can only widen it."""
 
     def __init__(self, got: torch.Tensor, centre: torch.Tensor, dtype: torch.dtype, margin: float) -> None:
