@@ -154,6 +154,15 @@ def is_compiled(module: nn.Module) -> bool:
     return uncompiled(module) is not None or module._compiled_call_impl is not None
 
 
+def draws_unlike_eager(module: nn.Module) -> bool:
+    """Whether it runs compiled by Inductor with that one's own random generator, unless it is tapped."""
+    compiled = module._compiled_call_impl if uncompiled(module) is None else module
+    if compiled is None or sys.modules["torch._dynamo.eval_frame"]._stance.stance != "default":
+        return False
+    config = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
+    return isinstance(config, dict) and not config.get("fallback_random", True)
+
+
 def refresh_pending_calls() -> None:
     """Make module calls that are still in their pre-hooks look up ``forward`` again."""
     frame: FrameType | None = sys._getframe(1)

@@ -105,6 +105,17 @@ def is_compile_wrapper(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is that wrapper, or has had its ``compile`` called."""
+    return is_compile_wrapper(module) or module._compiled_call_impl is not None
+
+
+def compiled_backends() -> dict[int, Any]:
+    """By their ids, the backends of all calls of ``torch.compile`` so far."""
+    known = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return {key: it for key, it in known.items() if type(it).__name__.startswith("_TorchCompile")}
+
+
 def is_plain_eager(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory holds its values, and nothing is recording or replacing torch's operators.
 

@@ -3,15 +3,20 @@
 The compiler would trace into the mode. It is given `stand_in` to trace instead, which breaks the graph at
 each operator, so that the operator runs eagerly with its hooks. But ``fullgraph=True`` allows no break, and
 torch itself compiles ``flex_attention`` and ``cond`` that way: those stay compiled.
+
+A compiled module with hooks runs eagerly too, and then draws other random numbers than Inductor would.
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from optap import _torch
-from optap.tracing._state import state
+from optap._devices import is_capturing_graph
+from optap.tracing._state import TracerProtocol, state, untraced
 
 _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
 
@@ -43,3 +48,34 @@ def _must_stay_whole() -> bool:
                     "To tap them all, drop fullgraph.",
                 )
     return True
+
+
+def noticing_draws(module: nn.Module, enter: Callable[..., Any]) -> Callable[..., Any]:
+    """`enter`, with a warning if `module` draws random numbers that it would draw otherwise when compiled."""
+    if not _torch.draws_unlike_eager(module):
+        return enter
+    name = type(_torch.uncompiled(module) or module).__name__
+
+    @_torch.skip_frame_recursively
+    def enter_and_notice(tracers: tuple[TracerProtocol, ...], *args: Any) -> Any:
+        before = _generator_states(module)
+        result = enter(tracers, *args)
+        if tracers and not all(map(torch.equal, before, _generator_states(module))):
+            tracers[0].notify(
+                "compiled draws",
+                f"{name} is compiled, and runs eagerly on the steps on which it is tapped. It then "
+                "draws other random numbers than Inductor does, so this run departs from an untapped one. "
+                "For the same draws in both, compile with options={'fallback_random': True}.",
+            )
+        return result
+
+    return enter_and_notice
+
+
+def _generator_states(module: nn.Module) -> list[torch.Tensor]:
+    """That of the host, and of the device that the module's first weight is on."""
+    with untraced():
+        device = next((it.device for it in module.parameters()), None)
+        if device is None or device.type in ("cpu", "meta") or is_capturing_graph():
+            return [torch.get_rng_state()]
+        return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]

@@ -19,8 +19,9 @@ from torch import nn
 from optap import _torch
 from optap._errors import OptapError
 from optap._torch import has_hooks
+from optap.tracing import _scopes
+from optap.tracing._compiled import noticing_draws
 from optap.tracing._data_parallel import wrap_replica
-from optap.tracing._scopes import enter
 from optap.tracing._state import TracerProtocol, state
 
 _KEY = "_optap_wrapper"
@@ -185,7 +186,7 @@ def _skip_compiler(key: int, original: nn.Module, compiled: Any, /, *args: Any, 
 def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
     """The replacement for torch's call method, which runs a module's torch hooks and its forward."""
     module, key = wrapper.module, id(wrapper.module)
-    attributes = vars(module)
+    attributes, enter = vars(module), noticing_draws(module, _scopes.enter)
 
     @_torch.skip_frame
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -211,6 +212,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
 
 def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
     """The replacement for ``forward``. It calls `inner`, or the class's ``forward`` if that is None."""
+    enter = noticing_draws(module, _scopes.enter)
 
     # It is installed as a bound method. If another library keeps a reference to that, it is deep-copied with
     # its module and pickled by name, so a copy of the module needs neither the original nor optap.

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 import optap
+from optap.features import RunFolder, load_config
 from optap.provisional import loads_old_fields
+from optap_plugins.analysis.comparison.compiled import check_model, run_eagerly
 from optap_plugins.analysis.truth import warn_of_truth_test
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
@@ -33,6 +35,8 @@ class NanReport:
     findings: list[dict[str, Any]]
     """The records of the ``nonfinite`` feature, in the order in which they were found."""
     _reproducer: Reproducer | None = attrs.field(default=None, eq=False, repr=False)
+    unchecked: str | None = None
+    """Why the model's compiled code could not be checked."""
 
     @property
     def culprit(self) -> str | None:
@@ -41,8 +45,8 @@ class NanReport:
 
     @property
     def ok(self) -> bool:
-        """Whether nothing was found."""
-        return not self.findings
+        """Whether all was checked, and nothing was found."""
+        return not self.findings and self.unchecked is None
 
     def save_repro(self, path: str | os.PathLike[str]) -> Path:
         """Write a script that shows the first finding without optap and the model, and return its path.
@@ -59,9 +63,13 @@ class NanReport:
     def conclusions(self) -> list[optap.Finding]:
         """A finding for each of the records, or else one that says that there are none."""
         all_clear = optap.Finding("no_nan", _ALL_CLEAR, level="fine", title="No NaN", feature="nonfinite")
+        if self.unchecked is not None:
+            return [optap.Finding("no_verdict", str(self), title="No verdict", feature="nonfinite")]
         return list(map(as_finding, self.findings)) or [all_clear]
 
     def __str__(self) -> str:
+        if self.unchecked is not None:
+            return f"Unknown. The eager run has no NaN and no overflow. {self.unchecked}"
         return "\n\n".join(map(render, self.findings)) or _ALL_CLEAR
 
 
@@ -77,6 +85,7 @@ def find_nan(
 ) -> NanReport:
     """Run `model` on `example`, and report where non-finite values are born.
 
+    Code under ``torch.compile`` runs eagerly. If that finds nothing, the model runs again, compiled.
     The model and the random generators are left as they were.
 
     Args:
@@ -96,13 +105,25 @@ def find_nan(
         "save": out is not None,
     }
     entry["loss_scaling"] = False  # whatever scaler the process has besides
-    config = {"features": [entry], "rules": [rules] if isinstance(rules, str) else list(rules)}
-    # A NaN would otherwise stay behind in gradients and in running statistics.
-    with preserve_model(model, copy_mb=ANALYSIS_COPY_MB) as state, FirstFault(_KEPT_MB).watching() as first:
-        tap = optap.attach(model, config, out=out, group=False)
-        tap.before("*", state.back_up)
-        _run(tap, model, example, loss)
-    return NanReport(tap.records, first.reproducer)
+    rules = [rules] if isinstance(rules, str) else list(rules)
+    config = {"features": [entry], "rules": rules}
+    with run_eagerly() as regions:
+        # A NaN would otherwise stay behind in gradients and in running statistics.
+        with (
+            preserve_model(model, copy_mb=ANALYSIS_COPY_MB) as state,
+            FirstFault(_KEPT_MB).watching() as first,
+        ):
+            tap = optap.attach(model, config, out=out, group=False)
+            tap.before("*", state.back_up)
+            _run(tap, model, example, loss)
+        if tap.records:
+            return NanReport(tap.records, first.reproducer)
+        compiled = check_model(model, example, regions, loss=loss, select=select, rules=rules)
+    findings = [compiled.finding] if compiled.finding else []
+    if findings and tap.folder is not None:
+        with RunFolder.create(tap.folder, config=load_config(config), resume=True) as run:
+            run.write(run.steps, [{**findings[0], "step": run.steps}])
+    return NanReport(findings, compiled.reproducer, compiled.unchecked)
 
 
 def _run(tap: optap.Tap, model: nn.Module, example: Example, loss: Loss | None) -> None:

@@ -12,6 +12,7 @@ import click
 import optap
 from optap.features import to_json
 from optap_plugins.autotap.process import OUTSIDE
+from optap_plugins.cli.nan_compiled import check_compiled_script, compiled_option, notice_compiling
 from optap_plugins.cli.repro import repro_option, write_repro
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, output_to_stderr, processes_in_words, script_options
 from optap_plugins.features.nonfinite.findings import NonFiniteError, births_first
@@ -34,6 +35,7 @@ _SHOWN = 5
     default=None,
     help="Whether gradients overflow on purpose. Default: while a GradScaler has a scale above 1.",
 )
+@compiled_option
 @repro_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and send the script's output to stderr.")
 @script_options
@@ -43,6 +45,7 @@ def nan(
     save: bool,
     ignore: tuple[str, ...],
     loss_scaling: bool | None,
+    compiled: bool,
     repro: Path | None,
     as_json: bool,
 ) -> None:
@@ -50,17 +53,22 @@ def nan(
 
     It checks every model, the code around them (the loss, the optimizer) and the backward. All that
     follows SCRIPT is the script's own. The exit status is 1 for a finding, and otherwise the script's;
-    2 if a process that it started could not be checked.
+    2 if a process that it started, or its compiled code, was not checked.
     """
     if job.skip_eval:
         raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
+    if compiled:
+        if save or ignore or job.resume or loss_scaling is not None:
+            raise click.UsageError("--compiled takes none of --save, --ignore, --resume and --loss-scaling.")
+        redirecting = output_to_stderr() if as_json else contextlib.nullcontext()
+        check_compiled_script(job.script, redirecting, stop=stop, out=job.out, repro=repro, as_json=as_json)
     if save and job.out is None and not job.resume:
         job.choose_folder()
     # tap.records keeps only the latest: on many ranks, repeats would push the first finding out.
     entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save, "repeats": 1}
     config = {"features": [entry | {"ignore": list(ignore), "loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout
-    first = FirstFault()
+    first, compiling = FirstFault(), notice_compiling()
     watching = first.watching() if repro else contextlib.nullcontext()
     with watching, output_to_stderr() if as_json else contextlib.nullcontext():
         # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.
@@ -70,14 +78,15 @@ def nan(
     sys.stdout, status = stdout, job.script.status or 0
     if os.getpid() != process:  # a child that the script forked
         sys.exit(status)
-    tap, findings, missed = job.tap, _distinct(job.records), job.followers.missed
+    tap, findings, missed = job.tap, _distinct(job.records), list(job.followers.missed)
+    missed += [] if findings else compiling()
     if not tap.rank:
         if as_json:
             folder = tap.folder and str(tap.folder)
             facts = {"models": job.models, "script_status": status, "folder": folder, "unchecked": missed}
             click.echo(to_json({"findings": findings, **facts}, indent=2))
         else:
-            _show(findings, job, tap)
+            _show(findings, missed, job, tap)
         write_repro(partial(_save_repro, first, findings), repro)
     # Rank 0 alone, since a launcher would end it in mid-report as soon as another rank failed.
     sys.exit(1 if findings and not tap.rank else status or 2 * bool(missed))
@@ -105,7 +114,7 @@ def _distinct(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(first.values())
 
 
-def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
+def _show(findings: list[dict[str, Any]], missed: list[str], job: Job, tap: optap.Tap) -> None:
     for finding in findings[:_SHOWN]:
         click.echo(f"\n{render(finding)}")
     if len(findings) > _SHOWN:
@@ -114,13 +123,13 @@ def _show(findings: list[dict[str, Any]], job: Job, tap: optap.Tap) -> None:
         models = list(map(printable, job.models))
         listed = ", ".join(models[:6]) + f" and {len(models) - 6:,} more" * (len(models) > 6)
         where = f"{listed} or in the code around" if models else "the script"
-        if job.followers.missed:
+        if missed:
             click.echo(f"Unknown. There was no NaN and no overflow in {where}, as far as optap could see.")
         else:
             click.echo(f"No NaN and no overflow in {where}{processes_in_words(job, ',')}.")
         if not models:
             click.echo("optap: it called no torch.nn.Module.", err=True)
-    for sentence in job.followers.missed:
+    for sentence in missed:
         click.echo(printable(sentence))
     if job.script.status and not isinstance(job.script.error, NonFiniteError):
         click.echo(f"optap: the script ended with status {job.script.status}.", err=True)

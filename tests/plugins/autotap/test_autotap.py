@@ -516,6 +516,31 @@ def test_a_compiled_model_is_tapped_when_due_and_compiled_otherwise(backend, in_
     assert not [warning for warning in caught if "global hooks" in str(warning.message)]
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("dropout", "options", "warns"),
+    [
+        (0.5, {}, True),
+        (0.0, {}, False),
+        (0.5, {"options": {"fallback_random": True}}, False),
+        (0.5, {"backend": "eager"}, False),
+    ],
+)
+def test_one_warning_where_a_due_step_changes_the_draws_of_inductor(in_place, dropout, options, warns):
+    with warnings.catch_warnings(record=True) as caught, following({"every": 1}):
+        warnings.simplefilter("always")
+        model = torch.nn.Sequential(Net(), torch.nn.Dropout(dropout))
+        if in_place:
+            model.compile(**options)
+        else:
+            model = torch.compile(model, **options)
+        optimizer = sgd(model)
+        for x in inputs(3):
+            model(x).sum().backward()
+            optimizer.step()
+    assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
+
+
 def test_a_model_inside_a_compiled_function_is_found_through_its_optimizer(backend):
     with pytest.warns(optap.OptapWarning, match="Net is tapped from step 1"), following({"every": 2}) as tap:
         model = Net()

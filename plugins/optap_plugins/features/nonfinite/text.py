@@ -160,7 +160,9 @@ def _tensor(facts: Mapping[str, Any]) -> str:
 
 def _place(where: Mapping[str, Any]) -> str:
     visit = f"@{where['visit']}" if where.get("visit") else ""
-    return f"{where['address']}{visit}" + (f" in {where['model']}" if where.get("model") else "")
+    return f"{where['address'] or 'an unknown operator'}{visit}" + (
+        f" in {where['model']}" if where.get("model") else ""
+    )
 
 
 def render(record: Mapping[str, Any]) -> str:

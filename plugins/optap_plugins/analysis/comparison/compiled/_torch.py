@@ -51,7 +51,7 @@ def may_compile() -> bool:
 
 
 def _asking_region() -> Any:
-    """The context of the user's ``torch.compile`` whose wrapper reads the stance right now, or None."""
+    """The context of the ``torch.compile`` whose wrapper reads the stance now. False for one of torch's."""
     frame: FrameType | None = sys._getframe(2)
     for _ in range(2):  # the wrapper reads it by itself, or through one function
         if frame is None or frame.f_globals.get("__name__") != _EVAL_FRAME:
@@ -59,7 +59,7 @@ def _asking_region() -> Any:
         if frame.f_code.co_name == "compile_wrapper":
             context, caller = frame.f_locals["self"], frame.f_back
             is_torchs = caller and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)
-            return context if callable(context.callback) and not is_torchs else None
+            return context if callable(context.callback) and not is_torchs else False
         frame = frame.f_back
     return None
 
@@ -101,12 +101,14 @@ def stance_for_each(choose: Callable[[Any], Any]) -> Iterator[None]:
         @property
         def stance(self) -> str:
             context = _asking_region()
-            return "force_eager" if context is not None and choose(context) is None else "default"
+            if context is None:  # another reader, such as the tracer
+                return "force_eager"
+            return "force_eager" if context and choose(context) is None else "default"
 
         @property
         def backend(self) -> Any:
             context = _asking_region()
-            return None if context is None else choose(context)
+            return choose(context) if context else None
 
     prior = eval_frame._set_stance(Stance())
     try:
@@ -237,6 +239,10 @@ def dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
 
 
 # AOTAutograd
+
+
+def is_compiled_backward(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 @contextlib.contextmanager

@@ -85,13 +85,8 @@ class Regions:
 
 
 @contextlib.contextmanager
-def run_eagerly(*, always: bool = False) -> Iterator[Regions]:
-    """In the block, ``torch.compile`` does nothing, so its regions can be tapped without harm to its caches.
-
-    Unless `always` is set, this does not import the compiler for a program that has not.
-    """
-    if always:
-        _torch.import_compiler()
+def run_eagerly() -> Iterator[Regions]:
+    """In the block, ``torch.compile`` does nothing, so tapping its regions leaves its caches alone."""
     if not _torch.may_compile():
         yield Regions()
         return
