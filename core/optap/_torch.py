@@ -159,7 +159,7 @@ def draws_unlike_eager(module: nn.Module) -> bool:
     compiled = module._compiled_call_impl if uncompiled(module) is None else module
     if compiled is None or sys.modules["torch._dynamo.eval_frame"]._stance.stance != "default":
         return False
-    config = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
+    config: Any = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
     return isinstance(config, dict) and not config.get("fallback_random", True)
 
 

@@ -353,6 +353,20 @@ def test_inside_a_checkpoint():
 
 
 @long
+def test_what_torch_compiles_by_itself_is_no_region_of_the_users():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def body(x):
+        x = flex_attention(x, x, x)
+        return torch.relu(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+
+    model, x = Apply(body), torch.randn(1, 1, 4, 16)
+    result = compare(model, copy.deepcopy(model), x)
+    assert (result.outcome, result.compiled) == ("equal", None)
+    assert compare(model, compiled(model, wrong_relu()), x).culprit == "/relu/0"
+
+
+@long
 def test_the_backend_gets_the_users_mode_and_options():
     given, inner = [], wrong_relu()
 

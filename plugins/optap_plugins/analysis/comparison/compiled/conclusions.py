@@ -1,6 +1,7 @@
 """Add what an `Investigation` found to the comparison of the two models as they run eagerly."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import attrs
 
@@ -66,13 +67,14 @@ def _with_compiled(eager: Comparison, found: Investigation, role: str) -> Compar
         culprit = at if culprit is None else culprit
     is_ours = first is None and bool(found.faults)
     group = tuple(dict.fromkeys(it.address for fault in found.faults[:1] for it in fault.group.operators))
-    stage = found.stage and found.stage.stage
+    stage = found.stage.stage if found.stage else None
     compilation = Compilation(backend=names, stage=stage, group=group, compiles=found.compiles)
     if eager.compiled is not None and not is_ours:
         compilation = attrs.evolve(eager.compiled, compiles=eager.compiled.compiles + found.compiles)
+    label: dict[str, Any] = {role: f"{getattr(eager, role)}, compiled with {names}"}
     result = attrs.evolve(
         eager,
-        **{role: f"{getattr(eager, role)}, compiled with {names}"},
+        **label,
         rows=rows,
         culprit_row=culprit,
         notes=[*eager.notes, *_notes(found, role)],
@@ -113,8 +115,8 @@ def _with_real_errors(
         if a in result.outputs and a in ours.outputs and b in theirs.outputs:
             if a != b and b not in result.outputs:
                 outputs.pop(b, None)
-            error = error_between(reference, [ours.outputs[a]], candidate, [theirs.outputs[b]])
-            outputs[a] = error or outputs[a]
+            apart = error_between(reference, [ours.outputs[a]], candidate, [theirs.outputs[b]])
+            outputs[a] = apart or outputs[a]
     scorer = Scorer(reference, ours, {}, [Parameters((a,), (b,)) for a, b in pairs.items()])
     gradients |= {item.name: error for item, error in scorer.of_tape(candidate, theirs).items()}
     return attrs.evolve(result, outputs=outputs, gradients=gradients)

@@ -204,6 +204,9 @@ class _Interpreter(torch.fx.Interpreter):
         self._recording, self._graph = recording, graph
         self._kept: dict[tuple[int, int], Stored] = {}  # `env` holds the tensors, so their ids are unique
 
+    def _stored_leaf(self, leaf: Any) -> Any:
+        return self._stored(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
     def _stored(self, tensor: torch.Tensor) -> Stored:
         key = id(tensor), version_of(tensor)
         if key not in self._kept:
@@ -214,12 +217,7 @@ class _Interpreter(torch.fx.Interpreter):
         given = {it: self.env[it] for it in n.all_input_nodes}
         if not n.op.startswith("call_") or not _are_plain(tensors := tensors_in(list(given.values()))):
             return super().run_node(n)
-        inputs = {
-            it: map_aggregate(
-                value, lambda leaf: self._stored(leaf) if isinstance(leaf, torch.Tensor) else leaf
-            )
-            for it, value in given.items()
-        }
+        inputs = {it: map_aggregate(value, self._stored_leaf) for it, value in given.items()}
         versions = {it: list(map(version_of, tensors_in(value))) for it, value in given.items()}
         examples = tensors_in(n.meta.get("example_value"))
         generators = default_generators({it.device for it in (*tensors, *examples)})

@@ -124,7 +124,7 @@ class Group:
             for node, value in self.values.items()
         }
         for call in self.calls:
-            given = torch.fx.map_arg((call.node.args, call.node.kwargs), values.__getitem__)
+            given: Any = torch.fx.map_arg((call.node.args, call.node.kwargs), values.__getitem__)
             with (call.mode if wide is None else Mode(call.mode.grad, ())).entered():
                 if wide is None:
                     values[call.node] = run_node(call, *given)
