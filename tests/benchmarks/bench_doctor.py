@@ -7,6 +7,7 @@ both meet the same load, and each counts its own CPU time. The doctor's includes
 import argparse
 import gc
 import multiprocessing
+import statistics
 import time
 
 import torch
@@ -17,6 +18,7 @@ from optap_plugins.cli.run import Job
 from optap_plugins.cli.script import Script
 
 CONFIG = {"features": [{"use": "doctor", "curves": False, "action": "print"}]}
+INSPECTED = {0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 62, 93, 140}
 
 
 def mlp():
@@ -80,13 +82,12 @@ def measure(make, steps, target):
     name = make.__name__
     show(f"{name}: a plain step", sum(plain_steps) / steps * 1e3, unit="ms")
     show(f"{name}: {steps} steps under doctor, against plain", tapped / plain, at_most=target)
-    ratios = sorted(ours / theirs for ours, theirs in zip(tapped_steps, plain_steps, strict=True))
-    show(f"{name}: the median step", ratios[steps // 2])
-    show(
-        f"{name}: the first step, which scans the heap, takes longer by",
-        tapped_steps[0] - plain_steps[0],
-        unit="s",
-    )
+    ratios = [ours / theirs for ours, theirs in zip(tapped_steps, plain_steps, strict=True)]
+    for label, is_inspected in (("an inspected step", True), ("any other step", False)):
+        some = [ratio for step, ratio in enumerate(ratios) if step and (step in INSPECTED) == is_inspected]
+        show(f"{name}: {label}, the median of {len(some)}", statistics.median(some))
+    once = tapped - plain - sum(tapped_steps[1:]) + sum(plain_steps[1:])
+    show(f"{name}: added once, by the first step and by detaching", once, unit="s")
 
 
 if __name__ == "__main__":

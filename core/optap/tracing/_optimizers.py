@@ -92,7 +92,7 @@ def _on_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
         return None
     if optimizer not in _post_hooks:
         # A hook of the optimizer's own, so that a listener may add or remove global ones.
-        _post_hooks[optimizer] = optimizer.register_step_post_hook(torch.compiler.disable(_on_stepped))
+        _post_hooks[optimizer] = optimizer.register_step_post_hook(_on_stepped)
     if callable(closure := kwargs.get("closure")):
         return args, {**kwargs, "closure": _telling(closure, optimizer)}
     if len(args) > 1 and callable(args[1]):
@@ -114,6 +114,9 @@ def _telling(closure: Callable[..., Any], optimizer: Optimizer) -> Callable[...,
     return call
 
 
+@eager_unless_inlined
 def _on_stepped(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not _is_inherited_step(optimizer):
+    if is_compiling():
+        torch.compiler.disable(_on_stepped)(optimizer, args, kwargs)
+    elif not _is_inherited_step(optimizer):
         _tell("after_optimizer", optimizer)

@@ -133,7 +133,6 @@ def _after(module: nn.Module, args: Any, output: Any) -> None:
     if is_compiling() or _thread.running[0] != id(module) or _thread.running[1] != id(sys._getframe(1)):
         return
     _thread.running = (0, 0)
-    with muted():
-        for reference in tuple(_listeners):
-            if (after_call := getattr(reference(), "after_call", None)) is not None:
-                after_call(module, output)
+    for reference in tuple(_listeners):
+        if (after_call := getattr(reference(), "after_call", None)) is not None:
+            after_call(module, output)

@@ -3,25 +3,50 @@
 A scan takes tens of milliseconds, so callers limit how many they make.
 """
 
+import contextlib
 import gc
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 T = TypeVar("T")
+
+_USUAL = (nn.Module, nn.Parameter, Optimizer, GradScaler)
+_shared: list[list[Any] | None] = []  # inside `one_scan`: what it has found, or None until there is a need
+
+
+@contextlib.contextmanager
+def one_scan() -> Iterator[None]:
+    """Inside, `instances` scans the heap once for all that a new model makes optap look for."""
+    _shared.append(None)
+    try:
+        yield
+    finally:
+        _shared.pop()
 
 
 def instances(*kinds: type[T]) -> list[T]:
     """The live objects of these classes."""
+    if not _shared or not set(kinds) <= set(_USUAL):
+        return _among(gc.get_objects(), kinds)
+    if (found := _shared[-1]) is None:
+        found = _shared[-1] = _among(gc.get_objects(), _USUAL)
+    return _among(found, kinds)
+
+
+def _among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
     classes, waiting = set(kinds), list(kinds)
     while waiting:
         below = set(type.__subclasses__(waiting.pop())) - classes
         classes |= below
         waiting += below
     # By type alone: isinstance reads `__class__`, which wakes up proxies and lazy modules.
-    return [found for found in gc.get_objects() if type(found) in classes]
+    return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
 
 
 def children(module: nn.Module) -> Iterator[nn.Module]:

@@ -63,6 +63,7 @@ class ScriptObserver:
         self._is_observing = False
         self._skip_eval = skip_eval
         self._evaluating = False
+        self._backward = -1  # the id of the backward pass that was noted last
         self._may_release = False  # a module has been called since idle models were last released
         self._tracker = ModuleTracker()  # never entered: only for torch's public `is_bw`
         self._lock = threading.RLock()
@@ -108,8 +109,7 @@ class ScriptObserver:
         with self._lock:
             self._thread.is_busy = True
             try:
-                with calls.muted():
-                    handler(*args)
+                handler(*args)
             finally:
                 self._thread.is_busy = False
 
@@ -120,9 +120,10 @@ class ScriptObserver:
             return
         module = self.registry.resolve_slice(module)
         if (model := self.registry.model_of(module)) is None:
-            model = self.registry.register(module, _call_site(caller))
-            if model.has_weights or not self.registry.names:
-                self.steps.scan_heap()
+            with heap.one_scan():
+                model = self.registry.register(module, _call_site(caller))
+                if model.has_weights or not self.registry.names:
+                    self.steps.scan_heap()
             module = self.registry.resolve_slice(module)
         root = model.reference()
         assert root is not None
@@ -170,10 +171,15 @@ class ScriptObserver:
             if weight.is_leaf
         ]
         if chosen:
-            hook = functools.partial(self._guarded, self._on_gradient)
-            self._handles[model] = [weight.register_post_accumulate_grad_hook(hook) for weight in chosen]
+            self._handles[model] = [w.register_post_accumulate_grad_hook(self._on_gradient) for w in chosen]
 
+    @eager_unless_inlined
     def _on_gradient(self, weight: torch.Tensor) -> None:
+        if (backward := _torch.backward_id()) != self._backward or backward == -1:
+            self._backward = backward
+            self._guarded(self._on_backward)
+
+    def _on_backward(self) -> None:
         self.steps.on_backward()
         self.registry.clear_pending_backwards()
 
@@ -181,6 +187,7 @@ class ScriptObserver:
         """Nothing is due yet."""
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
+        self._backward = -1  # an optimizer may step inside a backward pass, and further gradients follow
         self._guarded(self._after_optimizer, optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:

@@ -38,10 +38,13 @@ def _show(index: int, entry: dict[str, Any], show_all: bool, *, comment: bool) -
     if (found := entry.get("operators")) == {}:
         lines[0] += ": acts on NOTHING in this example"
     elif found:
-        modules = {address.partition("/")[0] for address in found}
-        ops = Counter(address.split("/")[1] for address in found)
-        lines[0] += f": {_count(len(found), 'operator')} in {_count(len(modules), 'module')}"
-        lines.append("  " + ", ".join(f"{number} {op}" for op, number in ops.most_common()))
+        calls = [address for address in found if "/" in address]  # the others are parameters
+        modules = {address.partition("/")[0] for address in calls}
+        parts = [f"{_count(len(calls), 'operator')} in {_count(len(modules), 'module')}"] * bool(calls)
+        parts += [_count(len(found) - len(calls), "parameter")] * (len(found) > len(calls))
+        lines[0] += f": {' and '.join(parts)}"
+        if ops := Counter(address.split("/")[1] for address in calls):
+            lines.append("  " + ", ".join(f"{number} {op}" for op, number in ops.most_common()))
         shown = list(found)[: None if show_all else _SHOWN]
         width = max(map(len, shown))
         lines += [f"    {address:{width}}  {' '.join(found[address])}".rstrip() for address in shown]

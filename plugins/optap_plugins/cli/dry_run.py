@@ -7,7 +7,7 @@ import attrs
 import torch
 
 import optap
-from optap.features import Config, Site
+from optap.features import PARAMETER_TENSORS, Config, Site
 from optap.tracing import named_tensors
 from optap_plugins.examples import Example, call_model
 
@@ -52,7 +52,7 @@ class _FeatureProxy:
             self.feature.annotate(site)
 
     def _note(self, site: Site, tensor: torch.Tensor | None = None) -> torch.Tensor | None:
-        name = f"{site.gemm}:{site.tensor}" if site.gemm else site.tensor
+        name = f"{site.gemm}:{site.tensor}" if site.gemm else site.tensor.partition(".")[0]
         self.found.setdefault(site.address, {})[name] = None
         return tensor
 
@@ -73,6 +73,13 @@ def _needs_backward(config: Config, proxies: list[_FeatureProxy]) -> bool:
     return False
 
 
+def _takes_parameters(config: Config, proxies: list[_FeatureProxy]) -> bool:
+    return any(
+        not set(entry.tensors or getattr(proxy.feature, "default_tensors", ())).isdisjoint(PARAMETER_TENSORS)
+        for entry, proxy in zip(config.entries, proxies, strict=True)
+    )
+
+
 def dry_run(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
     """For each entry, the addresses at which it acts on `example`, with the tensors there."""
     proxies = [_FeatureProxy(entry.schedule == type(entry.schedule)()) for entry in config.entries]
@@ -85,6 +92,8 @@ def dry_run(config: Config, model: torch.nn.Module, example: Example) -> list[di
         with torch.set_grad_enabled(_needs_backward(config, proxies)):
             if outputs := _differentiable(call_model(model, example)):
                 torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        if _takes_parameters(config, proxies) and (weights := list(model.parameters())):
+            torch.optim.SGD(weights, lr=0, momentum=0.9).step()  # with momentum, so that there is a state
     finally:
         with warnings.catch_warnings(action="ignore", category=optap.OptapWarning):
             tap.detach()  # it warns of entries that never fired, which the result shows

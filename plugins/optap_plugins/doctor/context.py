@@ -1,6 +1,7 @@
 """What a check is told about its model, and how it reports."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -64,7 +65,11 @@ class ModelWatch:
     gradients: GradientLedger = attrs.Factory(GradientLedger)
     call: ModelCall | None = None
     age: int = 0
-    next_inspection: int = 0
+    next_regular: int = 0
+    """The age of the next step that is inspected in any case, which is the same on all ranks."""
+    asked_for: float = math.inf
+    """That of a further one, which a check has asked for."""
+    has_ended: bool = False
     is_inspected: bool = True
     is_call_inspected: bool = False
     is_last_called: bool = False
@@ -84,12 +89,12 @@ class ModelWatch:
 
     def next_step(self) -> None:
         """Steps 0, 1, 2, 3, 5, 8, 12, 18 and so on are inspected: each gap is half the steps so far."""
-        if self.is_inspected:
-            usual = self.age + min(max(1, (self.age + 1) // 2), _LONGEST_GAP)
-            is_asked_for = self.next_inspection > self.age
-            self.next_inspection = min(self.next_inspection, usual) if is_asked_for else usual
+        if self.age == self.next_regular:
+            self.next_regular += min(max(1, (self.age + 1) // 2), _LONGEST_GAP)
         self.age += 1
-        self.is_inspected = self.age >= self.next_inspection
+        self.is_inspected = self.age == self.next_regular or self.age >= self.asked_for
+        if self.age >= self.asked_for:
+            self.asked_for = math.inf
         if self.is_inspected:
             self.list_parameters()
 
@@ -113,8 +118,8 @@ class CheckContext:
 
     @property
     def step(self) -> int:
-        """The tap's step."""
-        return self._watch.tap.current_step
+        """The tap's step; in `Check.finish`, the last."""
+        return max(self._watch.tap.current_step - self._watch.has_ended, 0)
 
     @property
     def age(self) -> int:
@@ -129,6 +134,11 @@ class CheckContext:
     def is_inspected(self) -> bool:
         """Whether this is one of the few steps on which operators are tapped, and a check may cost more."""
         return self._watch.is_inspected
+
+    @property
+    def is_inspected_everywhere(self) -> bool:
+        """Whether this step is inspected on all ranks, and not just because a check here has asked for it."""
+        return self._watch.age == self._watch.next_regular
 
     @property
     def is_evaluating(self) -> bool:
@@ -162,9 +172,7 @@ class CheckContext:
 
     def inspect_within(self, steps: int) -> None:
         """Ask for an inspected step no later than this many steps from now."""
-        watch, wanted = self._watch, self._watch.age + max(steps, 1)
-        is_planned = watch.next_inspection > watch.age
-        watch.next_inspection = min(watch.next_inspection, wanted) if is_planned else wanted
+        self._watch.asked_for = min(self._watch.asked_for, self._watch.age + max(steps, 1))
 
     def note_checked(self) -> None:
         """Say that the check has had something to judge. Only then does an all-clear name it."""
@@ -196,6 +204,10 @@ class CheckContext:
     def is_last_called(self) -> bool:
         """Whether the script has called no other model with weights since this one."""
         return self._watch.is_last_called
+
+    def is_in_a_model(self, parameter: torch.Tensor) -> bool:
+        """Whether any tapped model lists it."""
+        return parameter in self._watch.names or self._watch.steps.is_listed(parameter)
 
     @property
     def model_name(self) -> str | None:

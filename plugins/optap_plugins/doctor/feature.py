@@ -10,7 +10,6 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
-import torch
 from torch import nn
 
 import optap
@@ -84,9 +83,8 @@ class _Shared:
         self._called = []
         if is_transformed() or is_capturing_graph():
             return
-        with optap.untraced():
-            call, self._called = ModelCall.of(module, caller), self._doctors_of(module)
-            self.recorder.before_call(call)
+        call, self._called = ModelCall.of(module, caller), self._doctors_of(module)
+        self.recorder.before_call(call)
         if any(doctor._watch.parameters for doctor in self._called):
             for doctor in self.doctors:
                 doctor._watch.is_last_called = doctor in self._called
@@ -94,10 +92,9 @@ class _Shared:
             doctor._before_call(call)
 
     def after_call(self, module: nn.Module, output: Any) -> None:
-        with optap.untraced():
-            for doctor in self._called:
-                doctor._after_call(output)
-            self.recorder.after_call(output)
+        for doctor in self._called:
+            doctor._after_call(output)
+        self.recorder.after_call(output)
 
 
 @attrs.define(eq=False)
@@ -170,6 +167,7 @@ class Doctor:
             for method in METHODS
         }
         if not shared.doctors:
+            steps.on_begin = shared.recorder.pause
             steps.before[:] = [shared.recorder.end_tape]  # before any check reads the tape
         shared.add(self)
         steps.before.append(self._before_optimizer)
@@ -250,7 +248,8 @@ class Doctor:
 
     def _after_call(self, output: Any) -> None:
         if self._watch.tap.is_due:
-            self._tell("after_call", output)
+            with optap.untraced():
+                self._tell("after_call", output)
         if (call := self._watch.call) is not None:
             call.args, call.kwargs = (), {}  # the tape has what is needed later
 
@@ -262,16 +261,14 @@ class Doctor:
         watch = self._watch
         watch.gradients.update()
         self._counts["updates"] += step.owner is watch.tap
-        with torch.no_grad():
-            if math.isfinite(step.grad_norm + (step.loss or 0)):
-                watch.has_diverged = False
-            elif step.owner is watch.tap:
-                watch.has_diverged = True  # the other checks would only find what follows from that
-            self._tell("before_optimizer", step)
+        if math.isfinite(step.grad_norm + (step.loss or 0)):
+            watch.has_diverged = False
+        elif step.owner is watch.tap:
+            watch.has_diverged = True  # the other checks would only find what follows from that
+        self._tell("before_optimizer", step)
 
     def _after_optimizer(self, step: OptimizerStep) -> None:
-        with torch.no_grad():
-            self._tell("after_optimizer", step)
+        self._tell("after_optimizer", step)
 
     def _begin_step(self) -> None:
         if self._watch.is_inspected or self._hook is not None:
@@ -288,9 +285,7 @@ class Doctor:
         if watch.tap.is_due:
             self._counts["steps"] += 1
             self._counts["inspected"] += watch.is_inspected
-            if self._methods["end_step"]:
-                with optap.untraced(), torch.no_grad():
-                    self._tell("end_step")
+            self._tell("end_step")  # the tap ends a step untraced
         if self._training is not None:
             self._training.end_step(step)
         # A model without weights may be removed in the middle of a step, which calls this too.
@@ -307,10 +302,10 @@ class Doctor:
         if watch.steps.is_trained(watch.tap):
             self._shared.recorder.pause()
         try:
-            with optap.untraced(), torch.no_grad():
+            with optap.untraced():
                 if counts["calls"] + counts["updates"] and not counts["steps"]:  # nobody has ended a step
                     self._tell("end_step")
-                watch.has_diverged = False
+                watch.has_diverged, watch.has_ended = False, bool(counts["steps"])
                 watch.gradients.update()
                 self._tell("finish")
             if watch.parameters or any(one.error for one in self._running):

@@ -34,6 +34,20 @@ class Jump:
 
 
 @attrs.frozen
+class PastStep:
+    """What is kept of a step to run it again. It does not keep the optimizer alive."""
+
+    tape: Tape
+    scale: torch.Tensor | None
+    parameters: list[torch.nn.Parameter]
+    norms: list[float]
+
+    @classmethod
+    def of(cls, tape: Tape, step: OptimizerStep) -> "PastStep":
+        return cls(tape, step.backwards[-1].scale if step.backwards else None, step.parameters, step.norms)
+
+
+@attrs.frozen
 class Cause:
     """What `explain` has found."""
 
@@ -82,15 +96,14 @@ class _Profile:
                 self.row_losses.setdefault((call.op, call.source), []).append(means)
 
 
-def _profile(context: CheckContext, tape: Tape, step: OptimizerStep, *, backward: bool) -> _Profile:
-    profile = _Profile()
+def _profile(context: CheckContext, past: PastStep, *, backward: bool) -> _Profile:
+    profile, tape, scale = _Profile(), past.tape, past.scale
 
     def prepare(tap: optap.Tap) -> None:
         tap.after("*", lambda call, output: profile.note_call(call, output, tape.rows))
 
     with torch.enable_grad():
         loss = context.replay(tape, [{"use": profile.feature()}], prepare, backward=backward).loss
-    scale = step.backwards[-1].scale if step.backwards else None
     profile.loss = loss if loss is None or scale is None else loss / scale.item()
     profile.sizes = read(profile.sizes)
     return profile
@@ -100,7 +113,7 @@ def explain(
     context: CheckContext,
     jump: Jump,
     step: OptimizerStep,
-    calm: tuple[Tape, OptimizerStep] | None,
+    calm: PastStep | None,
     rates: list[float],
     weights: dict[str, torch.Tensor],
 ) -> Cause:
@@ -109,23 +122,23 @@ def explain(
     try:
         if calm is None:
             raise ReplayError("there is no calm step to compare it with")
-        now = _profile(context, tape, step, backward=not is_of_loss)
+        now = _profile(context, PastStep.of(tape, step), backward=not is_of_loss)
         if is_of_loss and (now.loss is None or abs(now.loss - jump.value) > 0.3 * (jump.value - jump.usual)):
             raise ReplayError("it gave another loss the second time")
-        before = _profile(context, *calm, backward=not is_of_loss)
+        before = _profile(context, calm, backward=not is_of_loss)
     except ReplayError as error:
         reason = f"optap could not run the step again: {error}."
-        found = _of_inputs(tape, calm and calm[0]) or _of_rate(step, rates)
+        found = _of_inputs(tape, calm.tape if calm else None) or _of_rate(step, rates)
         return found or _unexplained(context, step, calm, reason)
     if is_of_loss and before.loss is not None and before.loss - jump.usual > 0.25 * (jump.value - jump.usual):
         # The calm batch is bad now too, so it is not this step's data.
         return _of_update(context, step, rates, weights, now, before.loss)
-    found = _of_inputs(tape, calm[0]) or _of_operator(now, before, _FORWARD, ("output",))
+    found = _of_inputs(tape, calm.tape) or _of_operator(now, before, _FORWARD, ("output",))
     if not is_of_loss:
         found = found or _of_operator(now, before, ("gradient",), _BACKWARD)
-        return (
-            found or _of_rows(now, before) or _of_rate(step, rates) or _unexplained(context, step, calm, "")
-        )
+        # The gradient may be another rank's, and then rows here have a high loss only by chance.
+        found = found or _of_rows(now, before, 3) or _of_rate(step, rates)
+        return found or _unexplained(context, step, calm, "")
     advice = "Look at this batch's inputs and labels, and at how they were loaded."
     sentence = "The batch moved first: an earlier one still gives the usual loss with the same weights."
     place = {"source": context.backward_source}
@@ -165,13 +178,13 @@ def _of_inputs(tape: Tape, calm: Tape | None) -> Cause | None:
     return None
 
 
-def _of_rows(now: _Profile, before: _Profile) -> Cause | None:
-    """The rows whose loss is far above that of the calm batch's rows."""
+def _of_rows(now: _Profile, before: _Profile, factor: float = 1) -> Cause | None:
+    """The rows whose loss stands out, and is at least `factor` times that of any row of the calm batch."""
     best: tuple[float, list[int], int, str | None] | None = None
     for key in now.row_losses.keys() & before.row_losses.keys():
         new, old = torch.cat(now.row_losses[key]), torch.cat(before.row_losses[key])
         excess = (new.mean() - old.mean()).item()
-        limit = max(old.max().item(), old.mean().item() + 0.2 * (new.max() - old.mean()).item())
+        limit = max(factor * old.max().item(), old.mean().item() + 0.2 * (new.max() - old.mean()).item())
         if (rows := (new > limit).nonzero().flatten().tolist()) and excess > (best[0] if best else 0):
             best = excess, rows, len(new), key[1]
     if best is None:
@@ -280,10 +293,8 @@ def _of_update(
     return Cause(sentence, advice, {"parameter": name, "source": step.source}, {"cause": "update"})
 
 
-def _unexplained(
-    context: CheckContext, step: OptimizerStep, calm: tuple[Tape, OptimizerStep] | None, reason: str
-) -> Cause:
-    earlier = dict(zip(calm[1].parameters, calm[1].norms, strict=True)) if calm else {}
+def _unexplained(context: CheckContext, step: OptimizerStep, calm: PastStep | None, reason: str) -> Cause:
+    earlier = dict(zip(calm.parameters, calm.norms, strict=True)) if calm else {}
     rises = {one: norm - earlier.get(one, 0.0) for one, norm in zip(step.parameters, step.norms, strict=True)}
     name = context.name_of(max(rises, key=rises.__getitem__)) if rises else None
     sentence = " ".join(filter(None, (name and f"The gradient of {name} has risen the most.", reason)))

@@ -45,7 +45,7 @@ class ModelCall:
     def of(cls, module: nn.Module, caller: FrameType) -> "ModelCall":
         variables = caller.f_locals
         args, kwargs = variables["args"], variables["kwargs"]
-        devices = {tensor.device for tensor in tensors_in((args, kwargs)) if not tensor.is_cpu}
+        devices = {tensor.device for tensor in tensors_in((*args, *kwargs.values())) if not tensor.is_cpu}
         states = [(generator, generator.get_state()) for generator in default_generators(devices)]
         mode = module.training, torch.is_grad_enabled(), _torch.autocast_in_force()
         return cls(module, args, dict(kwargs), script_line(caller), *mode, states)
@@ -90,7 +90,7 @@ class Tape:
         if not self.is_whole:
             return None
         links = {}
-        for place, tensor in enumerate(tensors_in((args, kwargs))):
+        for place, tensor in enumerate(tensors_in((*args, *kwargs.values()))):
             if (number := self.number_of(tensor)) is not None:
                 links[place] = number
             elif not isinstance(tensor, nn.Parameter):
@@ -100,7 +100,9 @@ class Tape:
             self.is_whole, self.entries, self.inputs, self._numbers = False, [], [], {}
             return None
         arguments = args, kwargs
-        if links:
+        if len(links) == 1 and args and isinstance(args[0], torch.Tensor) and 0 in links:  # the usual case
+            arguments = (_HOLE, *args[1:]), kwargs
+        elif links:
             arguments = map_tensors(arguments, lambda one: one if self.number_of(one) is None else _HOLE)
         self.entries.append(entry := Entry(function, arguments, links, source, *more))
         return entry
@@ -188,7 +190,7 @@ class Recorder:
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator outside the models, and put it on the tape if it works on what is there."""
-        tape, inputs = self.tape, tensors_in((args, kwargs) if kwargs else args)
+        tape, inputs = self.tape, tensors_in((*args, *kwargs.values()))
         if all(tape.number_of(one) is None for one in inputs) or _torch.backward_id() != -1:
             return func(*args, **kwargs)
         if func in _BACKWARD:

@@ -190,3 +190,15 @@ def test_without_an_optimizer_it_says_why_it_never_fired():
     model = net()
     with pytest.warns(optap.OptapWarning, match="no optimizer stepped a parameter"), keeping(model)[0]:
         model(torch.ones(4)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "entry", [{"use": "dump"}, {"use": "quant_stats", "formats": "int8"}, {"use": "probe"}]
+)
+def test_the_other_built_in_inspectors_take_them_too(entry, tmp_path):
+    model = net()
+    config = {"features": [{**entry, "select": "2.weight", "tensors": PARAMETER_TENSORS}]}
+    with optap.attach(model, config, out=tmp_path) as tap:
+        step(model, torch.optim.SGD(model.parameters(), momentum=0.9))
+    found = {(record["address"], record["tensor"]) for record in tap.records}
+    assert found == {("2.weight", name) for name in ("value", "grad", "update", "state.momentum_buffer")}

@@ -106,3 +106,11 @@ def test_the_output_for_a_dialect_is_the_same_config_in_optaps_terms(check, tmp_
     (tmp_path / "saved.yaml").write_text(result.stdout)
     keys = {"select": "re:.*(up|down)", "tensors": "weight", "stats": "amax", "every": 5, "layers_only": True}
     assert load_config(tmp_path / "saved.yaml") == load_config({"features": {"use": "stats", **keys}})
+
+
+def test_an_entry_on_parameters_lists_those_that_get_a_gradient(check):
+    result = check(
+        "features: [{use: stats, select: '*.bias', tensors: [grad, state]}]", "checked_net.py:make"
+    )
+    assert result.exit_code == 0, result.output
+    assert result.stdout.endswith("2 parameters\n    up.bias    grad state\n    down.bias  grad state\n")

@@ -117,6 +117,20 @@ FAULTS = {
         "not_optimized",
         "body.weight",
     ),
+    "layers in a plain list": Case(
+        script(middle("return self.more[0](self.fc(x))", "self.more = [nn.Linear(32, 32)]"), steps=8),
+        "not_optimized",
+        "middle.more.0.weight",
+    ),
+    "a temperature outside the model": Case(
+        script(
+            "model, scale = mlp(), nn.Parameter(torch.ones(()))",
+            loss="loss = F.cross_entropy(model(x) * scale, y)",
+            steps=8,
+        ),
+        "not_optimized",
+        says="that mul takes",
+    ),
     "no step": Case(script(update="optimizer.zero_grad()\nloss.backward()"), "not_optimized", "0.weight"),
     "a detach": Case(
         script(middle("return x + self.fc(x).detach()")), "no_gradient", "middle/detach/0", line="detach()"
@@ -360,6 +374,9 @@ FAULTS = {
         "dead",
         "2/relu/0",
         details={"dead": 14, "of": 16},
+    ),
+    "a layer that dies between two inspected steps": Case(
+        script(after="if step == 44:\n    model[2].bias.data -= 9", steps=52), "dead", "3/relu/0"
     ),
     "a router that collapses": Case(
         script("model = Net(Mixture(4))", after="model.middle.offset[0] += 0.3", steps=50),

@@ -141,6 +141,52 @@ _SOURCES = {
         after=EVALUATE,
     ),
     "a straight-through estimator": script(middle("h = self.fc(x); return h + (h.round() - h).detach()")),
+    "a temperature in the optimizer, and a list of layers that are registered": script(
+        "model, scale = mlp(), nn.Parameter(torch.ones(()))\nmodel.linears = [model[0], model[2]]",
+        "optimizer = torch.optim.AdamW([*model.parameters(), scale])",
+        loss="loss = F.cross_entropy(model(x) * scale, y)",
+    ),
+    "a term of the loss that is turned up": script(
+        loss="loss = F.cross_entropy(model(x), y) + min(step, 40) / 8", data="x, y = batch(512)", steps=60
+    ),
+    "warm restarts": script(
+        optimizer=f"{FAST}\nschedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 30)",
+        after="schedule.step()",
+        steps=130,
+    ),
+    "a policy gradient": script(
+        loss="""
+            policy = torch.distributions.Categorical(logits=model(x))
+            action = policy.sample()
+            reward = (action == y).float()
+            loss = -(policy.log_prob(action) * (reward - reward.mean())).mean()
+        """,
+        steps=200,
+    ),
+    "a convolutional net with a high rate": script(
+        """
+        layers = nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.Linear(32, 4))
+        """,
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)",
+        after=EVALUATE,
+        steps=120,
+    ),
+    "a recurrent net that keeps its state": script(
+        "model, head, state = nn.GRU(16, 16), nn.Linear(16, 4), None",
+        "optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], 1e-2)",
+        loss="out, state = model(x, state)\nstate = state.detach()\nloss = F.cross_entropy(head(out), y)",
+    ),
+    "a gradient penalty": script(
+        loss="""
+            out = model(x.requires_grad_())
+            (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            loss = F.cross_entropy(out, y) + 0.1 * slope.square().mean()
+        """
+    ),
+    "a new optimizer for each phase": script(
+        after="if step % 12 == 11:\n    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)", steps=60
+    ),
     "L-BFGS": script(
         "model = Net(nn.Identity())",
         "optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)\nx, y = batch(256)",

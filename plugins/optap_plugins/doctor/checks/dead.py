@@ -10,6 +10,7 @@ from torch import nn
 from optap.tracing import Call, tensors_in
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import read, readable, some_of
+from optap_plugins.features.training.steps import OptimizerStep
 from optap_plugins.wording import count
 
 _RECTIFIERS = re.compile(r"(relu6?|threshold|gelu|silu|mish|hardswish)_?")
@@ -78,7 +79,15 @@ class Dead:
         self._layers: dict[str, _Layer] = {}
         self._counts: dict[str, tuple[torch.Tensor, int]] = {}  # of this step, with the number of rows
         self._is_channels_first = False
+        self._fewest: dict[int, int] = {}  # by optimizer
         self._reported: set[bool] = set()  # whether of routers
+
+    def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
+        """Fewer parameters with a gradient than ever are a sign that costs nothing, on any step."""
+        alive = len(step.norms) - step.norms.count(0)
+        if self._layers and context.age >= _LOOKS and alive < self._fewest.setdefault(step.number, alive):
+            self._fewest[step.number] = alive
+            context.inspect_within(1)
 
     def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
         if not (context.is_inspected and context.is_learning):
@@ -119,6 +128,8 @@ class Dead:
         self._counts[call.address] = counts.float(), rows
 
     def end_step(self, context: CheckContext) -> None:
+        if not self._counts:
+            return
         counts, self._counts = self._counts, {}
         found: dict[bool, list[str]] = {False: [], True: []}
         for address, fired in _read_all({address: one for address, (one, _) in counts.items()}).items():

@@ -88,6 +88,7 @@ class Growth:
         self._sizes: dict[_Place, torch.Tensor] = {}
         self._curves: dict[_Place, _Curve] = {}
         self._first_loss = self._loss = math.nan
+        self._highest_norm = 0.0
         self._is_done = False
 
     def _note(self, place: _Place, size: torch.Tensor | None) -> None:
@@ -132,11 +133,17 @@ class Growth:
                 self._note_input("cross_entropy" if op == "softmax" else op, last.address, source, inputs[0])
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
+        # A gradient far larger than any so far is a sign that costs nothing, on any step.
+        if step.grad_norm > _RISE * self._highest_norm:
+            self._highest_norm = step.grad_norm
+            context.inspect_within(1)
         if step.loss is not None and context.is_inspected:
             self._loss = step.loss
             self._first_loss = step.loss if math.isnan(self._first_loss) else self._first_loss
 
     def end_step(self, context: CheckContext) -> None:
+        if not self._sizes:
+            return
         sizes, self._sizes = read(self._sizes), {}
         alarms = []
         for place, size in sizes.items():

@@ -145,7 +145,11 @@ class ReplicasDiffer:
         self._sent = -1
 
     def after_call(self, context: CheckContext, output: Any) -> None:
-        if context.rank is None or not (context.is_inspected and context.is_learning) or context.call is None:
+        if (
+            context.rank is None
+            or not (context.is_inspected_everywhere and context.is_learning)
+            or context.call is None
+        ):
             return
         if isinstance(context.call.module, nn.parallel.DistributedDataParallel):
             self._wrapper = context.call.module
@@ -157,7 +161,7 @@ class ReplicasDiffer:
         self._call_source = self._call_source or context.call.source
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
-        if context.rank is None or not context.is_inspected or self._sent == context.step:
+        if context.rank is None or not context.is_inspected_everywhere or self._sent == context.step:
             return
         stepped = {one for one, norm in zip(step.parameters, step.norms, strict=True) if norm > 0}
         if not any(map(context.name_of, stepped)):

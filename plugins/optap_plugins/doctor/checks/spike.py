@@ -9,15 +9,15 @@ import torch
 
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import readable, sample
-from optap_plugins.doctor.spike_cause import Jump, explain
-from optap_plugins.doctor.tape import Tape
+from optap_plugins.doctor.spike_cause import Jump, PastStep, explain
 from optap_plugins.features.training.steps import OptimizerStep
 from optap_plugins.wording import figure
 
 _WINDOW = 20  # steps that tell what is usual
-_LEAST = 8  # of them, before anything is judged
+_LEAST = 5  # of them, before anything is judged
 _LAG = 3  # the latest steps are left out, so that a rise over a few steps does not become what is usual
 _PAUSE = 100  # steps after a finding in which a further jump counts as the same
+_MOST_OPTIMIZERS = 16
 _MOST = 3  # findings
 
 
@@ -31,20 +31,22 @@ class _History:
     first_loss: float | None = None
     highest_norm: float = 0.0
     rows: int = 0
-    calm: tuple[Tape, OptimizerStep] | None = None
+    calm: PastStep | None = None
     """The latest step whose loss and gradient norm were no higher than those before it."""
 
     def loss_jump(self, loss: float, *, is_adversarial: bool) -> float | None:
         """The usual loss, if `loss` is far above it."""
-        if len(self.losses) < _LEAST + _LAG or loss <= self.losses[-_LAG - 1]:
-            return None
         earlier = list(self.losses)[:-_LAG]
+        if len(earlier) < _LEAST or loss <= max(earlier[-_LEAST:]):
+            return None
         usual = statistics.median(earlier)
         jump, scale = loss - usual, max(abs(self.first_loss or 0), abs(usual))
-        if jump <= 0.02 * scale or loss <= max(earlier[-_LEAST:]):
+        if jump <= 0.02 * scale:
             return None
         # The noise: how far the loss gets above its median or, where it falls smoothly, moves in a step.
-        noise = min(max(earlier) - usual, max(abs(b - a) for a, b in itertools.pairwise(earlier)))
+        noise = max(earlier) - usual
+        if earlier[-1] < earlier[0]:
+            noise = min(noise, max(abs(b - a) for a, b in itertools.pairwise(earlier)))
         noise *= _WINDOW / len(earlier)  # a few steps show less of it
         # Near zero, one hard sample makes a loss many times the usual one. So the start sets the scale.
         if is_adversarial:
@@ -74,6 +76,8 @@ class Spike:
         if not context.owns(step):
             return
         history = self._histories.get(step.number) or self._histories.setdefault(step.number, _History())
+        if len(self._histories) > _MOST_OPTIMIZERS:  # a script may make a new one again and again
+            self._histories = {step.number: history}
         loss, norm, tape = step.loss, step.grad_norm, context.tape
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
         rows = tape.rows or 0
@@ -96,7 +100,7 @@ class Spike:
         if isinstance(step.lr, float):
             history.rates.append(step.lr)
         if is_calm:
-            history.calm = tape, step
+            history.calm = PastStep.of(tape, step)
             if context.is_inspected:
                 found = (
                     (name, readable(one)) for name, one in context.parameters.items() if one.requires_grad

@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 import optap
 from optap.features import local_part
 from optap.provisional import is_capturing_graph
+from optap.tracing import eager_unless_inlined
 from optap_plugins import _torch
 from optap_plugins.autotap import heap
 from optap_plugins.autotap.frames import script_line
@@ -74,11 +75,9 @@ class LossWatch:
         taken, self.pending = self.pending, []
         return taken
 
+    @eager_unless_inlined
     def _on_gradient(self, weight: torch.Tensor) -> None:
-        self.note_backward()
-
-    def note_backward(self) -> None:
-        """Call this anywhere inside a backward pass. Only the first call in each pass counts."""
+        """Only the first call in each backward pass counts."""
         if (task := _torch.backward_id()) == self._task or torch.compiler.is_compiling():
             return
         self._task = task

@@ -22,6 +22,8 @@ from optap_plugins.features.training.losses import Backward, LossWatch
 
 def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each, in one launch for each device and dtype. All end up on the first one's device."""
+    if len({(gradient.device, gradient.dtype) for gradient in gradients}) == 1 and gradients[0].itemsize >= 4:
+        return torch.stack(torch._foreach_norm(gradients))
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for place, gradient in enumerate(gradients):
         groups[gradient.device, gradient.dtype].append(place)
@@ -36,8 +38,7 @@ def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
 
 def gradient_norms(parameters: list[nn.Parameter]) -> torch.Tensor:
     """The L2 norm of this rank's part of each one's gradient."""
-    with torch.no_grad():
-        return _norms([_values(parameter.grad) for parameter in parameters])
+    return _norms([_values(parameter.grad) for parameter in parameters])
 
 
 def part_label(tensor: Any) -> tuple[object, ...]:
@@ -50,7 +51,7 @@ def part_label(tensor: Any) -> tuple[object, ...]:
 
 
 def _values(gradient: Any) -> torch.Tensor:
-    if type(gradient) is not torch.Tensor:
+    if type(gradient) is not torch.Tensor or gradient.requires_grad:
         gradient = local_part(gradient)[0]
     values: torch.Tensor = gradient.coalesce().values() if gradient.is_sparse else gradient
     return values
@@ -128,6 +129,8 @@ class StepWatch:
 
     def __init__(self) -> None:
         self.losses = LossWatch()
+        self.on_begin: Callable[[], None] = lambda: None
+        """Called first of all as any optimizer is about to step."""
         self.before: list[Callable[[OptimizerStep], None]] = []
         self.after: list[Callable[[OptimizerStep], None]] = []
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -164,6 +167,10 @@ class StepWatch:
         """Whether the model of `tap` has a weight that takes gradients."""
         return bool(self._hooks.get(tap))
 
+    def is_listed(self, parameter: torch.Tensor) -> bool:
+        """Whether this is a parameter of a tapped model."""
+        return id(parameter) in self._owners
+
     def _refresh(self, tap: FeatureTap) -> None:
         """List the model's parameters anew: a script may replace, unfreeze or shard them at any time."""
         for hook in self._hooks[tap]:
@@ -183,6 +190,7 @@ class StepWatch:
         return next((self._owners[id(one)] for one in held if id(one) in self._owners), None)
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
+        self.on_begin()
         self._running.pop(id(optimizer), None)
         if is_capturing_graph():
             return
@@ -230,6 +238,8 @@ class StepWatch:
 
 def _lr(optimizer: Optimizer) -> float | torch.Tensor | None:
     rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+    if len(rates) == 1 and type(rates[0]) is float:
+        return rates[0]
     if any(isinstance(rate, torch.Tensor) for rate in rates):
         tensors = [torch.as_tensor(rate, dtype=torch.float32).reshape(()) for rate in rates]
         return torch.stack([rate.to(tensors[0].device) for rate in tensors]).max()
