@@ -42,7 +42,7 @@ def instances(*kinds: type[T]) -> list[T]:
 def _among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
     classes, waiting = set(kinds), list(kinds)
     while waiting:
-        below = set(type.__subclasses__(waiting.pop())) - classes
+        below: set[type] = set(type.__subclasses__(waiting.pop())) - classes
         classes |= below
         waiting += below
     # By type alone: isinstance reads `__class__`, which wakes up proxies and lazy modules.

@@ -69,7 +69,8 @@ class ModelWatch:
     """The age of the next step that is inspected in any case, which is the same on all ranks."""
     asked_for: float = math.inf
     """That of a further one, which a check has asked for."""
-    has_ended: bool = False
+    last_step: int | None = None
+    """At the end of a run, in place of the tap's step, which has not begun."""
     is_inspected: bool = True
     is_call_inspected: bool = False
     is_last_called: bool = False
@@ -119,7 +120,7 @@ class CheckContext:
     @property
     def step(self) -> int:
         """The tap's step; in `Check.finish`, the last."""
-        return max(self._watch.tap.current_step - self._watch.has_ended, 0)
+        return self._watch.tap.current_step if self._watch.last_step is None else self._watch.last_step
 
     @property
     def age(self) -> int:

@@ -135,6 +135,8 @@ class Doctor:
     _excluded: tuple[str, ...] = attrs.field(init=False, default=(), repr=False)
     _calls: Counter[int] = attrs.field(init=False, factory=Counter, repr=False)  # in this step, by module
     _evaluations: Counter[int] = attrs.field(init=False, factory=Counter, repr=False)  # by module
+    _ended: int | None = attrs.field(init=False, default=None, repr=False)  # the last step that has
+    _has_calls: bool = attrs.field(init=False, default=False, repr=False)  # in the tap's current step
     _counts: Counter[str] = attrs.field(init=False, factory=Counter, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -235,6 +237,7 @@ class Doctor:
             with optap.untraced():
                 watch.list_parameters()  # those of a lazy module
         self._counts["calls"] += 1
+        self._has_calls = True
         if call.is_training or call.has_gradients:
             self._calls[key] += watch.is_inspected
             is_wanted = watch.is_inspected and self._calls[key] <= _CALLS_A_STEP
@@ -295,6 +298,8 @@ class Doctor:
             recorder.clear()
         if watch.tap.is_due:
             watch.next_step()
+        self._has_calls = False
+        self._ended = step
         self._begin_step()
 
     def detach(self) -> None:
@@ -305,7 +310,8 @@ class Doctor:
             with optap.untraced():
                 if counts["calls"] + counts["updates"] and not counts["steps"]:  # nobody has ended a step
                     self._tell("end_step")
-                watch.has_diverged, watch.has_ended = False, bool(counts["steps"])
+                watch.has_diverged = False
+                watch.last_step = None if self._has_calls else self._ended
                 watch.gradients.update()
                 self._tell("finish")
             if watch.parameters or any(one.error for one in self._running):

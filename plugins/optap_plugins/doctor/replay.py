@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -27,6 +27,11 @@ _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 class ReplayError(Exception):
     """The step cannot be run again. The message says why, as the end of a sentence."""
+
+    def __init__(self, reason: str, records: Sequence[dict[str, Any]] = ()) -> None:
+        """`records` are those of the part that did run."""
+        super().__init__(reason)
+        self.records = list(records)
 
 
 class _NoCollectives(_torch.TorchDispatchMode):
@@ -81,6 +86,7 @@ def replay(
     _check_replayable(tape, models)
     called = [entry.function for entry in tape.entries if isinstance(entry.function, nn.Module)]
     everything = nn.ModuleList(dict.fromkeys(map(unwrapped, (*models.values(), *called))))
+    tap = None
     try:
         with _isolated(), preserve_model(everything, copy_mb=ANALYSIS_COPY_MB) as state:
             with optap.Tap({"features": features}, group=False) as tap:
@@ -91,12 +97,14 @@ def replay(
                     if prepare is not None:
                         prepare(tap)
                     loss = _run(tape, [p for p in everything.parameters() if p.requires_grad and backward])
-    except ReplayError:
-        raise
     except Exception as error:
-        raise ReplayError(
-            f"that raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        ) from error
+        first_line = str(error).partition("\n")[0]
+        reason = (
+            first_line
+            if isinstance(error, ReplayError)
+            else f"that raised {type(error).__name__}: {first_line}"
+        )
+        raise ReplayError(reason, [] if tap is None else tap.records) from error
     return Replayed(loss, tap.records)
 
 

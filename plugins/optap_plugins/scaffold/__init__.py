@@ -37,6 +37,7 @@ KINDS = {
     ),
     "statistic": KindTemplate("optap_plugins.testing.StatisticSuite", "`stats: [%s]` in a `stats` entry"),
     "metric": KindTemplate("optap_plugins.testing.MetricSuite", "`optap tune --metric %s`"),
+    "check": KindTemplate("optap_plugins.testing.CheckSuite", "`optap doctor --check %s train.py`"),
     "kernel": KindTemplate(
         "optap_plugins.testing.KernelSuite", "it is: optap asks `%s` once it is installed"
     ),

@@ -18,6 +18,7 @@ KINDS = (
     "report-section",
     "metric",
     "kernel",
+    "check",
 )
 
 

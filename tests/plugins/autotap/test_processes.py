@@ -93,6 +93,16 @@ TRAINER = """
     Trainer(Net(), arguments, train_dataset=[{"x": 0}] * 64).train()
 """
 
+# Put before one of those, it has rank 1 change its bias in each forward pass.
+DRIFT = """
+    import torch
+
+    @torch.nn.modules.module.register_module_forward_pre_hook
+    def drift(module, args):
+        if isinstance(module, torch.nn.Linear):
+            module.bias.data += torch.distributed.get_rank()
+"""
+
 # Without a GPU, `accelerate launch` starts several ranks only in its mode for FSDP or GPUs.
 ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
 
@@ -217,3 +227,13 @@ def test_a_launcher_on_the_path_is_a_script_if_python_runs_it(tmp_path, monkeypa
     assert Script("launcher").target == str(tmp_path / "temporary" / "launcher")
     with pytest.raises(optap.ConfigError, match="There is no script other"):
         Script("other")
+
+
+@long
+@pytest.mark.parametrize(("script", "arguments", "needs"), LAUNCHES)
+def test_doctor_names_the_rank_whose_weights_differ(script, arguments, needs):
+    needs and pytest.importorskip(needs)
+    status, output = command(DRIFT + script, "doctor", *arguments)
+    assert status == 1, output
+    assert "Ranks 0 and 1 have different values of " in output and ", in 2 processes.\n" in output
+    assert "\n1 finding in " in output

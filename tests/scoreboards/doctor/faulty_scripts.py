@@ -423,6 +423,27 @@ FAULTS = {
         "middle/mul/0",
         step=6,
     ),
+    "a NaN in a reentrant checkpoint": Case(
+        script(
+            middle(
+                "return checkpoint(lambda h: self.fc((h + 2 * (step != 4)).log()), x, use_reentrant=True)"
+            ),
+            steps=6,
+        ),
+        "nan",
+        "middle/log/0",
+        step=4,
+    ),
+    "a NaN that ends the script": Case(
+        script(
+            middle("return self.fc((x + 2 * (step != 7)).log())"),
+            loss="loss = -torch.distributions.Categorical(logits=model(x)).log_prob(y).mean()",
+        ),
+        "nan",
+        "middle/log/0",
+        step=7,
+        status=1,
+    ),
     "an eps of zero": Case(
         script(
             FUSED,
@@ -432,6 +453,7 @@ FAULTS = {
         ),
         "nan",
         "embed.weight",
+        step=0,
         line=STEP,
         details={"optimizer": "Adam", "option": "eps"},
     ),

@@ -75,7 +75,7 @@ def mistakes(case, seed=0, *, show=False):
         if show:
             print(log, *(record["values"]["advice"] for record in result["findings"]), sep="\n")
         found = list(_judge(case, result))
-        if result["script_status"] or "Warning: doctor" in log:
+        if result["script_status"] != case.status or "Warning: doctor" in log:
             found.append(log)
         if case.is_bitwise and (not losses or losses != _in_a_fork(plain, lambda: _plain(str(path), seed))):
             found.append("the losses are not those of the plain run")

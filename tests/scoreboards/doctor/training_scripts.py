@@ -126,5 +126,7 @@ class Case:
     details: dict = attrs.field(factory=dict, kw_only=True)
     says: str = attrs.field(default="", kw_only=True)
     """A part of the message."""
+    status: int = attrs.field(default=0, kw_only=True)
+    """The script's own."""
     is_bitwise: bool = attrs.field(default=True, kw_only=True)
     """Whether its losses must be those of the plain run. A compiled model's are not, on the tapped steps."""

@@ -16,6 +16,7 @@ from optap_plugins.features.training.steps import OptimizerStep, total_loss
 
 _NONFINITE = {"use": "nonfinite", "action": "record"}
 _ADVICE = "optap nan taps every operator of every step, and will name the one that makes it."
+_LAST_CALLS = 64  # more entries than this are an evaluation, and not a step that was cut short
 _SKIPPED_STEPS = 50  # in a row, after which a GradScaler is not merely looking for its scale
 
 
@@ -38,13 +39,17 @@ class Nan:
     def __init__(self) -> None:
         self._last: OptimizerStep | None = None  # the latest, if its gradients were finite
         self._last_step = 0
+        self._older: set[str] = set()
         self._skipped = 0
+        self._unfinished: Tape | None = None  # of the latest step, if that had no backward pass
         self._is_done = False
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if not context.owns(step) or self._is_done:
             return
         context.note_checked()
+        if self._last is None:  # no step is to blame for what was there before it
+            self._older = set(_not_finite(context.parameters))
         loss, self._skipped = step.loss or 0.0, 0
         # A GradScaler leaves it to a fused optimizer to skip a step whose gradients have overflowed.
         is_scaled = getattr(step.optimizer, "found_inf", None) is not None
@@ -58,9 +63,15 @@ class Nan:
             symptom = f"The loss is finite, and the gradient of {some_of(names)} is not"
             self._explain(context, context.tape, symptom, context.backward_source, parameter=names[0])
 
+    def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
+        """A weight may be spoiled long before a loss shows it, as a row of an embedding may."""
+        if context.is_inspected and step is self._last and not self._is_done:
+            self._blame_weights(context)
+
     def end_step(self, context: CheckContext) -> None:
         """No optimizer has stepped for these backward passes: a GradScaler skips, or the script has none."""
         backwards = context.pending_backwards
+        self._unfinished = None if backwards else context.open_tape
         if self._is_done or (loss := total_loss(backwards)) is None:
             return
         context.note_checked()
@@ -97,13 +108,20 @@ class Nan:
     def finish(self, context: CheckContext) -> None:
         if not self._is_done:
             self._blame_weights(context)  # the last step has no loss after it
-        self._last = None
+        # A NaN may have ended the script before its backward pass: many operators refuse one.
+        tape = context.open_tape if context.open_tape.entries else self._unfinished
+        is_forward = tape is not None and all(entry.function is not None for entry in tape.entries)
+        if not self._is_done and tape is not None and is_forward and 0 < len(tape.entries) <= _LAST_CALLS:
+            self._explain(context, tape, None, None)
+        self._last = self._unfinished = None
 
     def _blame_weights(self, context: CheckContext) -> bool:
         """Report the weights that the last optimizer step has made non-finite, if there are any."""
         if (last := self._last) is None:
             return False
-        held = {name: one for one in last.parameters if (name := context.name_of(one))}
+        held = {
+            name: one for one in last.parameters if (name := context.name_of(one)) and name not in self._older
+        }
         if not (names := _not_finite(held)):
             return False
         self._is_done = True
@@ -117,7 +135,7 @@ class Nan:
         return True
 
     def _explain(
-        self, context: CheckContext, tape: Tape, symptom: str, source: str | None, **place: Any
+        self, context: CheckContext, tape: Tape, symptom: str | None, source: str | None, **place: Any
     ) -> None:
         if context.has_reported("nan", "overflow", "inf") or self._blame_weights(context):
             self._is_done = True
@@ -128,7 +146,10 @@ class Nan:
                 records = context.replay(tape, [_NONFINITE | {"loss_scaling": False}]).records
             reason = "When the step ran again, all was finite, so it may come from another rank or a hook."
         except ReplayError as error:
-            records, reason = [], f"optap could not run the step again to find the operator: {error}."
+            records, reason = (
+                error.records,
+                f"optap could not run the step again to find the operator: {error}.",
+            )
         if records:
             found = as_finding(records[0])
             fields = attrs.asdict(
@@ -142,7 +163,7 @@ class Nan:
                 "details": facts | {"is_explained": is_born_here},
             }
             context.report(**fields)
-        else:
+        elif symptom is not None:
             details = {"is_explained": False}
             context.report(
                 f"{symptom}. {reason}", level="fault", advice=_ADVICE, source=source, details=details, **place

@@ -72,8 +72,9 @@ def option_at_fault(group: dict[str, Any], dtype: torch.dtype, size: float) -> O
                 f"lr * weight_decay = {lr * group['weight_decay']:.3g} makes the weights grow on each step"
             )
             return OptionAtFault("weight_decay", reason, "Lower the weight decay.")
-        reason = f"lr={lr:g} with a gradient of up to {size:.3g} takes it beyond {name}"
-        return OptionAtFault("lr", reason, "Lower the learning rate, or clip the gradients.")
+        if lr * max(size, 1) > largest / 1e3:
+            reason = f"lr={lr:g} with a gradient of about {size:.3g} takes it beyond {name}"
+            return OptionAtFault("lr", reason, "Lower the learning rate, or clip the gradients.")
     return None
 
 
@@ -83,14 +84,17 @@ def blame_optimizer(
     """The message, the advice and the details of a finding. `groups` are the options that the step had."""
     who = type(optimizer).__name__
     group = next((group for group in groups if any(one is parameter for one in group["params"])), {})
-    start = f"{who}'s step makes {name} non-finite"
     if (fault := option_at_fault(group, parameter.dtype, size)) is None:
+        advice = (
+            "Check the optimizer's options, the state that it has loaded, and other code that writes there."
+        )
         return (
-            f"{start} from a finite gradient.",
-            "Check the optimizer's options, and the state that it has loaded.",
+            f"{name} had a finite gradient, and is not finite after {who}'s step.",
+            advice,
             {"optimizer": who},
         )
-    return f"{start}: {fault.reason}.", fault.advice, {"optimizer": who, "option": fault.option}
+    message = f"{who}'s step makes {name} non-finite: {fault.reason}."
+    return message, fault.advice, {"optimizer": who, "option": fault.option}
 
 
 class OptimizerWatch:
@@ -147,9 +151,7 @@ class OptimizerWatch:
             if any(one is parameter for group in groups for one in group["params"]):
                 assert parameter is not None
                 values = self._values(optimizer, parameter, name, 0.0)
-                if values.get("option") not in (None, "lr") or not all(
-                    math.isfinite(g["lr"]) for g in groups if "lr" in g
-                ):
+                if "option" in values:
                     return values
         return {}
 
