@@ -107,7 +107,7 @@ DRIFT = """
 ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
 
 LAUNCHES = [
-    pytest.param(RANKS, ["train.py", "fork"], None, id="fork"),
+    pytest.param(RANKS, ["train.py", "fork"], None, id="fork", marks=long),
     pytest.param(RANKS, ["train.py", "spawn"], None, id="spawn", marks=long),
     pytest.param(LIGHTNING, ["train.py", "ddp"], "lightning", id="lightning", marks=long),
     pytest.param(LIGHTNING, ["train.py", "ddp_spawn"], "lightning", id="lightning-spawn", marks=long),
@@ -144,7 +144,6 @@ def test_run_merges_the_ranks_that_the_script_starts(script, arguments, needs):
     assert not RunFolder("out").coverage().gaps and not Path("out/processes").exists()
 
 
-@long
 @pytest.mark.parametrize(("script", "arguments", "needs"), LAUNCHES)
 def test_nan_names_the_rank_that_the_script_starts(script, arguments, needs):
     needs and pytest.importorskip(needs)
@@ -229,7 +228,6 @@ def test_a_launcher_on_the_path_is_a_script_if_python_runs_it(tmp_path, monkeypa
         Script("other")
 
 
-@long
 @pytest.mark.parametrize(("script", "arguments", "needs"), LAUNCHES)
 def test_doctor_names_the_rank_whose_weights_differ(script, arguments, needs):
     needs and pytest.importorskip(needs)

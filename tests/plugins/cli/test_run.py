@@ -275,6 +275,7 @@ def test_the_summary_has_a_finding_that_did_not_fit_on_the_disk():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_outside_taps_the_loss():
     write("train.py", "import torch\ntorch.nn.Identity()(torch.tensor([3.0])).square()")
     write("stats.yaml", "features: [{use: stats, select: /square, tensors: output, stats: max}]")
