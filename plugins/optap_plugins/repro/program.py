@@ -98,6 +98,9 @@ class Repro:
     """Without `expected`, what `got` must not hold."""
     any_size: bool = False
     """Both sides are the same operators, so they must agree at any size, and any axis may shrink."""
+    batch_only: bool = False
+    """Only first axes may shrink. Where each side has its own inputs, `got` may wrongly ignore some of its
+    own, as a cache's keys, and a fix would need them."""
 
     @property
     def programs(self) -> list[Program]:

@@ -91,7 +91,11 @@ class _Shrinker:
         failed: set[int] = set()
         is_smaller = False
         while self._left > 0 and time.monotonic() < self._deadline:
-            sizes = {size: it for size, it in _axes_by_size(self._best.tensors).items() if size not in failed}
+            sizes = {
+                size: it
+                for size, it in _axes_by_size(self._best.tensors, self._first.repro.batch_only).items()
+                if size not in failed
+            }
             if not sizes and not is_smaller:
                 break
             if not sizes:  # a table can be cut only once few of its rows are looked up
@@ -124,10 +128,10 @@ class _Shrinker:
         return True
 
 
-def _axes_by_size(tensors: Mapping[str, torch.Tensor]) -> dict[int, list[Axis]]:
+def _axes_by_size(tensors: Mapping[str, torch.Tensor], batch_only: bool = False) -> dict[int, list[Axis]]:
     found: dict[int, list[Axis]] = defaultdict(list)
     for shape in dict.fromkeys(tuple(it.shape) for it in tensors.values()):
-        for axis, size in enumerate(shape):
+        for axis, size in enumerate(shape[:1] if batch_only else shape):
             if size > 1:
                 found[size].append((shape, axis))
     return found

@@ -45,13 +45,16 @@ class TapeProgram:
         maker = tape.producer(root.root)
         about = root.name or ("" if maker is None else f"from {maker.address}")
         found = self._tensors.add(tape.store.get(stored), "w" if root.is_state else "x", about)
-        taken = sum(it.key == found.key for it in self._operands)
-        name = f"{found.key}_{taken}" if taken else found.key
-        dtype = value.dtype if value.is_float == tape.values[stored].is_float else found.dtype
-        self._operands.append(attrs.evolve(found, name=name, dtype=dtype, device=value.device))
         if source is None:
             self.stored.append(number)
-        self.names[number] = name
+        dtype = value.dtype if value.is_float == tape.values[stored].is_float else found.dtype
+        return self.take(number, attrs.evolve(found, dtype=dtype, device=value.device))
+
+    def take(self, number: int, given: Input) -> str:
+        """A new variable for a value. Equal tensors are stored once, and still have a gradient each."""
+        taken = sum(it.key == given.key for it in self._operands)
+        self.names[number] = name = f"{given.key}_{taken}" if taken else given.key
+        self._operands.append(attrs.evolve(given, name=name))
         return name
 
     def variable(self, number: int) -> str:

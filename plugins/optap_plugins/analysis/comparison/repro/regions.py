@@ -1,6 +1,6 @@
 """Choose the calls of both sides that a script runs for a suspect, and make a program of each side's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import torch
@@ -12,7 +12,7 @@ from optap_plugins.analysis.comparison.precision import HARMFUL
 from optap_plugins.analysis.comparison.repro.programs import TapeProgram
 from optap_plugins.analysis.comparison.runs.options import FLOAT_NAMED
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
-from optap_plugins.repro import Gradients, NotReproducibleError, Operators, Tensors
+from optap_plugins.repro import Gradients, Input, NotReproducibleError, Operators, Tensors
 
 _FARTHEST = 8  # checks from the suspect, up to which a script follows its effect or its cause
 
@@ -32,12 +32,20 @@ class Sides:
     recorded: tuple[str, ...] = ()
 
 
-def expected_of(checks: Sequence[Check], tensors: Tensors) -> tuple[TapeProgram, list[str]]:
-    """The reference's calls of these checks, and the results of the last in the candidate's shapes."""
+def expected_of(
+    checks: Sequence[Check], tensors: Tensors, replaced: Mapping[int, Input] | None = None
+) -> tuple[TapeProgram, list[str]]:
+    """The reference's calls of these checks, and the results of the last in the candidate's shapes.
+
+    `replaced` has other inputs for some of the reference's values.
+    """
     last = checks[-1]
     reference, candidate = last.replay.reference, last.replay.candidate
     program = TapeProgram(reference, tensors, "expected")
     calls = _between(reference, [call for it in checks for call in it.replay.calls], last.replay.outputs)
+    for number, other_input in (replaced or {}).items():
+        program.take(number, other_input)
+    calls = [it for it in calls if program.names.keys().isdisjoint(it.outputs)]
     made = {number for call in calls for number in call.outputs}
     read = {*last.replay.outputs, *(number for call in calls for number in call.inputs)} - made
     for given in (it for check in checks for it in check.replay.inputs.values()):

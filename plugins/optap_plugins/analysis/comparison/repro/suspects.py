@@ -10,6 +10,7 @@ from optap_plugins.analysis.comparison.checks.downcasts import declared_dtype
 from optap_plugins.analysis.comparison.checks.forward import Check
 from optap_plugins.analysis.comparison.checks.suspects import Suspect
 from optap_plugins.analysis.comparison.repro import regions
+from optap_plugins.analysis.comparison.repro.quantized import quantized_repro
 from optap_plugins.analysis.comparison.repro.regions import Sides
 from optap_plugins.analysis.comparison.runs.tape import coarsest, unit
 from optap_plugins.repro import NotReproducibleError, Operators, Program, Repro, Reproducer, Tensors, notes_on
@@ -58,6 +59,13 @@ def _repros(case: Case, suspect: Suspect, tensors: Tensors) -> Iterator[Repro]:
     if case.theirs.program is not None:
         yield from _of_runtime(case.theirs.program(check, tensors), check, notes, tensors, reason)
         return
+    if check.replay.formats and suspect.phase == "forward":
+        yield quantized_repro(check, notes, tensors)
+        return
+    if any(it.replay.formats for it in suspect.checks):
+        raise NotReproducibleError(
+            "its gradients pass through a quantized layer, whose own error would hide it"
+        )
     if reason == "precision":
         yield from _of_precision(case, check, notes, tensors)
         return

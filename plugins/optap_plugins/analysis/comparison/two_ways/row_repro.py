@@ -61,11 +61,11 @@ def _repros(blame: Blame, outputs: dict[str, str], tensors: Tensors) -> Iterator
     notes = notes_on(blame.call.address, blame.phase, blame.call.source, blame.cause.detail, what)
     expected, got = sides
     if blame.cause.reason == "bits":
-        yield Repro(notes=notes, got=got, expected=expected)
+        yield Repro(notes=notes, got=got, expected=expected, batch_only=True)
         return
     # The inputs of the two sides differ by the rounding of all that came before, and that is no fault.
     dtype = coarsest(tape.values[number].narrowest for tape, number in zip(tapes, row.values, strict=True))
-    yield Repro(notes=notes, got=got, expected=expected, dtype=dtype, noise=row.noise)
+    yield Repro(notes=notes, got=got, expected=expected, dtype=dtype, noise=row.noise, batch_only=True)
 
 
 def _wrong_row(blame: Blame) -> RowPlace | None:
