@@ -44,6 +44,14 @@ _GRADIENTS = '''def gradients(results, inputs, weights):
     results, weights = zip(*pairs)
     return torch.autograd.grad(results, inputs, weights, materialize_grads=True)'''
 
+_PRECISION = """@contextlib.contextmanager
+def fp32_precision(switch, value):
+    before, switch.fp32_precision = switch.fp32_precision, value
+    try:
+        yield
+    finally:
+        switch.fp32_precision = before"""
+
 
 class Definition(Protocol):
     """Code at the top level of a script that a `Step` calls, such as an ``autograd.Function``."""
@@ -112,9 +120,15 @@ class Step:
         target = f"[{names}]" if self.unpacks and len(self.results) == 1 else names
         return [f"{target} = {self.expression()}{note}"]
 
+    def with_precision(self, switch: str, value: str) -> "Step":
+        """With ``fp32_precision`` of the object in ``torch.backends`` that `switch` names set to `value`."""
+        return attrs.evolve(self, contexts=(*self.contexts, f"fp32_precision({switch}, {literal(value)})"))
+
     def in_dtype(self, dtype: torch.dtype) -> Iterator["Step"]:
         """The same step in a program that holds all floats in `dtype`."""
-        contexts = tuple(it for it in self.contexts if not it.startswith("torch.autocast"))
+        contexts = tuple(
+            it for it in self.contexts if not it.startswith(("torch.autocast", "fp32_precision"))
+        )
         if self.op in _FLOAT_CASTS or (self.is_cast and self.op in ("to", "type", "type_as")):
             yield Step("torch.Tensor.to", (self.args[0], dtype), {}, self.results, self.comment, contexts)
             return
@@ -242,6 +256,8 @@ class Operators:
     def around(self, lines: list[str], results: str) -> Source:
         """The source of `lines`, which compute the expression `results` in a way of their own."""
         definitions = [it.definition.text() for it in self.steps if it.definition]
+        if any(it.startswith("fp32_precision") for step in self.steps for it in step.contexts):
+            definitions.append(_PRECISION)
         lines = ["torch.manual_seed(0)"] * self.is_random + lines
         if self.gradients is None:
             lines = [*lines, f"return {results}"]

@@ -60,7 +60,8 @@ _MAIN = f"""if __name__ == "__main__":
     sys.exit(int(faulty))"""
 
 # For names that any program may use, the import that a script needs if it does.
-_IMPORTS = {"math": "import math", "operator": "import operator", "F": "import torch.nn.functional as F"}
+_IMPORTS = {name: f"import {name}" for name in ("contextlib", "math", "operator")}
+_IMPORTS["F"] = "import torch.nn.functional as F"
 
 
 def stored_form(tensor: torch.Tensor) -> tuple[torch.Tensor, str]:

@@ -20,14 +20,14 @@ class Decoder(nn.Module):
         self.embed, self.qkv, self.head = nn.Embedding(32, 16), nn.Linear(16, 48), nn.Linear(16, 32)
 
     def forward(self, tokens, mask=None, cache=None, fault=None):
-        q, k, v = self.qkv(self.embed(tokens)).chunk(3, -1)
+        q, k, v = self.qkv(x := self.embed(tokens)).chunk(3, -1)
         if cache:
             k = torch.cat([k, cache[0]] if fault == "order" else [cache[0], k], 1)
             v = torch.cat([cache[1], v], 1)
         if cache is not None:
             cache[:] = k, v
         is_causal = mask is None and (q.shape[1] > 1 or fault == "causal")
-        return self.head(functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal))
+        return self.head(x + functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal))
 
 
 def ways(model, example, plain, other, **options):

@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from optap_plugins.analysis.comparison.runs.functions import FunctionResults
+from optap_plugins.analysis.comparison.runs.shortcuts import switch_of
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
 from optap_plugins.repro import (
     Gradients,
@@ -110,6 +111,8 @@ class TapeProgram:
                 step.op == "view" and values[0].dtype == values[-1].dtype
             ):  # the file does not keep all strides
                 step = attrs.evolve(step, function="torch.Tensor.reshape") if _has_sizes(step) else step
+            if call.shortcut and (switch := switch_of(call, values[-1].device)):
+                step = step.with_precision(switch, call.shortcut)
         self._steps.append(step)
         self._is_random |= call.is_random
         self.names.update(zip(call.outputs, results, strict=True))

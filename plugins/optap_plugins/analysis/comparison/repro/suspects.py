@@ -74,7 +74,8 @@ def _repros(case: Case, suspect: Suspect, tensors: Tensors) -> Iterator[Repro]:
         yield Repro(notes=notes, got=sides.got, expected=sides.expected, recorded=sides.recorded)
         return
     for repro in against_reference(notes, sides.expected, sides.got, dtype, sides.recorded):
-        # The healthy twin would overflow too.
+        # A shortcut such as TF32 is no fault here, and the healthy twin would overflow too.
+        repro = attrs.evolve(repro, noise=2 * max(it.replay.slack for it in suspect.checks))
         yield attrs.evolve(repro, control=None) if reason in ("overflow", "nonfinite") else repro
     if reason == "option" and not sides.got.is_random:
         yield from _of_small_option(sides, notes)

@@ -95,6 +95,15 @@ def shortcut_of(call: TapeCall, result: torch.Tensor) -> str | None:
     return "reduced_precision_reduction" if is_allowed.get(result.dtype) else None
 
 
+def switch_of(call: TapeCall, device: str) -> str | None:
+    """The name of the object whose ``fp32_precision`` has allowed the call's shortcut, if that has."""
+    if call.shortcut not in ("tf32", "bf16") or (kind := _KINDS.get(call.op)) is None:
+        return None
+    if device.startswith(("cpu", "xpu")):
+        return f"torch.backends.mkldnn.{kind}"
+    return "torch.backends.cuda.matmul" if kind == "matmul" else f"torch.backends.cudnn.{kind}"
+
+
 @functools.cache
 def _cpu_follows(kind: str, setting: str) -> bool:
     """Whether the present `setting` has any effect. Many scripts make it, and most processors ignore it."""
