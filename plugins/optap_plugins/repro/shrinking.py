@@ -17,7 +17,7 @@ import torch
 from optap_plugins.repro.program import Repro, Resize
 from optap_plugins.repro.trials import Trial, error_between, run
 
-_SECONDS = 20.0
+_SECONDS = 120.0
 _MOST_CUTS = 2000
 _SLOW_SIZES = (4, 32, 128)  # what a slow program is tried at
 _FEWEST = 4  # elements of the results, where there were more
