@@ -25,6 +25,7 @@ def pages_with_examples():
         if code := "".join(block.text for block in manual.blocks(page.read_text("utf-8"))):
             downloads = " hf:" in code or "from_pretrained(" in code
             marks = [pytest.mark.pretrained] if downloads else []
+            marks += [pytest.mark.long] if page.name == "tutorial.md" else []
             yield pytest.param(page, code, marks=marks, id=name(page))
 
 

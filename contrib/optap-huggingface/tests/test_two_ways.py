@@ -75,5 +75,6 @@ def test_a_model_that_counts_its_positions_from_zero_in_each_forward_is_found(wa
     ("name", "way"),
     [("distilbert/distilgpt2", "cache"), ("sentence-transformers/all-MiniLM-L6-v2", "padding")],
 )
+@pytest.mark.long
 def test_pretrained_models_are_ok(name, way):
     assert_ok(name, way)

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.pretrained
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 T5 = "google-t5/t5-small"
+LANGUAGE_MODELS = [T5, "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def load(name, kind="AutoModel"):
@@ -33,7 +34,11 @@ def minilm():
 
 @pytest.mark.parametrize(
     "name",
-    [MINILM, T5, "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "microsoft/resnet-50"],
+    [
+        MINILM,
+        "microsoft/resnet-50",
+        *(pytest.param(name, marks=pytest.mark.long) for name in LANGUAGE_MODELS),
+    ],
 )
 def test_rounding_alone_gives_no_culprit(name):
     model, example = load(name)

@@ -17,7 +17,9 @@ pytest.importorskip("transformers")
 ARCHITECTURES = runpy.run_path(str(Path(__file__).parents[2] / "scoreboards/compare/architectures.py"))
 VOCABULARY, build = ARCHITECTURES["VOCABULARY"], ARCHITECTURES["build"]
 
-DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+DTYPES = pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.long), torch.bfloat16], ids=["fp32", "bf16"]
+)
 TOKENS = torch.randint(3, VOCABULARY, (2, 10), generator=torch.Generator().manual_seed(1))
 TOKENS[:, 8] = TOKENS[:, 2]  # a token that occurs twice gives equal rows in the first layer
 MASK = torch.tensor([[1] * 10, [0] * 4 + [1] * 6])

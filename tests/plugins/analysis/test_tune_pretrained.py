@@ -23,6 +23,7 @@ def logits(output, _):
     return output.logits.flatten(0, -2)
 
 
+@pytest.mark.long
 def test_smollm2_in_int8_needs_at_most_10_of_its_211_linears_kept():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

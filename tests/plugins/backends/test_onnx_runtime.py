@@ -224,6 +224,7 @@ def test_a_gpu_model_is_told_of_the_gpu_build(monkeypatch):
 
 
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_minilm_and_one_of_its_layers_match_eager_at_every_size():
     model = pytest.importorskip("transformers").AutoModel.from_pretrained(
         "sentence-transformers/all-MiniLM-L6-v2"
