@@ -1,4 +1,4 @@
-"""A model against an ONNX file. tests/scoreboards/onnx plants seeded faults in many more files."""
+"""A model against an ONNX file. tests/scoreboards/files plants seeded faults in many more files."""
 
 import json
 
@@ -81,6 +81,15 @@ def test_a_fused_attention_names_the_layer_whose_columns_are_wrong(encoder):
     assert result.confirmed and "1.2 times" in result.suspects[0].detail
 
 
+def test_a_wrong_attribute_of_a_fused_node_is_narrowed_to_that_node(encoder):
+    graph = encoder.graph("fused")
+    files.set_attribute(attention := nodes(graph, "Attention")[1], "num_heads", 2)
+    result = encoder.compare(graph)
+    assert (result.culprit, result.confirmed) == ("layers.1/softmax/0", True)
+    assert "num_heads is 2. It is 4" in result.suspects[0].detail
+    assert result.suspects[0].detail.endswith(f"ONNX node: {attention.name} (Attention).")
+
+
 def test_a_constant_is_found_by_what_the_other_layer_has(encoder):
     graph = encoder.graph()
     source = next(it for it in graph.graph.node if it.output[0] == node(graph, "/layers.1/Div").input[1])
@@ -150,6 +159,57 @@ def test_a_static_range_that_does_not_fit_the_example_is_named(convnet, factor, 
     result = convnet.compare(graph)
     assert (result.culprit, result.confirmed) == ("wide/conv2d/0", True)
     assert words in result.suspects[0].detail
+
+
+def test_a_wrong_integer_kernel_is_blamed_on_the_backend(encoder):
+    def spoil(graph):  # only the file's own nodes are changed, and not their float form
+        for product in nodes(graph, "MatMulInteger"):
+            if product.name == "/layers.0/down/MatMul_quant":
+                files.change_initializer(graph, product.input[1], lambda it: it.clip(100, 156))
+
+    result = encoder.compare(encoder.graph("dynamic"), backend_options={"transform": spoil})
+    assert (result.culprit, result.suspects[0].reason) == ("layers.0.down/linear/0", "kernel")
+    assert result.confirmed
+
+
+def test_a_format_that_is_not_known_gets_no_verdict_without_a_tolerance(tmp_path):
+    case = Case(tmp_path, *files.build("recurrent"))
+    with pytest.warns(optap.OptapWarning, match="fast path"):
+        unknown, accepted = (case.compare(case.graph("dynamic"), tolerance=it) for it in (0, 0.2))
+    assert unknown.outcome == "unknown" and "DynamicQuantizeLSTM" in unknown.unknown
+    assert accepted.ok and accepted.passed_over
+
+
+def test_openvino_names_the_same_node(convnet):
+    if "openvino" not in optap.plugins.names("backend"):
+        pytest.skip("needs optap-openvino")
+    graph = convnet.graph()
+    assert convnet.compare(graph, backend="openvino").ok
+    files.change_initializer(graph, "wide.bias", lambda it: it * 1.1)
+    result = convnet.compare(graph, backend="openvino")
+    assert (result.culprit, result.suspects[0].node, result.confirmed) == (
+        "wide/conv2d/0",
+        "/wide/Conv",
+        True,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("tool", "name"),
+    [
+        ("fused", "Attention_1_qkv_bias"),
+        ("dynamic", "layers.0.up.bias"),
+        ("qdq-products", "/layers.0/up/MatMul_output_0_scale"),
+    ],
+)
+def test_a_culprit_has_a_script_with_its_nodes_alone(encoder, tmp_path, tool, name):
+    graph = encoder.graph(tool)
+    files.change_initializer(graph, name, lambda it: it * 0.1)
+    # It is written only if it has exited with 1 in a process of its own.
+    text = encoder.compare(graph).save_repro(tmp_path / "repro.py").read_text()
+    assert "onnxruntime.InferenceSession" in text and "LayerNormalization" not in text
 
 
 def test_a_fault_of_the_unmodified_run_alone_is_no_all_clear(encoder):

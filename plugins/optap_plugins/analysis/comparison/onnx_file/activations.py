@@ -31,10 +31,12 @@ def unfit_ranges(case: FileCase) -> list[tuple[StaticRange, Blame]]:
         if excess > 1 and (segment := _segment_of(case, it)) is not None:
             how = "clips" if clipped > _MOST_CLIPPED else f"is {headroom:.3g} times as wide as"
             detail = (
-                f"The scale {it.scale!r} gives the range {it.low:.3g} to {it.high:.3g}, which {how} "
+                f"The scale {it.parameters[0]!r} gives the range {it.low:.3g} to {it.high:.3g}, which {how} "
                 f"this example's values from {low:.3g} to {high:.3g}."
             )
-            blame = Blame(segment, principal(segment)[0], it.node, Cause("precision", detail, _RANGE_ADVICE))
+            blame = Blame(
+                segment, principal(segment)[0], it.node, Cause("precision", detail, _RANGE_ADVICE), rounded=it
+            )
             found.append((excess, it, blame))
     return [(it, blame) for _, it, blame in sorted(found, key=lambda it: -it[0])]
 

@@ -18,6 +18,7 @@ from optap_plugins.analysis.comparison.onnx_file.blame import Blame, principal, 
 from optap_plugins.analysis.comparison.onnx_file.candidate import OnnxFile
 from optap_plugins.analysis.comparison.onnx_file.case import FileCase, run_file
 from optap_plugins.analysis.comparison.onnx_file.graph import Node
+from optap_plugins.analysis.comparison.onnx_file.repro import reproducer_of
 from optap_plugins.analysis.comparison.onnx_file.running import GraphRunner
 from optap_plugins.analysis.comparison.onnx_file.segments import Segment
 from optap_plugins.analysis.comparison.onnx_file.verdict import FileVerdict
@@ -101,6 +102,7 @@ def _assemble(verdict: FileVerdict, own: dict[Segment, Distance | None]) -> Comp
         confirmed=attempt.removes if attempt is not None and repair else None,
         repair=repair,
         culprit_row=ordered.index(verdict.suspects[0].call) if verdict.suspects else None,
+        reproducer=reproducer_of(case, verdict.suspects[0]) if verdict.suspects else None,
     )
 
 

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from optap_plugins.analysis.comparison.checks.causes import ADVICE, Cause, overflow
 from optap_plugins.analysis.comparison.onnx_file.constants import WeightPair
 from optap_plugins.analysis.comparison.onnx_file.graph import Graph, Node, type_name
+from optap_plugins.analysis.comparison.onnx_file.lowering import StaticRange
 from optap_plugins.analysis.comparison.onnx_file.segments import Segment
 from optap_plugins.analysis.comparison.onnx_file.values import GraphValues
 from optap_plugins.analysis.comparison.runs import _torch
@@ -57,6 +58,8 @@ class Blame:
     """The file holds another weight or option than the reference, whatever that does to this example."""
     is_narrowed: bool = True
     """False if the segment is so long that replacing it would confirm nothing about the call."""
+    rounded: StaticRange | None = None
+    """The range that is at fault, if it is one."""
 
     def is_like(self, other: "Blame") -> bool:
         return (self.call.op, self.cause.reason) == (other.call.op, other.cause.reason)
@@ -166,6 +169,8 @@ class Blamer:
                     and self.reference.store.get(number).any()
                 ):
                     detail = f"These nodes have {pair.weight.name}, and nothing like {value.name}."
+                    after = self.values.graph.readers.get(segment.match.name, ())
+                    detail += "".join(f" It may belong in {it}, which comes next." for it in after[:1])
                     return Blame(
                         segment, pair.weight.call, pair.constant.node, Cause("weight", detail, _WEIGHT_ADVICE)
                     )

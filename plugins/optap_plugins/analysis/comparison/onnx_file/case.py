@@ -213,6 +213,21 @@ class FileCase:
             lambda name: binding.shaped_like(read(name), right[name]), None, is_reference=False
         )
 
+    def unpadded_error(self) -> float:
+        """The largest error of a result at the positions that an input of zeros and ones keeps."""
+        masks = [it.bool() for it in self.file.feeds.values() if _is_padding_mask(it)]
+        errors = []
+        for ours, theirs in self.file.outputs.items():
+            right = self.reference.store.get(self.reference.tapped.outputs[ours]).cpu()
+            got = binding.shaped_like(self.file.results[theirs], right)
+            fitting = [it for it in masks if it.shape == right.shape[:2] and got.shape == right.shape]
+            errors.append(
+                binding.error_of(got[fitting[0]], right[fitting[0]])
+                if fitting
+                else binding.error_of(got, right)
+            )
+        return max(errors)
+
     @functools.cached_property
     def scorer(self) -> Scorer:
         return Scorer(self.reference, self.reference.tapped, self.file.outputs, [])
@@ -270,3 +285,8 @@ class FileCase:
         return Results(
             {name: tape.keep(changed[n], "unseen") if n in changed else n for name, n in outputs.items()}
         )
+
+
+def _is_padding_mask(tensor: torch.Tensor) -> bool:
+    """The longest row of a batch has no padding, which tells a mask from the types of tokens."""
+    return tensor.dim() == 2 and bool(((tensor == 0) | (tensor == 1)).all() and tensor.bool().all(1).any())

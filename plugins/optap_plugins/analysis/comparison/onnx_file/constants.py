@@ -172,7 +172,9 @@ class WeightPair:
             )
             if bool(((got - right).abs() <= slack).all()):
                 return None
-            if got.shape[1] > 1 and is_rearrangement([got], [right]) and not torch.equal(got, right.T):
+            if is_rearrangement([got], [right]) and not torch.equal(got, right.T):
+                if self.constant.node.op.endswith(("LSTM", "GRU")):
+                    return None  # ONNX has the gates in another order than torch
                 return WeightFault("has the reference's values in another order.", is_sure=False)
             return _described(got.squeeze(), right.squeeze())
         steps = self._aligned(quantized.scales.abs().expand_as(quantized.centred))

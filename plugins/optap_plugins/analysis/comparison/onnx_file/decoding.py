@@ -66,20 +66,20 @@ def linear(
     return _constant(names, values, scales, zeros, (low, high), axis, block)
 
 
-def requantized(graph: Graph, quantize: Node, dequantize: Node) -> QuantizedConstant:
-    """A weight that is stored in floats, and that the graph rounds with a pair of nodes."""
-    weight, zero, options = quantize.input(0), quantize.input(2), quantize.attributes
-    limits = code_range(stored_type(graph, zero) if zero else "uint8")
+def requantized(graph: Graph, quantize: Node, scale: str, zero: str) -> QuantizedConstant:
+    """A weight that is stored in floats, which `quantize` rounds and a later node decodes."""
+    weight, options = quantize.input(0), quantize.attributes
+    limits = code_range(stored_type(graph, quantize.input(2)) if quantize.input(2) else "uint8")
     layout = options.get("axis", 1), options.get("block_size", 0)
     values = required(graph, weight).float()
 
-    def read(node: Node, codes: torch.Tensor) -> QuantizedConstant:
-        zeros = required(graph, node.input(2)).float() if node.input(2) else torch.zeros(())
-        names = tuple(graph.source(it) for it in (weight, *node.proto.input[1:]) if it)
-        return _constant(names, codes, required(graph, node.input(1)).float(), zeros, limits, *layout)
+    def read(codes: torch.Tensor, scale: str, zero: str) -> QuantizedConstant:
+        zeros = required(graph, zero).float() if zero else torch.zeros(())
+        names = tuple(graph.source(it) for it in (weight, scale, zero) if it)
+        return _constant(names, codes, required(graph, scale).float(), zeros, limits, *layout)
 
-    origin = read(quantize, torch.zeros_like(values))
-    return read(dequantize, ((values / origin.scales).round() - origin.centred).clamp(*limits))
+    origin = read(torch.zeros_like(values), quantize.input(1), quantize.input(2))
+    return read(((values / origin.scales).round() - origin.centred).clamp(*limits), scale, zero)
 
 
 def matmul_n_bits(graph: Graph, node: Node) -> QuantizedConstant:

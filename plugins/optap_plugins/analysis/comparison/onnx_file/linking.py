@@ -297,7 +297,8 @@ class Linker:
         assert maker is not None
         is_move = not maker.computes and maker.op != "embedding"
         ours, theirs = without_masks(self.current(number)), without_masks(self.values.get(name))
-        if is_move and math.prod(self.reference.values[maker.inputs[0]].shape) == ours.numel():
+        is_whole = is_move and math.prod(self.reference.values[maker.inputs[0]].shape) == ours.numel()
+        if is_whole and self._is_linked(maker.inputs[0]):
             if abs(float(ours.norm() - theirs.norm())) > self.close * float(ours.norm()):
                 return []  # a wrong transpose has the right numbers
         elif number in self.links and not theirs.any():

@@ -29,7 +29,8 @@ class StaticRange:
     value: str
     """The float form's value that is rounded."""
     codes: str
-    scale: str
+    parameters: tuple[str, ...]
+    """The names of its scale and its zero point."""
     low: float
     high: float
 
@@ -162,6 +163,9 @@ class _Rewriter:
         graph = self._graph
         if graph.stored(codes) is not None:
             return self._weight(decoding.linear(graph, codes, scale, zero, axis, block), self._dtype(scale))
+        maker = graph.producer(codes)
+        if scale and maker and maker.op == "QuantizeLinear" and graph.stored(maker.input(0)) is not None:
+            return self._weight(decoding.requantized(graph, maker, scale, zero), self._dtype(scale))
         if any(it.numel() > 1 for name in (scale, zero) if name and (it := graph.constant(name)) is not None):
             raise UnreadFormatError
         if (table := self._table(codes)) is not None:  # rows are picked before they are decoded
@@ -202,7 +206,8 @@ class _Rewriter:
                 if value not in graph.places:
                     self.lowered.codes.add(value)  # the file has no such value, not even as codes
                 name = value = self._add(op, name, self._literal(bound))
-        self.lowered.ranges.append(StaticRange(self._node, value, codes, graph.source(scale), low, high))
+        parameters = tuple(graph.source(it) for it in (scale, zero) if it)
+        self.lowered.ranges.append(StaticRange(self._node, value, codes, parameters, low, high))
         if value not in graph.places:
             self.lowered.stored_as[value] = codes, step, offset
         if self._rounds(codes):
@@ -237,20 +242,17 @@ class _Rewriter:
 
     def _quantize_linear(self, node: Node) -> str:
         if self._graph.stored(node.input(0)) is not None:
-            return node.input(0)  # a weight that is stored in floats, which `_dequantize_linear` rounds
+            decoding.requantized(
+                self._graph, node, node.input(1), node.input(2)
+            )  # it raises if it is not known
+            self.lowered.codes.update(node.outputs)
+            return self._float(self._add(node.op, *node.proto.input, is_code=True, **node.attributes))
         return self._encoded(node.input(0), node.input(1), node.input(2))
 
     def _dequantize_linear(self, node: Node) -> str:
         options, (codes, scale, zero) = node.attributes, map(node.input, range(3))
         axis, block = options.get("axis", 1), options.get("block_size", 0)
-        maker = self._graph.producer(codes)
-        if (
-            maker is not None
-            and maker.op == "QuantizeLinear"
-            and self._graph.stored(maker.input(0)) is not None
-        ):
-            return self._weight(decoding.requantized(self._graph, maker, node), self._dtype(scale))
-        if maker in self.lowered.unread:
+        if self._graph.producer(codes) in self.lowered.unread:
             raise UnreadFormatError
         return self._decoded(codes, scale, zero, axis, block)
 

@@ -12,7 +12,7 @@ from onnx import helper
 import optap
 from optap.runtime import BackendError, Descriptor
 from optap_plugins.analysis.comparison.onnx_file.graph import Graph
-from optap_plugins.backends.onnx_graph import OnnxBackend
+from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxRunner
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,6 +32,7 @@ class GraphRunner:
     name: str
     precision: str | None = None
     """What the backend said that it computes in, at the last run."""
+    script_runner: OnnxRunner | None = None
 
     def run(self, graph: Graph, feeds: Tensors) -> Tensors:
         """The outputs of the graph as it is."""
@@ -94,6 +95,7 @@ class GraphRunner:
     ) -> Iterator[Any]:
         executable = self.backend.compile_model(model, inputs, weights)
         self.precision = getattr(executable, "precision", None)
+        self.script_runner = getattr(executable, "script_runner", None)
         try:
             yield executable
         finally:

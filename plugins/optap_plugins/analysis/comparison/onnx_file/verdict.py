@@ -133,11 +133,13 @@ class FileVerdict:
         if not wrong:
             self.harmless = [it for it in blames if not (it.is_evident or self._matters(it, read))]
             blames = [it for it in blames if it not in self.harmless]
+        # What quantized constants may cost is only a bound. A repair can show that most of it was a fault.
+        was_wrong = bool(wrong) or (self.case.dithered is not None and max(before.values()) > 1e-3)
         for chosen in _repairs(blames) if wrong else [blames[:1]] * bool(blames):
             if (outputs := self._with_repairs(chosen)) is None:
                 continue
             (after, left), items = self._wrong_in_floats(outputs), list(wrong or before)
-            attempt = Attempt([], items, largest(before, items), largest(after, items), not left, bool(wrong))
+            attempt = Attempt([], items, largest(before, items), largest(after, items), not left, was_wrong)
             if self.attempt is None or attempt.removes:
                 self.attempt, self.repaired = attempt, chosen
             if attempt.removes:
@@ -195,7 +197,10 @@ class FileVerdict:
         if self._beyond(real, case.errors(case.simulated.get) if is_modelled else {}):
             if not (case.lowered.is_quantized and self._blame_kernels(real)):
                 self._hide(self._why_only_unmodified())
-        elif (error := max(real.values())) > HARMFUL and not self._blame_rounding(real) and error > RUINOUS:
+        elif max(real.values()) > HARMFUL and not self._blame_rounding(real) and max(real.values()) > RUINOUS:
+            if (error := case.unpadded_error()) <= RUINOUS:
+                self.notes.append(f"Without the padded positions, the error of the results is {error:.1e}.")
+                return
             self.unknown = (
                 f"Rounding explains each operator, but the error of the results is {error:.0%}, so nothing "
                 "is left to judge. Keep the operators with the largest shares in a wider format."

@@ -12,7 +12,7 @@ from optap_plugins.examples import Example, split_example
 from optap_plugins.repro import Input, NotReproducibleError, OnnxNodes, Program, Tensors
 
 
-class _Starts(Mapping[str, Input]):
+class Starts(Mapping[str, Input]):
     """The values of a graph that the runtime has shown. Only those that a node reads go into the file."""
 
     def __init__(self, tensors: Tensors, shown: dict[str, tuple[Callable[[], torch.Tensor], str]]) -> None:
@@ -51,7 +51,7 @@ def runtime_program(module: Offloaded, example: Example, check: Check, tensors: 
     weights = graph.weights(call[0])
     return OnnxNodes.between(
         graph.model,
-        _Starts(tensors, shown),
+        Starts(tensors, shown),
         outputs,
         tensors,
         runner,

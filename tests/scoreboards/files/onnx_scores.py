@@ -1,6 +1,6 @@
 """Score `compare` on ONNX files without names: each healthy, and with seeded faults planted in it.
 
-python tests/scoreboards/onnx/run.py [PATTERN ...] [--faults N] [--backend NAME] [--keep DIR]
+python tests/scoreboards/files/onnx_scores.py [PATTERN ...] [--faults N] [--backend NAME] [--keep DIR]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "support"))
 import onnx_files
+from optap import OptapError
 from optap.runtime import BackendError
 from optap_plugins.analysis import compare
 
@@ -88,6 +89,15 @@ def _outcome(fault, result, healthy):
     return "named" if not named.isdisjoint(map(str, fault.nodes)) else "wrong node"
 
 
+def _reproduced(result, folder):
+    try:
+        result.save_repro(folder / "repro.py")
+    except OptapError as error:
+        print(error, file=sys.stderr)
+        return "no script"
+    return "script"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"])
@@ -95,6 +105,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fresh", action="store_true", help="models with zero biases and equal norms")
     parser.add_argument("--backend")
+    parser.add_argument("--repro", action="store_true", help="also write and run each culprit's script")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the files between runs")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -112,6 +123,8 @@ def main():
             )
             for label, outcome, result in scores:
                 counts.update([outcome, *["confirmed"] * bool(outcome == "named" and result.confirmed)])
+                if options.repro and result.culprit:
+                    counts.update([_reproduced(result, Path(tempfile.mkdtemp(dir=folder)))])
                 if outcome not in ("ok", "named", "harmless"):
                     print(
                         f"{case}: {label}: {outcome}\n{str(result).partition('Reference:')[0]}{result.notes}",
@@ -120,7 +133,7 @@ def main():
             print(f"{case:40} {dict(counts)}", flush=True)
             totals += counts
     print(f"{'all':40} {dict(totals)}")
-    return int(not totals.keys() <= {"ok", "named", "confirmed", "harmless"})
+    return int(not totals.keys() <= {"ok", "named", "confirmed", "harmless", "script"})
 
 
 if __name__ == "__main__":

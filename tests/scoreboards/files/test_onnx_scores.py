@@ -1,0 +1,31 @@
+"""Seeded faults in ONNX files without names, each beside its healthy twin. CI runs a few of the files."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+scores = runpy.run_path(str(Path(__file__).with_name("onnx_scores.py")))
+
+QUICK = ("encoder/script/fused", "encoder/script/int4", "convnet/script/qoperator")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+@pytest.mark.filterwarnings("ignore:.*fused fast path")
+@pytest.mark.parametrize(
+    "case", [pytest.param(it, marks=[] if it in QUICK else [pytest.mark.long]) for it in scores["FILES"]]
+)
+def test_the_healthy_file_is_ok_and_each_fault_is_named(case, folder):
+    if case.partition("/")[0] in ("bert", "llama", "gpt2", "vit"):
+        pytest.importorskip("transformers")
+    (_, healthy, result), *faults = scores["score"](case, folder, 3)
+    assert healthy == "ok", result
+    assert any(outcome == "named" for _, outcome, _ in faults)
+    for label, outcome, result in faults:
+        assert outcome in ("named", "harmless"), f"{label}: {result}"
