@@ -1,8 +1,9 @@
 """Which faults of Inductor `compare` names, and in how many compilations, beside torch's accuracy minifier.
 
-    python tests/benchmarks/bench_compile.py [optap | minifier] [FAULT]...
+    python tests/benchmarks/bench_compile.py [optap | minifier] [FAULT]... [--small]
 
-Each case runs in a process of its own, since the minifier's scripts change torch's settings.
+Each case runs in a process of its own, since the minifier's scripts change torch's settings. With
+--small, the model is just the block that the fault is in.
 """
 
 import copy
@@ -14,6 +15,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -99,6 +101,9 @@ def run_case(tool, fault):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model, x = deep()
+    if "--small" in sys.argv:
+        block = CULPRITS[fault][0].partition("/")[0] if fault else "0"
+        model = torch.nn.Sequential(OrderedDict({block: model[int(block)]}))
     with inductor_with(fault) as options:
         said = (with_optap if tool == "optap" else with_minifier)(model, x, fault, options)
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -111,12 +116,12 @@ if __name__ == "__main__":
         run_case(sys.argv[2], None if sys.argv[3] == "healthy" else sys.argv[3])
         sys.exit()
     tools = [it for it in ("optap", "minifier") if it in sys.argv] or ["optap", "minifier"]
-    faults = [it for it in sys.argv[1:] if it not in tools] or ["healthy", *CULPRITS]
+    faults = [it for it in sys.argv[1:] if it not in (*tools, "--small")] or ["healthy", *CULPRITS]
     for fault in faults:
         for tool in tools:
             with tempfile.TemporaryDirectory() as folder:
                 done = subprocess.run(
-                    [sys.executable, Path(__file__).absolute(), "--case", tool, fault],
+                    [sys.executable, Path(__file__).absolute(), "--case", tool, fault, *sys.argv[1:]],
                     cwd=folder,
                     env=os.environ
                     | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},

@@ -157,6 +157,17 @@ def test_code_that_dynamo_traces_otherwise_is_dynamos_fault():
 
 
 @long
+def test_another_path_to_the_same_values_shifts_no_address():
+    def body(x):
+        x = x / 3 * torch.ones(8) if torch.compiler.is_compiling() else x * (1 / 3)
+        return torch.relu(x.sin() * torch.ones(8))
+
+    model = nn.Sequential(nn.Linear(8, 8), Apply(body), nn.Linear(8, 8), Apply(body))
+    result = compare(model, compiled(model, wrong_relu()), torch.randn(4, 8))
+    assert [it.address for it in result.suspects] == ["1/relu/0", "3/relu/0"]
+
+
+@long
 def test_an_overflow_that_only_the_expansion_has():
     model = nn.Sequential(nn.Linear(8, 3), Apply(lambda x: torch.sinh(x.clamp(-89, 89)) * 1e-38))
     backend = replacing(torch.sinh, lambda x: (x.exp() - (-x).exp()) / 2)

@@ -220,11 +220,6 @@ def mark_static(tensor: torch.Tensor, axes: list[int]) -> None:
     _module("_dynamo").mark_static(tensor, axes)
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """False inside ``vmap`` and ``grad``, where a tensor is a wrapper that dies with the transform."""
-    return not _C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
 def inputs_of_body(target: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """For an operator that just calls the graph in its first argument, such as a checkpoint, the inputs."""
     is_higher = isinstance(target, torch._ops.HigherOrderOperator)

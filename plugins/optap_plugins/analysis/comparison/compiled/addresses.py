@@ -5,18 +5,21 @@ across graph breaks and shared blocks, where a node's own record of its module i
 """
 
 import bisect
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 
 import torch
 
 from optap_plugins.analysis.comparison.compiled.graphs import NodeCall, Recording, source_of
-from optap_plugins.analysis.comparison.distance import is_same, sample_of
-from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
+from optap_plugins.analysis.comparison.distance import distance, sample_of
+from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, unit
 
 
 def _fingerprint(tensor: torch.Tensor) -> Hashable:
-    sample = sample_of(tensor, 16).resolve_conj().resolve_neg().cpu().contiguous()
+    sample = sample_of(tensor, 16).cpu()
+    sample = torch.empty(sample.shape, dtype=sample.dtype, device="cpu").copy_(sample)  # with a stride of 1
     return tuple(tensor.shape), tensor.dtype, sample.view(torch.uint8).numpy().tobytes()
 
 
@@ -28,32 +31,53 @@ def assign_addresses(recording: Recording, tape: Tape) -> None:
         if tape.store.has_plain(call.outputs[0]):
             by_value[_fingerprint(tape.store.get(call.outputs[0]))].append(call)
 
-    last, unnamed = -1, []
+    # First the nodes that have a call on their own line. An equal result tells which of several; there is
+    # none if the kernel is not deterministic, or if the model takes another path when it is compiled.
+    equals = {it: by_value.get(_fingerprint(it.results[0].load()), []) for it in recording.calls}
+    paired: dict[NodeCall, TapeCall] = {}
+    last = -1
+    for ours in (it for it in recording.calls if not (it.only_unpacks or it.has_body)):
+        source, equal = source_of(ours.node), set(equals[ours])
+        alike = [it for it in by_name[ours.op, ours.results[0].shape] if source in (None, it.source)]
+        if found := _next([it for it in alike if it in equal], last) or _next(alike, last):
+            paired[ours], last = found, found.number
+
+    # Then the others, among the calls between their neighbours'.
+    ends, last = iter([*(it.number for it in paired.values()), len(tape.calls)]), -1
+    end = next(ends)
     for ours in recording.calls:
-        result, op, source = ours.results[0].load(), ours.op, source_of(ours.node)
-        equal = by_value.get(_fingerprint(result), [])
-        ours.is_as_eager = any(is_same(result, tape.store.get(it.outputs[0])) for it in reversed(equal))
-        if ours.only_unpacks or ours.has_body:
-            found = next((it for it in reversed(equal) if it.number <= last), None)
+        if (found := paired.get(ours)) is not None:
+            last, end = found.number, next(ends)
         else:
-            alike = [it for it in by_name[op, ours.results[0].shape] if source in (None, it.source)]
-            # Without an equal result, the kernel is not deterministic, or Dynamo has changed the code.
-            found = (
-                _next([it for it in equal if it.op == op], last) or _next(alike, last) or _next(equal, last)
-            )
+            found = _between(ours, equals[ours], tape.calls[max(last, 0) : end + 1], after=last)
+        ours.departure = _departure(ours.results[0].load(), [*equals[ours], *filter(None, [found])], tape)
+        ours.source = (found.source if found else None) or source_of(ours.node)
         if found is None:
-            unnamed.append((ours, last))
+            module = tape.calls[max(last, 0)].module if tape.calls else ""
+            ours.address = f"{module}/{ours.op}/0"
         else:
-            last = max(last, found.number)
-            _take_address(ours, found)
-    for ours, before in unnamed:
-        # Dynamo has split a call into several nodes, or has traced code that eager does not run.
-        source = source_of(ours.node)
-        near = tape.calls[max(before, 0) : before + 2]
-        if found := next((it for it in reversed(near) if it.source == source), None):
-            _take_address(ours, found)
-        else:
-            ours.address, ours.source = f"{near[0].module if near else ''}/{ours.op}/0", source
+            ours.address, ours.visit, ours.forward = found.address, found.visit, found.forward
+
+
+def _between(ours: NodeCall, equal: list[TapeCall], near: list[TapeCall], after: int) -> TapeCall | None:
+    """Dynamo has split a call into several nodes, or has traced code that eager does not run."""
+    later, source = [it for it in near if it.number > after], source_of(ours.node)
+    candidates = (
+        *(it for it in later if it in equal and it.op == ours.op),
+        *(it for it in near if it in equal),
+        *(it for it in (*later, *near) if it.source == source),
+    )
+    return next(iter(candidates), None)
+
+
+def _departure(result: torch.Tensor, calls: list[TapeCall], tape: Tape) -> float:
+    """From the nearest of these calls' results."""
+    least = math.inf
+    for call in calls:
+        if least and tape.store.has_plain(call.outputs[0]):
+            error = distance(result, tape.store.get(call.outputs[0]))
+            least = least if error is None else min(least, error.rel_l2)
+    return least
 
 
 def _next(calls: list[TapeCall], after: int) -> TapeCall | None:
@@ -61,15 +85,16 @@ def _next(calls: list[TapeCall], after: int) -> TapeCall | None:
     return calls[at] if at < len(calls) else None
 
 
-def _take_address(ours: NodeCall, call: TapeCall) -> None:
-    ours.address, ours.visit, ours.forward = call.address, call.visit, call.forward
-    ours.source = call.source or source_of(ours.node)
-
-
 def first_departure(recording: Recording) -> NodeCall | None:
     """The node from which on the graphs, run eagerly, no longer give the values of the eager run."""
-    for graph in recording.graphs:
-        departed = {it.node: it for it in graph.calls if not it.is_as_eager}
+    # A model may take another path to the same values when it is compiled, so small errors come second.
+    for roundings, graph in itertools.product((1.0, 0.0), recording.graphs):
+        departed = {
+            it.node: it
+            for it in graph.calls
+            if it.departure > roundings * math.sqrt(unit(it.results[0].dtype)) and not it.only_unpacks
+        }
+        departed |= {it.node: it for it in graph.calls if it.only_unpacks and it.node.args[0] in departed}
         # Where Dynamo splits a call, the values in between are new too. But those lead to a known one.
         lasting = set()
         for node in reversed(departed):

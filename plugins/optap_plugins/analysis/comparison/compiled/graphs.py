@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from optap.features import version_of
-from optap.provisional import name_of
+from optap.provisional import is_transformed, name_of
 from optap.tracing import tensors_in
 from optap_plugins.analysis.comparison.compiled import _torch
 from optap_plugins.analysis.comparison.compiled.compilers import Compiler
@@ -114,8 +115,8 @@ class NodeCall:
     visit: int = 0
     forward: int = 0
     source: str | None = None
-    is_as_eager: bool = False
-    """Its result is one that the eager run has too."""
+    departure: float = math.inf
+    """The relative error of its result against that of the eager run's call."""
 
     @property
     def key(self) -> NodeKey:
@@ -257,7 +258,7 @@ class _Interpreter(torch.fx.Interpreter):
 
 
 def _are_plain(tensors: list[torch.Tensor]) -> bool:
-    return all(is_plain(it) and _torch.is_ordinary(it) for it in tensors)
+    return all(map(is_plain, tensors)) and not is_transformed()  # as by vmap, whose tensors die with it
 
 
 def _overlaps(tensor: torch.Tensor) -> bool:

@@ -76,6 +76,11 @@ class Group:
         return [it for it in self.calls if not it.only_unpacks] or self.calls
 
     @property
+    def has_subgraphs(self) -> bool:
+        """Whether it has a node such as ``cond``, which is given graphs to run."""
+        return any(node.op == "get_attr" for node in self.values)
+
+    @property
     def is_dynamic(self) -> bool:
         return any(it.symbolic_axes or isinstance(it.value, int) for it in self.operands)
 

@@ -76,8 +76,12 @@ class Investigation:
 
     def run(self) -> None:
         if self._run_for_real() and self.real.wrong:
-            with _torch.caches_restored():
-                self._explain()
+            try:
+                with _torch.caches_restored():
+                    self._explain()
+            except Exception as error:  # the verdict stands, with or without an operator
+                self.hidden = not self.faults
+                self.notes.append(f"The search in the compiled graphs failed: {describe(error)}")
 
     @property
     def confirmed(self) -> bool | None:
@@ -127,12 +131,7 @@ class Investigation:
 
     def _explain(self) -> None:
         self._settings.bars.stage("Running Dynamo's graphs eagerly", None)
-        try:
-            traced = self._run_through(self._recording.backend)
-        except Exception as error:
-            self.hidden = True
-            self.notes.append(f"The operator is not known, as the graphs fail eagerly: {describe(error)}")
-            return
+        traced = self._run_through(self._recording.backend)
         assign_addresses(self._recording, self.tape)
         if self._judge.judge(traced).wrong:
             return self._blame_dynamo()

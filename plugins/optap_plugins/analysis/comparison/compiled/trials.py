@@ -61,12 +61,18 @@ class Trials:
         """One compilation for groups of one graph. A group that cannot be tried has no outcome."""
         with warnings.catch_warnings(action="ignore"):
             groups = list(filter(self._runs_alone, groups))
-            try:
-                found = self._run_compiled(groups, backend) if groups else []
-            except Exception as error:
-                self.failures.append(describe(error))
-                return []
-            return [it for group, got in zip(groups, found, strict=True) for it in self._judge(group, got)]
+            if (found := self._try(groups, backend)) is None:
+                # One node that cannot be traced again must not cost the others their trial.
+                usual = [it for it in groups if not it.has_subgraphs]
+                found = self._try(usual, backend) if len(usual) < len(groups) else None
+            return [it for group, got in found or () for it in self._judge(group, got)]
+
+    def _try(self, groups: list[Group], backend: Backend | None) -> list[tuple[Group, Values]] | None:
+        try:
+            return list(zip(groups, self._run_compiled(groups, backend), strict=True)) if groups else []
+        except Exception as error:
+            self.failures.append(describe(error))
+            return None
 
     def _runs_alone(self, group: Group) -> bool:
         try:

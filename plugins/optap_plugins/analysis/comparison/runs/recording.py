@@ -9,6 +9,7 @@ import torch
 
 import optap
 from optap.features import version_of
+from optap.provisional import is_transformed
 from optap.tracing import Call, GradientWatch, Run, tensors_in
 from optap_plugins.analysis.comparison.distance import is_same
 from optap_plugins.analysis.comparison.runs.functions import FunctionWatch
@@ -106,7 +107,8 @@ class _Recorder:
                 taped.outputs.append(self.tape.add(result, "unseen"))
                 self.tape.uninitialised.append(taped)
             return result
-        if call.recomputing:
+        # Inside vmap, a tensor is a wrapper that cannot be kept. What leaves it counts as unseen.
+        if call.recomputing or is_transformed():
             return run(in_place=True)
         captured, tensors = CapturedCall.capture(call)
         is_tracked, is_inside = torch.is_grad_enabled(), self.functions.is_inside(call)
