@@ -14,11 +14,12 @@ from torch import nn
 
 import optap
 from optap.features import FeatureTap
-from optap.provisional import is_capturing_graph, is_transformed, module_paths, warn
+from optap.provisional import is_capturing_graph, is_transformed, warn
 from optap.tracing import Call, Handle, Run, Selector
 from optap_plugins import _torch
 from optap_plugins.autotap.calls import watch_calls
 from optap_plugins.doctor.context import CheckContext, ModelWatch
+from optap_plugins.doctor.inspection import EagerStance, Inspection
 from optap_plugins.doctor.protocol import METHODS
 from optap_plugins.doctor.tape import ModelCall, Recorder
 from optap_plugins.doctor.verdict import summary_of
@@ -34,8 +35,6 @@ else:
     CheckName = RegisteredName("check")
 
 _OWN = tuple(f"optap:{name}" for name in CHECKS)
-_CALLS_A_STEP = 2  # of each module that the script calls, on an inspected step
-_FUSED_IN_EVAL = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 class _Shared:
@@ -44,6 +43,7 @@ class _Shared:
     def __init__(self) -> None:
         self.doctors: list[Doctor] = []
         self.recorder = Recorder()
+        self.eager = EagerStance()
         self.reported: set[str] = set()
         self.names: set[str | None] = set()  # of all models so far
         self._handle: Handle | None = None
@@ -131,10 +131,7 @@ class Doctor:
     _running: list[_Running] = attrs.field(init=False, factory=list, repr=False)
     _methods: dict[str, list[tuple[_Running, Callable[..., None]]]] = attrs.field(init=False, repr=False)
     _training: Training | None = attrs.field(init=False, default=None, repr=False)
-    _hook: Handle | None = attrs.field(init=False, default=None, repr=False)
-    _excluded: tuple[str, ...] = attrs.field(init=False, default=(), repr=False)
-    _calls: Counter[int] = attrs.field(init=False, factory=Counter, repr=False)  # in this step, by module
-    _evaluations: Counter[int] = attrs.field(init=False, factory=Counter, repr=False)  # by module
+    _inspection: Inspection = attrs.field(init=False, repr=False)
     _ended: int | None = attrs.field(init=False, default=None, repr=False)  # the last step that has
     _has_calls: bool = attrs.field(init=False, default=False, repr=False)  # in the tap's current step
     _counts: Counter[str] = attrs.field(init=False, factory=Counter, repr=False)
@@ -168,6 +165,8 @@ class Doctor:
             ]
             for method in METHODS
         }
+        hook = self._around if self._methods["on_operator"] or self._methods["on_recomputation"] else None
+        self._inspection = Inspection(self._watch, hook, shared.eager)
         if not shared.doctors:
             steps.on_begin = shared.recorder.pause
             steps.before[:] = [shared.recorder.end_tape]  # before any check reads the tape
@@ -203,16 +202,6 @@ class Doctor:
 
     # Operators
 
-    def _tap_operators(self, is_wanted: bool, called: nn.Module | None = None) -> None:
-        watch = self._watch
-        is_wanted = is_wanted and not watch.has_diverged and bool(self._methods["on_operator"])
-        excluded = _fused_paths(watch.tap.model, called) if is_wanted else ()
-        if self._hook is not None and not (is_wanted and excluded == self._excluded):
-            self._hook.remove()
-            self._hook = None
-        if is_wanted and self._hook is None and "" not in excluded:
-            self._hook, self._excluded = watch.tap.around(Selector("*", excluded), self._around), excluded
-
     def _around(self, call: Call, run: Run) -> Any:
         output = run(in_place=True)
         # A dispatch mode, as selective checkpointing has, would take the checks' operators for the model's.
@@ -229,7 +218,7 @@ class Doctor:
     # The script's calls and steps
 
     def _before_call(self, call: ModelCall) -> None:
-        watch, key = self._watch, id(call.module)
+        watch = self._watch
         watch.call = call
         if not watch.tap.is_due:
             return
@@ -238,21 +227,13 @@ class Doctor:
                 watch.list_parameters()  # those of a lazy module
         self._counts["calls"] += 1
         self._has_calls = True
-        if call.is_training or call.has_gradients:
-            self._calls[key] += watch.is_inspected
-            is_wanted = watch.is_inspected and self._calls[key] <= _CALLS_A_STEP
-        else:
-            # An evaluation may come on any step, and be long: its calls 1, 2, 4, 16, 64 and so on are tapped.
-            number = self._evaluations[key] = self._evaluations[key] + 1
-            is_wanted = number <= 2 or (number.bit_count() == 1 and number.bit_length() % 2 == 1)
-        watch.is_call_inspected = is_wanted
-        if is_wanted or self._hook is not None:
-            self._tap_operators(is_wanted, call.module)
+        self._inspection.before_call(call)
 
     def _after_call(self, output: Any) -> None:
         if self._watch.tap.is_due:
             with optap.untraced():
                 self._tell("after_call", output)
+            self._inspection.after_call()
         if (call := self._watch.call) is not None:
             call.args, call.kwargs = (), {}  # the tape has what is needed later
 
@@ -274,9 +255,7 @@ class Doctor:
         self._tell("after_optimizer", step)
 
     def _begin_step(self) -> None:
-        if self._watch.is_inspected or self._hook is not None:
-            self._calls.clear()
-            self._tap_operators(self._watch.is_inspected)
+        self._inspection.begin_step()
         is_any = any(doctor._watch.is_inspected for doctor in self._shared.doctors)
         self._shared.recorder.on_operator = self._on_outside if is_any else None
 
@@ -320,6 +299,7 @@ class Doctor:
                 ]
                 summary_of(outcomes, counts).record(watch.tap)
         finally:
+            self._inspection.close()
             watch.gradients.close()
             watch.steps.before.remove(self._before_optimizer)
             watch.steps.after.remove(self._after_optimizer)
@@ -335,10 +315,3 @@ def _create(name: str, factory: Callable[[], Any]) -> Any:
     if not any(hasattr(check, method) for method in METHODS):
         raise optap.PluginError(f"The check {name!r} has none of the methods {', '.join(METHODS)}.")
     return check
-
-
-def _fused_paths(model: nn.Module, called: nn.Module | None) -> tuple[str, ...]:
-    """The modules that take a fused path in eval mode. A tap would turn it off, and change results."""
-    fused = [one for one in model.modules() if isinstance(one, _FUSED_IN_EVAL) and not one.training]
-    paths = module_paths(model) if fused else {}
-    return tuple(paths[id(one)] for one in fused if id(one) in paths)

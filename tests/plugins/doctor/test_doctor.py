@@ -16,6 +16,7 @@ from torch.nn.modules import module as module_hooks
 import optap
 from forking import forked, needs_fork
 from optap._cli import main
+from optap_plugins.autotap import ScriptObserver
 from optap_plugins.cli.demo import demo
 from optap_plugins.doctor.verdict import Verdict
 from optap_plugins.report import report
@@ -234,3 +235,44 @@ def test_the_demo_finds_both_of_its_mistakes(tmp_path, monkeypatch):
     text = " ".join(CliRunner().invoke(demo, ["-o", str(tmp_path)], catch_exceptions=False).stdout.split())
     assert "head.weight and head.bias get gradients and are in no optimizer" in text
     assert "at step 20. The batch moved first: the loss comes from rows 2, 3 and 4 of 8" in text
+
+
+class TwoLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+@pytest.mark.parametrize("how", ["model", "in place", "function", "fullgraph function"])
+def test_a_compiled_step_stays_compiled_unless_it_is_inspected(how):
+    torch.compiler.reset()
+    model, compiled, graphs = TwoLayers(), [], []
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def backend(graph, inputs):
+        graphs.append(tap.current_step)
+        is_whole = sum("linear" in str(node.target) for node in graph.graph.nodes) == 2
+        return lambda *args: (is_whole and compiled.append(tap.current_step), graph(*args))[1]
+
+    if how == "in place":
+        model.compile(backend=backend)
+    call = torch.compile(model, backend=backend) if how == "model" else model
+
+    def loss(x):
+        return call(x).square().mean()
+
+    if "function" in how:
+        loss = torch.compile(loss, backend=backend, fullgraph="fullgraph" in how)
+    with optap.Tap(config()) as tap, ScriptObserver(tap):
+        for _ in range(30):
+            optimizer.zero_grad()
+            loss(torch.randn(4, 8)).backward()
+            optimizer.step()
+    assert set(range(30)) - set(compiled) <= {0, 1, 2, 3, 4, 5, 6, 8, 9, 12, 13, 18, 19, 27, 28}
+    assert len(compiled) >= 19 and max(graphs) < 10
+    assert verdict(tap).outcome == "ok" and "growth" in verdict(tap).checked

@@ -180,7 +180,11 @@ class NoGradient:
         if not names:
             return
         address, source = self._used.get(context.parameters[names[0]], (None, self._source))
-        cause = f"the result of {address} does not reach the loss" if address else "no operator took them"
+        cause = (
+            f"the result of {address} does not reach the loss"
+            if address
+            else "optap saw no operator take them"
+        )
         context.report(
             f"{_subject(names)} in an optimizer and never got a gradient: {cause}.",
             advice="Use them on the way to the loss, or remove or freeze them.",

@@ -1,0 +1,117 @@
+"""Turn the hook on a model's operators on and off, for the steps and the calls that doctor inspects."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from optap.provisional import module_paths
+from optap.tracing import Call, Handle, Run, Selector
+from optap_plugins.autotap.registry import unwrapped
+from optap_plugins.doctor.context import ModelWatch
+from optap_plugins.doctor.tape import ModelCall
+
+_CALLS_A_STEP = 2  # of each module that the script calls, on an inspected step
+_FUSED_IN_EVAL = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class EagerStance:
+    """Turns torch.compile off for as long as any `Inspection` asks for that. A tap has one.
+
+    Otherwise the compiler would meet the tap inside a compiled function. It would keep the broken graph for
+    all later steps, or with ``fullgraph=True`` raise.
+    """
+
+    def __init__(self) -> None:
+        self._holders: set[object] = set()
+        self._stance = contextlib.ExitStack()
+
+    def hold(self, holder: object) -> None:
+        if not self._holders and "torch._dynamo" in sys.modules:
+            with contextlib.suppress(RuntimeError):  # torch refuses while a compiled model is being called
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self._holders.add(holder)
+
+    def release(self, holder: object) -> None:
+        if holder in self._holders:
+            self._holders.remove(holder)
+            if not self._holders:
+                self._stance.close()
+
+
+class Inspection:
+    """Decides when the operators of one model are tapped. Its `Doctor` tells it of calls and steps.
+
+    The hook is usually added as the script calls the model. A model whose calls optap does not hear of, as
+    inside a compiled function or through ``forward``, gets it for the whole of an inspected step.
+    """
+
+    def __init__(
+        self, watch: ModelWatch, hook: Callable[[Call, Run], Any] | None, eager: EagerStance
+    ) -> None:
+        self._watch, self._hook, self._eager = watch, hook, eager
+        self._handle: Handle | None = None
+        self._excluded: tuple[str, ...] = ()
+        self._calls: Counter[int] = Counter()  # in this step, by module
+        self._evaluations: Counter[int] = Counter()  # in the run, by module
+        self._backwards = 0  # before this step
+        self._was_called_whole = False  # in this step, with gradients on
+        self._is_forced = False  # this step began with the hook on
+        self._is_unheard = False
+
+    def begin_step(self) -> None:
+        watch = self._watch
+        if watch.backwards > self._backwards and not self._is_forced:
+            self._is_unheard = not self._was_called_whole and watch.steps.is_trained(watch.tap)
+        self._backwards, self._was_called_whole = watch.backwards, False
+        self._calls.clear()
+        self._is_forced = watch.is_inspected and self._is_unheard
+        self._switch(self._is_forced)
+        if self._is_forced and self._handle is not None:
+            self._eager.hold(self)
+
+    def before_call(self, call: ModelCall) -> None:
+        watch, key = self._watch, id(call.module)
+        if call.has_gradients and not self._was_called_whole:
+            model = watch.tap.model
+            self._was_called_whole = call.module is model or unwrapped(call.module) is unwrapped(model)
+        if call.is_training or call.has_gradients:
+            self._calls[key] += watch.is_inspected
+            is_wanted = watch.is_inspected and self._calls[key] <= _CALLS_A_STEP
+        else:
+            # An evaluation may come on any step, and be long: its calls 1, 2, 4, 16, 64 and so on are tapped.
+            number = self._evaluations[key] = self._evaluations[key] + 1
+            is_wanted = number <= 2 or (number.bit_count() == 1 and number.bit_length() % 2 == 1)
+        watch.is_call_inspected = is_wanted
+        self._switch(is_wanted)
+
+    def after_call(self) -> None:
+        """With gradients on, the hook stays for the recomputation of checkpoints."""
+        if self._watch.call is not None and not (self._watch.call.has_gradients or self._is_forced):
+            self._switch(False)
+
+    def close(self) -> None:
+        self._switch(False)
+
+    def _switch(self, is_wanted: bool) -> None:
+        watch = self._watch
+        is_wanted = is_wanted and not watch.has_diverged
+        excluded = _fused_paths(watch.tap.model) if is_wanted else ()
+        if self._handle is not None and not (is_wanted and excluded == self._excluded):
+            self._handle.remove()
+            self._handle = None
+        if is_wanted and self._handle is None and self._hook is not None and "" not in excluded:
+            self._handle, self._excluded = watch.tap.around(Selector("*", excluded), self._hook), excluded
+        if self._handle is None:
+            self._eager.release(self)
+
+
+def _fused_paths(model: nn.Module) -> tuple[str, ...]:
+    """The modules that take a fused path in eval mode. A tap would turn it off, and change results."""
+    fused = [one for one in model.modules() if isinstance(one, _FUSED_IN_EVAL) and not one.training]
+    paths = module_paths(model) if fused else {}
+    return tuple(paths[id(one)] for one in fused if id(one) in paths)
