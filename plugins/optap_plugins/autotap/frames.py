@@ -6,6 +6,7 @@ from types import FrameType
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PASSED_BY = ("torch", "optap", "optap_plugins", "contextlib", "functools")
+_DEMO = "optap_plugins.cli.demo."  # its training loops stand for a user's
 
 
 @functools.lru_cache(maxsize=4096)
@@ -18,8 +19,8 @@ def script_line(frame: FrameType | None) -> str | None:
     library = None
     while frame is not None:
         name = frame.f_globals.get("__name__") or ""
-        if name.partition(".")[0] not in _PASSED_BY:
-            if name == "__main__" or not _is_installed(frame.f_code.co_filename):
+        if name.partition(".")[0] not in _PASSED_BY or name.startswith(_DEMO):
+            if name == "__main__" or name.startswith(_DEMO) or not _is_installed(frame.f_code.co_filename):
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}"
             library = library or f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back

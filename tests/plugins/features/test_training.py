@@ -116,3 +116,11 @@ def test_the_report_draws_the_three_curves(tmp_path):
     page = result.html
     assert all(title in page for title in ("Training", "Gradient norm", "Learning rate"))
     assert not [one for one in result.conclusions if one.level in ("fault", "warning")]
+
+
+def test_the_norm_of_a_large_gradient_is_exact_to_five_digits():
+    model = nn.Linear(2048, 4096, bias=False)
+    model.weight.grad = torch.randn_like(model.weight)
+    with optap.attach(model, CONFIG) as tap:
+        torch.optim.SGD(model.parameters()).step()
+    assert values(tap)[0]["grad_norm"] == pytest.approx(norm(model), rel=2e-5)

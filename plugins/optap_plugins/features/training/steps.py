@@ -19,6 +19,8 @@ from optap.tracing import Handle, watch_optimizers
 from optap_plugins.autotap.frames import script_line
 from optap_plugins.features.training.losses import Backward, LossWatch
 
+_CHUNK = 1 << 18  # elements
+
 
 def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each, in one launch for each device and dtype. All end up on the first one's device."""
@@ -54,6 +56,12 @@ def _values(gradient: Any) -> torch.Tensor:
     if type(gradient) is not torch.Tensor or gradient.requires_grad:
         gradient = local_part(gradient)[0]
     values: torch.Tensor = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if values.numel() > 4 * _CHUNK and values.is_cpu and values.is_contiguous():
+        # The CPU sums in one float32, which is 0.3% off for a large embedding. So take it in pieces.
+        wide = torch.promote_types(values.dtype, torch.float32)
+        return torch.stack(
+            [torch.linalg.vector_norm(one, dtype=wide) for one in values.view(-1).split(_CHUNK)]
+        )
     return values
 
 
