@@ -87,7 +87,7 @@ class Growth:
     def __init__(self) -> None:
         self._sizes: dict[_Place, torch.Tensor] = {}
         self._curves: dict[_Place, _Curve] = {}
-        self._first_loss = self._loss = math.nan
+        self._first_loss: float | None = None
         self._highest_norm = 0.0
         self._is_done = False
 
@@ -137,9 +137,8 @@ class Growth:
         if step.grad_norm > _RISE * self._highest_norm:
             self._highest_norm = step.grad_norm
             context.inspect_within(1)
-        if step.loss is not None and context.is_inspected:
-            self._loss = step.loss
-            self._first_loss = step.loss if math.isnan(self._first_loss) else self._first_loss
+        if self._first_loss is None:
+            self._first_loss = step.loss
 
     def end_step(self, context: CheckContext) -> None:
         if not self._sizes:
@@ -155,10 +154,9 @@ class Growth:
             curve.latest.append(size)
             if len(curve.latest) == 3:
                 context.note_checked()
-            # A regression may have to grow a thousandfold, and then its loss falls.
-            runaway = (
-                curve.first * _RUNAWAY * (_RUNAWAY if abs(self._loss) < abs(self._first_loss) / 2 else 1)
-            )
+            # A regression must grow to the size of its targets, which its first loss tells.
+            needed = min(10 * abs(self._first_loss or 0), curve.first * _RUNAWAY**2)
+            runaway = max(curve.first * _RUNAWAY, needed)
             threshold = min(max(place.limit(), _RISE * curve.first), runaway)
             if size >= threshold and curve.is_rising:
                 alarms.append(place)
