@@ -240,6 +240,30 @@ def test_inputs_without_names_are_told_apart_by_the_results(encoder):
     assert result.ok and "= input_ids" in result.notes[0]
 
 
+class Ending(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(16, 16), function
+
+    def forward(self, x):
+        return self.function(self.linear(x))
+
+
+def test_indices_that_a_fault_has_changed_are_not_taken_for_ties(tmp_path):
+    torch.manual_seed(0)
+    case = Case(tmp_path, Ending(lambda it: it.argmax(-1)).eval(), (torch.randn(8, 16),))
+    graph = case.graph()
+    assert case.compare(graph).outcome == "equal"
+    files.change_initializer(graph, "linear.weight", lambda it: it[::-1])
+    result = case.compare(graph)
+    assert (result.culprit, result.confirmed) == ("linear/linear/0", True)
+
+
+def test_results_that_are_all_nan_get_no_verdict(tmp_path):
+    case = Case(tmp_path, Ending(lambda it: (it - 100).log()).eval(), (torch.randn(8, 16),))
+    assert "all NaN" in case.compare(case.graph()).unknown
+
+
 def test_a_model_in_training_mode_gets_no_verdict(tmp_path):
     case = Case(tmp_path, nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), (torch.randn(4, 8),))
     case.model.train()

@@ -1,6 +1,7 @@
 """The runs of a file beside the reference's, and the checks of its segments."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -253,10 +254,10 @@ class FileCase:
 
     @functools.cached_property
     def flipped(self) -> list[Segment]:
-        """The indices and booleans that are right for the file's values, and not the reference's."""
+        """The indices and booleans that rounding has flipped. After a failed check, a fault may have."""
         return [
             it
-            for it in self.segments
+            for it in itertools.takewhile(lambda it: not it.fails, self.segments)
             if not self.reference.values[it.number].is_float and it.judgement.passed
             if not torch.equal(
                 self.values.of(it.match).long(), self.reference.store.get(it.number).cpu().long()

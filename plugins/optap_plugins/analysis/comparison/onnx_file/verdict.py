@@ -66,6 +66,13 @@ class FileVerdict:
                 self._judge_rest(real)
             if case.settings.strict and self.unknown is None and not self.suspects and any(real.values()):
                 self._name_first_bits()
+        rights = case.reference.tensors(case.reference.tapped.outputs[it] for it in case.file.outputs)
+        is_clear = not (self.suspects or self.hidden or self.unknown)
+        if is_clear and all(it.numel() and bool((it != it).all()) for it in rights):
+            self.unknown = (
+                "The results are all NaN on both sides, so they say nothing. "
+                "Use another example, or find the NaN with `optap nan`."
+            )
 
     def _results_only(self, real: Errors) -> None:
         case, why = self.case, f"The file's values could not be exposed. {self.case.failure}"
