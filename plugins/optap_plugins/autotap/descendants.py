@@ -8,6 +8,8 @@ from pathlib import Path
 
 _INTERVAL = 0.5  # seconds; importing torch takes longer
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
+# torch.compile starts workers, and probes of the CPU, with a PYTHONPATH of its own. They run no script.
+_COMPILER_MARKS = ("_inductor", "from ctypes import cdll")
 
 
 def _below(pid: int) -> Iterator[int]:
@@ -35,7 +37,7 @@ class DescendantWatch:
         self.found: dict[int, str] = {}
         self._pid = os.getpid()
         self._stopped = threading.Event()
-        self._older = set(_below(self._pid))
+        self._ignored = set(_below(self._pid))
         self._thread = threading.Thread(target=self._run, name="optap-descendants", daemon=True)
         if Path(f"/proc/{self._pid}/task").is_dir():
             self._thread.start()
@@ -47,7 +49,7 @@ class DescendantWatch:
 
     def _run(self) -> None:
         while not self._stopped.wait(_INTERVAL):
-            for pid in set(_below(self._pid)) - self.found.keys() - self._older:
+            for pid in set(_below(self._pid)) - self.found.keys() - self._ignored:
                 with contextlib.suppress(OSError, IndexError):  # it has ended
                     self._look_at(Path(f"/proc/{pid}"), pid)
 
@@ -56,4 +58,8 @@ class DescendantWatch:
         # A forked child is followed through its parent's hooks.
         if not flags & _FORKED_WITHOUT_EXEC and b"libtorch_python" in (folder / "maps").read_bytes():
             words = (folder / "cmdline").read_bytes().split(b"\0")
-            self.found[pid] = os.fsdecode(b" ".join(words)).strip()
+            command = os.fsdecode(b" ".join(words)).strip()
+            if any(mark in command for mark in _COMPILER_MARKS):
+                self._ignored.add(pid)
+            else:
+                self.found[pid] = command

@@ -235,3 +235,19 @@ def test_doctor_names_the_rank_whose_weights_differ(script, arguments, needs):
     assert status == 1, output
     assert "Ranks 0 and 1 have different values of " in output and ", in 2 processes.\n" in output
     assert "\n1 finding in " in output
+
+
+@long
+def test_the_processes_of_the_compiler_leave_the_verdict_alone():
+    script = """
+        import time, torch
+        from torch._inductor import async_compile, cpu_vec_isa
+        cpu_vec_isa.pick_vec_isa()
+        async_compile.AsyncCompile.process_pool().submit(time.sleep, 1).result()
+        model = torch.nn.Linear(2, 1)
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters()).step()
+    """
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve()), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    status, output = command(script, "doctor", "train.py", env=cache)
+    assert status == 0 and "No finding in Linear." in output, output
