@@ -1,6 +1,7 @@
 """Run part of a test in a forked process, which may then be killed or meet a full disk."""
 
 import contextlib
+import gc
 import os
 import signal
 import traceback
@@ -18,6 +19,7 @@ def forked(function):
         child = os.fork()
     if not child:
         status = 1
+        gc.freeze()  # a runtime that an earlier test left behind cannot be collected without its threads
         try:
             function(lambda word: os.write(writing, f"{word}\n".encode()))
             status = 0

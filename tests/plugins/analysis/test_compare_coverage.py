@@ -76,3 +76,15 @@ def test_a_parameter_that_only_the_reference_freezes_is_named():
     reference = Net()
     reference.up.weight.requires_grad_(False)
     assert any(note.startswith("up.weight is frozen") for note in run(reference, Net(), gradients=True).notes)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(32), nn.LayerNorm(32), nn.GroupNorm(4, 32)], ids=str)
+def test_a_norm_that_autocast_leaves_alone_keeps_its_wide_weights(norm):
+    model = nn.Sequential(nn.Linear(16, 32), norm).eval()
+    with torch.no_grad():
+        for tensor in (norm.weight, norm.bias):
+            tensor.uniform_(1, 30)
+    result = run(model, model, autocast=torch.bfloat16)
+    assert result.outcome == "rounding", str(result)
+    # One rounding of the result, by at most 2 ** -8, and none of the weights.
+    assert result.rows[1].explained <= 1.25 * 2**-8

@@ -39,6 +39,8 @@ class ReplayInput:
     """The coarsest dtype that the candidate's has gone through."""
     doubt: float = 0.0
     """How far, relatively, the candidate's may be from the reference's own by rounding alone."""
+    before_autocast: torch.dtype | None = None
+    """What `narrowest` is if autocast leaves this input alone, as it does the weights of a norm."""
 
 
 @attrs.frozen(eq=False)
@@ -250,7 +252,9 @@ class Replay:
         if self.working:
             return self._held(rounded(tensor, given.narrowest) if mode == "control" else tensor, mode)
         if mode != "exact" and tensor.is_floating_point():
-            tensor = tensor.to(given.narrowest)
+            # The control of one call runs under the candidate's autocast, which rounds what it rounds there.
+            is_autocast = mode == "control" and self.counterpart is not None
+            tensor = tensor.to((is_autocast and given.before_autocast) or given.narrowest)
         return tensor.to(given.dtype) if mode == "control" else self._held(tensor, mode)
 
     def _holder(self, mode: Mode) -> torch.dtype:

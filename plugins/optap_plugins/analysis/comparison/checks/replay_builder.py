@@ -89,11 +89,13 @@ class ReplayBuilder:
             # Autocast rounds the inputs of the operators that it runs in its dtype.
             rounds = dtypes[0] == theirs.autocast and not theirs.is_cast and other.dtype.is_floating_point
             if b in candidate.store and not self._is_own_weight(a, b):
-                inputs[at] = ReplayInput(a, b, other.dtype, dtypes[0] if rounds else other.dtype)
+                inputs[at] = ReplayInput(
+                    a, b, other.dtype, dtypes[0] if rounds else other.dtype, 0.0, other.dtype
+                )
             elif value.is_float and other.is_float:
                 narrowest = max(other.narrowest, dtypes[0], key=unit) if rounds else other.narrowest
                 doubt = 0.0 if value.narrowest == narrowest else unit(value.narrowest)
-                inputs[at] = ReplayInput(a, None, other.dtype, narrowest, doubt)
+                inputs[at] = ReplayInput(a, None, other.dtype, narrowest, doubt, other.narrowest)
             else:
                 inputs[at] = ReplayInput(a, None, value.dtype, value.dtype)
         wide = self._wide([ours], inputs.values(), coarsest(dtypes))
