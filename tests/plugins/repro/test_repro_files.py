@@ -193,7 +193,8 @@ for step in range(4):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], pytest.param(["--stop"], marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [[], ["--stop"]])
 def test_optap_nan_writes_a_script_for_a_later_steps_backward(tmp_path, flags):
     (tmp_path / "train.py").write_text(TRAINING)
     command = [sys.executable, "-m", "optap", "nan", *flags, "--repro", "repro.py", "train.py"]

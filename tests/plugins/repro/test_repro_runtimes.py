@@ -29,12 +29,13 @@ def wrong_node(op_type, replacement):
     return transform
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("transform", "fix", "backend"),
     [
         (wrong_epsilon, ("epsilon=0.5", "epsilon=1e-5"), "onnxruntime"),
         (wrong_node("Add", "Sub"), ('"Sub"', '"Add"'), "onnxruntime"),
-        pytest.param(wrong_epsilon, ("epsilon=0.5", "epsilon=1e-5"), "openvino", marks=pytest.mark.long),
+        (wrong_epsilon, ("epsilon=0.5", "epsilon=1e-5"), "openvino"),
     ],
 )
 def test_the_script_runs_the_nodes_at_fault_in_the_runtime(script, cache, transform, fix, backend):
