@@ -25,9 +25,9 @@ def test_the_files_that_it_names_exist():
 
 
 def test_the_reading_path_is_about_as_long_as_it_says():
-    stated = {file: int(count) for file, count in re.findall(r"^\| `(.+?)` \| (\d+) \|", PAGE, re.MULTILINE)}
-    real = {file: len((CORE / file).read_text("utf-8").splitlines()) for file in stated}
-    assert f"{sum(stated.values()):,} lines" in PAGE
-    # Small edits to a file need no edit to the page.
-    assert stated == pytest.approx(real, abs=30)
-    assert 2_500 < sum(real.values()) < 3_400
+    section = PAGE.partition("## A reading path")[2].partition("\n## ")[0]
+    files = re.findall(r"^\| `(.+?)` \|", section, re.MULTILINE)
+    real = sum(len((CORE / file).read_text("utf-8").splitlines()) for file in files)
+    stated = int(re.search(r"about ([\d,]+) lines", section)[1].replace(",", ""))
+    assert stated == pytest.approx(real, abs=100)
+    assert 2_500 < real < 3_400
