@@ -76,15 +76,17 @@ def with_minifier(model, x, fault, options):
             if not launcher.exists():
                 said.append(f"after {stage}: sees no fault")
                 continue
-            return "; ".join([*said, f"after {stage}: {minify(launcher)}"])
+            return "; ".join([*said, f"after {stage}: {minify(launcher, stage)}"])
     return "; ".join(said)
 
 
-def minify(launcher):
+def minify(launcher, stage):
     from torch._inductor import compile_fx
 
+    # By default each trial takes a new process, whose compilation could not be counted.
+    words = ["", "minify", "--no-isolate"] if stage == "aot" else [""]
     graphs, ending = [], "ends"
-    with counting(compile_fx, "fx_codegen_and_compile", graphs, MOST_GRAPHS), mock.patch("sys.argv", [""]):
+    with counting(compile_fx, "fx_codegen_and_compile", graphs, MOST_GRAPHS), mock.patch("sys.argv", words):
         try:
             runpy.run_path(str(launcher), run_name="__main__")
         except StoppedError:
