@@ -356,7 +356,9 @@ def faults(model, graph, floats, count, seed=0):
         if array.dtype.kind == "f" and stored.name == base:
             changes = list(_CHANGES) if graph is floats else ["times 1.5", "zeroed"]
         if changes and "zero_point" not in stored.name:
-            planned.append((stored.name, str(rng.choice(changes)), _owners(model, originals[base])))
+            # A weight with a batch norm folded in has other values, and may have kept its name.
+            named = {base.rpartition(".")[0]} if base in model.state_dict() else set()
+            planned.append((stored.name, str(rng.choice(changes)), _owners(model, originals[base]) or named))
     attributes = [(at, *it) for at, node in enumerate(nodes) for it in _ATTRIBUTES.get(node.op_type, ())]
     chooser = random.Random(seed)
     attributes = chooser.sample(attributes, min(len(attributes), count // 3))

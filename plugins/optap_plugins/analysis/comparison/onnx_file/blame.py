@@ -215,6 +215,10 @@ class Blamer:
             call, node = principal(segment, next(filter(self._is_not_finite, segment.nodes), None))
             return Blame(segment, call, node, overflow(judgement, dtype_name(self.dtype)))
         call, node = principal(segment)
+        if self.values.graph.stored(name := segment.match.name) is not None:
+            detail = f"The exporter has stored this result as the constant {name!r}, which differs from it."
+            reader = next(iter(self.values.graph.readers.get(name, ())), None)
+            return Blame(segment, call, reader, Cause("weight", detail, _WEIGHT_ADVICE))
         if judgement.failure == "shape":
             shapes = list(segment.match.shape), list(self.reference.values[segment.number].shape)
             detail = (
