@@ -1,6 +1,7 @@
 """The text of a script, from a `Repro` and its tensors."""
 
 import re
+import textwrap
 from collections.abc import Mapping
 
 import torch
@@ -59,6 +60,16 @@ _MAIN = f"""if __name__ == "__main__":
     print("{FAULTY}" if faulty else "{HEALTHY}")
     sys.exit(int(faulty))"""
 
+# Python exits with 1 on an error that nothing catches, so a missing package would pass for the fault.
+_GUARDED = """import sys
+import traceback
+
+try:
+{}
+except Exception:
+    traceback.print_exc()
+    sys.exit(2)"""
+
 # For names that any program may use, the import that a script needs if it does.
 _IMPORTS = {name: f"import {name}" for name in ("contextlib", "math", "operator")}
 _IMPORTS["F"] = "import torch.nn.functional as F"
@@ -104,10 +115,10 @@ def definitions(programs: Mapping[str, Program], tensors: Mapping[str, torch.Ten
     code = "\n\n\n".join([*functions, *blocks, *more])
     imports = {it for source in sources.values() for it in source.imports} | {"import torch"}
     imports |= {line for name, line in _IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", code)}
-    if _MAIN in more:
-        imports |= {"import sys", "import traceback", "from pathlib import Path"}
-        imports.add("from safetensors.torch import load_file")
-    return "\n".join(sorted(imports, key=lambda it: (it.startswith("from"), it))) + "\n\n\n" + code
+    if is_script := _MAIN in more:
+        imports |= {"from pathlib import Path", "from safetensors.torch import load_file"}
+    head = "\n".join(sorted(imports, key=lambda it: (it.startswith("from"), it)))
+    return (_GUARDED.format(textwrap.indent(head, "    ")) if is_script else head) + "\n\n\n" + code
 
 
 def measure(repro: Repro) -> str:

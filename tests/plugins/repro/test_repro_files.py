@@ -63,6 +63,13 @@ def test_a_script_that_fails_does_not_exit_with_1(script):
     assert run(script)[0] == 2
 
 
+def test_a_script_that_lacks_a_package_does_not_exit_with_1(script, monkeypatch):
+    wrong_weight().save_repro(script)
+    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
+    status, output = run(script)
+    assert status == 2 and "safetensors" in output
+
+
 @pytest.mark.parametrize(
     "name", ['x"""\nraise SystemExit(7)\n"""', "x\rexit(7)\\", "coding: utf-7 \u2028\0{0}\udc80"]
 )
