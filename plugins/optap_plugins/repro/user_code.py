@@ -9,7 +9,8 @@ import types
 from pathlib import Path
 from typing import Any
 
-from optap_plugins.repro.literals import Variable, function_name, is_name, literal
+from optap_plugins.repro import _torch
+from optap_plugins.repro.literals import Variable, arguments, function_name, is_name, literal
 from optap_plugins.repro.program import NotReproducibleError
 
 # What the script itself defines at its top level.
@@ -37,6 +38,12 @@ class UserCode:
             return value
         if (name := function_name(value)) is not None:
             return Variable(name)
+        if (given := _torch.aot_autograd_arguments(value)) is not None:
+            self.imports[f"import {_torch.AOT_BACKENDS}"] = None
+            return Variable(f"{_torch.AOT_BACKENDS}.aot_autograd({arguments((), self.spell(given))})")
+        if inspect.isfunction(value) and value.__name__ == "<lambda>":
+            self._bind_names_in(tree := _lambda_tree(value), value)
+            return Variable(f"({ast.unparse(tree)})")
         if inspect.isroutine(value) or inspect.isclass(value):
             return Variable(self._define(value))
         # An instance, such as a custom pass, is made again with the attributes that it has.
@@ -61,6 +68,13 @@ class UserCode:
             raise NotReproducibleError(
                 f"the source of {name} cannot be read, and it is not installed"
             ) from error
+        self._bind_names_in(tree, value)
+        self.definitions[text.rstrip()] = None
+        return str(name)
+
+    def _bind_names_in(self, tree: ast.AST, value: Any) -> None:
+        """Define the variables that `value`, whose source is `tree`, reads from around it."""
+        module = getattr(value, "__module__", None) or ""
         scope = dict(vars(sys.modules[module])) if module in sys.modules else {}
         for function in vars(value).values() if inspect.isclass(value) else [value]:
             if inspect.isfunction(function := inspect.unwrap(getattr(function, "__func__", function))):
@@ -70,8 +84,6 @@ class UserCode:
         local |= {it.arg for it in ast.walk(tree) if isinstance(it, ast.arg)}
         for used in dict.fromkeys(it.id for it in names if it.id in scope and it.id not in local):
             self._bind(used, scope[used])
-        self.definitions[text.rstrip()] = None
-        return str(name)
 
     def _claim(self, name: str, value: Any) -> bool:
         """Reserve a name of the script for `value`. False if it has that name already."""
@@ -99,6 +111,28 @@ _INSTANCE = """def instance_of(cls, attributes):
     instance = object.__new__(cls)
     vars(instance).update(attributes)
     return instance"""
+
+
+def _lambda_tree(function: types.FunctionType) -> ast.Lambda:
+    """A line may have several lambdas, so it is the one whose body holds the instructions of its code."""
+    code = function.__code__
+    try:
+        nodes = ast.walk(ast.parse("".join(inspect.findsource(function)[0])))
+    except (OSError, SyntaxError) as error:
+        raise NotReproducibleError("the source of a lambda cannot be read") from error
+    starts = [
+        (line, start) for line, _, start, end in code.co_positions() if line and start is not None and end
+    ]
+
+    def holds_code(body: ast.expr) -> bool:
+        first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+        return any(first <= it < last for it in starts)
+
+    found = [it for it in nodes if isinstance(it, ast.Lambda) and it.lineno == code.co_firstlineno]
+    found = [it for it in found if holds_code(it.body)]
+    if not found:
+        raise NotReproducibleError("the source of a lambda cannot be read")
+    return found[-1]  # the innermost
 
 
 def _is_installed(name: str) -> bool:

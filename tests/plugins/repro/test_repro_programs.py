@@ -5,6 +5,7 @@ import operator
 import pytest
 import torch
 from torch import fx
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
 
 from optap_plugins.repro import (
@@ -20,6 +21,8 @@ from optap_plugins.repro import (
     onnx_runtime,
     steps_of_graph,
 )
+from optap_plugins.repro.literals import literal
+from optap_plugins.repro.user_code import UserCode
 from repro_scripts import elements, run, run_without_optap, script, stored  # noqa: F401
 
 # ruff: noqa: F811
@@ -62,6 +65,30 @@ def test_a_backend_of_the_users_is_copied_into_the_script(script, gradients):
     )
     assert run(script)[0] == 1 and stored(script)["x0"].shape == (4, 4)
     assert run(script, ("REPLACEMENT = torch.cos", "REPLACEMENT = torch.sin"))[0] == 0
+
+
+def wrong_backward(module, inputs):
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+        node.target = torch.ops.aten.sin.default
+    module.recompile()
+    return module.forward
+
+
+@pytest.mark.long
+def test_a_backend_that_aot_autograd_has_made_is_made_again(script):
+    backend = aot_autograd(fw_compiler=lambda module, _: module.forward, bw_compiler=wrong_backward)
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))  # its first call changes it
+    save(script, lambda x: torch.sin(x), gradients=True, backend=backend)
+    assert run(script)[0] == 1
+    assert run(script, ("aten.sin.default", "aten.cos.default"))[0] == 0
+
+
+def test_a_lambda_is_told_from_the_others_in_its_line():
+    functions = lambda x: x + 1, lambda x: (lambda y: y * 2)(x) * 3, lambda x: REPLACEMENT, lambda x: 7
+    code = UserCode()
+    text = literal(code.spell(functions))
+    exec("\n".join(code.definitions), scope := {"torch": torch})
+    assert [it(5) for it in eval(text, scope)] == [6, 30, torch.cos, 7]
 
 
 def test_a_healthy_backend_gives_no_script(script):
