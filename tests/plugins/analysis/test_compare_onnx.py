@@ -71,6 +71,15 @@ def test_a_wrong_element_is_named_with_its_place_and_confirmed(encoder):
     assert result.shares[0] == ("layers.1.up/linear/0", pytest.approx(1, abs=1e-3))
 
 
+@pytest.mark.parametrize("tools", [(), pytest.param(("float16",), marks=pytest.mark.long)])
+def test_a_table_whose_unread_rows_are_lost_is_named(encoder, tools):
+    graph, example = encoder.graph(*tools), (encoder.example[0] % 8, *encoder.example[1:])
+    assert encoder.compare(graph, example).ok
+    files.change_initializer(graph, "words.weight", lambda it: it * (np.arange(len(it)) < 8)[:, None])
+    result = encoder.compare(graph, example)
+    assert (result.culprit, result.suspects[0].reason) == ("words/embedding/0", "weight")
+
+
 def test_a_fused_attention_names_the_layer_whose_columns_are_wrong(encoder):
     graph = encoder.graph("fused")
     attention = nodes(graph, "Attention")[1]

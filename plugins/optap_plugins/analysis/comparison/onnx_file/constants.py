@@ -190,10 +190,15 @@ class WeightPair:
 
     @property
     def is_locally_wrong(self) -> bool:
-        """Whether a parameter is surely this constant, and a few of its elements differ all the same."""
+        """Whether a parameter is surely this constant, and some of its elements differ all the same."""
         right = self.right.cpu()
         if not self.weight.is_parameter or self.constant.quantized or bool(right.min() == right.max()):
             return False
+        if self.weight.call.op == "embedding" and self.fault is not None:
+            # The example reads few rows of a table, so any share of the others may be wrong unnoticed.
+            is_kept = (self.got == right.to(self.got.dtype)).all(1) & (right.amin(1) < right.amax(1))
+            if is_kept.any():
+                return True
         return (
             self.rough_error < 0.5
             and self.fault is not None
