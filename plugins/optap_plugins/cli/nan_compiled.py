@@ -72,7 +72,7 @@ def check_compiled_script(
     unchecked = [it for it in (found.unchecked, None if watch.calls else _NO_GRAPH) if it]
     if watch.also_eagerly:
         unchecked.append(
-            f"{count(watch.also_eagerly, 'call')} gave a NaN that is not the compiler's. "
+            f"{count(watch.also_eagerly, 'call')} gave a NaN or an overflow that is not the compiler's. "
             "To find where that is born, run optap nan without --compiled."
         )
     if as_json:
@@ -81,6 +81,8 @@ def check_compiled_script(
     else:
         calls = f"{count(watch.calls, 'call')} of {count(watch.graphs, 'compiled graph')}"
         all_clear = f"No NaN and no overflow in {calls}. The code outside them was not checked."
+        if watch.plain_backwards:
+            all_clear += f" Nor was the backward of {count(watch.plain_backwards, 'call')}."
         verdict = [*map(render, findings)] or ["Unknown." if unchecked else all_clear]
         click.echo("\n".join([*verdict, *unchecked]))
     culprit = findings[0]["address"] if findings else None

@@ -88,10 +88,13 @@ SCRIPT = """
         "forward": replacing(torch.sin, torch.log),
         "backward": after_aot_autograd(nan_in_the_backward),
     }.get(sys.argv[1], "eager")
-    block = Block(torch.log if sys.argv[1] == "eager too" else sin)
+    activations = {"eager too": torch.log, "eager overflows": lambda x: x.abs() / 0}
+    block = Block(activations.get(sys.argv[1], sin))
+    if sys.argv[1] == "eager overflows":  # with no NaN after it
+        block.forward = block.activation
     model = torch.compile(torch.nn.Sequential(block), backend=backend)
     for _ in range(2):
-        model(torch.randn(4, 16)).sum().backward()
+        model(torch.randn(4, 16, requires_grad=True)).sum().backward()
     print("went on")
 """
 
@@ -126,9 +129,11 @@ def test_stop_ends_the_script_at_the_compiled_graph(nan):
 def test_healthy_compiled_code_gets_an_all_clear_that_says_what_it_covers(nan):
     result = nan("--compiled", "train.py", "healthy")
     assert result.exit_code == 0 and "No NaN and no overflow in 2 calls of 1 compiled graph" in result.stdout
+    assert "Nor was the backward of 2 calls" in result.stdout
 
 
 @pytest.mark.long
-def test_a_nan_that_eager_makes_too_is_not_the_compilers(nan):
-    result = nan("--compiled", "train.py", "eager too")
+@pytest.mark.parametrize("case", ["eager too", "eager overflows"])
+def test_a_nan_that_eager_makes_too_is_not_the_compilers(nan, case):
+    result = nan("--compiled", "train.py", case)
     assert result.exit_code == 2 and "not the compiler's" in result.stdout

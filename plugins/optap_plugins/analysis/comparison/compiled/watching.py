@@ -66,7 +66,9 @@ class GraphWatch:
     def __init__(self, on_found: Callable[[], None] = lambda: None) -> None:
         self.graphs = self.calls = 0
         self.also_eagerly = 0
-        """How many calls gave a NaN that is not the compiler's: it came in, or eager makes it too."""
+        """How many calls gave a NaN or an overflow that came in, or that eager makes too."""
+        self.plain_backwards = 0
+        """How many calls have a backward that is not watched, as it does not come from AOTAutograd."""
         self._on_found = on_found
         self._incident: _Incident | None = None
         self._unchecked: str | None = None
@@ -107,6 +109,8 @@ class GraphWatch:
                 self._check(call, tensors_in(gradients), cotangents)
 
             node.register_hook(check)
+        elif any(it.grad_fn is not None for it in results):
+            self.plain_backwards += 1
 
     def _check(
         self, call: _GraphCall, got: list[torch.Tensor], cotangents: dict[int, torch.Tensor] | None = None
@@ -129,7 +133,7 @@ class GraphWatch:
             self._incident = _Incident(call, phase, [it.detach().clone() for it in got], recording)
             self._on_found()
         else:
-            self.also_eagerly += any(it.isnan().any() for it in eager if is_plain(it))
+            self.also_eagerly += 1
 
     def conclusion(self) -> CompiledCheck:
         """Find the operator of the first NaN. Call it after `watching`."""
