@@ -471,6 +471,15 @@ def test_a_script_shows_the_fault_while_the_backend_has_it(activation, backend, 
 # Caches and settings
 
 
+@pytest.mark.parametrize(("stance", "config"), [("force_eager", None), ("default", {"features": ["stats"]})])
+def test_compiled_code_that_did_not_run_is_said_to_be_unchecked(stance, config):
+    model, x = small(miscompiling.sin)
+    candidate = compiled(model, wrong_sin_backend)
+    with torch.compiler.set_stance(stance):
+        assert "compiled code was not checked" in " ".join(compare(model, candidate, x, config=config).notes)
+        assert not compare(model, model, x, config=config).notes
+
+
 def test_the_users_caches_and_settings_stay_as_they_were():
     def settings():
         modules = torch._dynamo.config, torch._inductor.config, torch._functorch.config

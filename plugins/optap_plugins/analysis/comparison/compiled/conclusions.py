@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from optap_plugins._torch import is_compiled
 from optap_plugins.analysis.comparison.case import Settings, Side, paired_outputs
 from optap_plugins.analysis.comparison.checks.causes import ADVICE
 from optap_plugins.analysis.comparison.checks.forward import error_between
@@ -31,6 +32,10 @@ _WRONG = {
     "distribution": "draws from another distribution than eagerly",
 }
 _NAMED = 6
+_NOT_CHECKED = (
+    "The candidate has a compiled module whose compiled code was not checked. "
+    "For that, compare it without a config, and with torch.compile turned on."
+)
 
 
 def check_compiled(
@@ -39,7 +44,11 @@ def check_compiled(
     """`eager` compares the two sides with their compiled regions run eagerly. This adds the compiled runs."""
     result, investigations = eager, []
     for role, side in (("candidate", theirs), ("reference", ours)):
-        if side.runner is None or not regions.of(side.runner):
+        if side.runner is None:
+            continue
+        if not regions.of(side.runner):
+            if side is theirs and any(map(is_compiled, side.runner.model.modules())):
+                result = attrs.evolve(result, notes=[*result.notes, _NOT_CHECKED])
             continue
         with TensorStore(memory_mb=settings.memory_mb) as store:
             criterion: Criterion = "bits" if settings.strict else "rounding"
