@@ -18,7 +18,9 @@ def changed_compiler_settings() -> dict[str, dict[str, Any]]:
     for name in _CONFIGS:
         if (module := sys.modules.get(name)) is not None:
             changed = module._get_dict(skip_default=True)
-            found[name] = {key: getattr(module, key) for key in changed if not key.startswith(_LOCAL)}
+            values = {key: getattr(module, key) for key in changed if not key.startswith(_LOCAL)}
+            # torch also counts a setting as changed that a patch has put back to its default.
+            found[name] = {key: it for key, it in values.items() if it != module._config[key].default}
     return found
 
 

@@ -91,6 +91,14 @@ def test_a_lambda_is_told_from_the_others_in_its_line():
     assert [it(5) for it in eval(text, scope)] == [6, 30, torch.cos, 7]
 
 
+def test_a_script_has_only_the_settings_that_differ_from_the_defaults(script):
+    with config.patch(fallback_random=True):
+        pass
+    with config.patch(epilogue_fusion=False):
+        text = save(script, lambda x: torch.sin(x), backend=swapping_backend).read_text()
+    assert '"epilogue_fusion": False' in text and "fallback_random" not in text
+
+
 def test_a_healthy_backend_gives_no_script(script):
     with pytest.raises(Exception, match="run alone, the operators are right"):
         save(script, lambda x: torch.sin(x), backend="eager")
