@@ -189,6 +189,15 @@ def test_a_format_that_is_not_known_gets_no_verdict_without_a_tolerance(tmp_path
     assert accepted.ok and accepted.passed_over
 
 
+@pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size")
+def test_a_wrong_attribute_of_an_lstm_is_not_taken_for_a_missing_bias(tmp_path):
+    case = Case(tmp_path, nn.LSTM(4, 6, bidirectional=True).eval(), (torch.randn(5, 2, 4),))
+    graph = case.graph()
+    files.set_attribute(lstm := nodes(graph, "LSTM")[0], "clip", 0.3)
+    row = case.compare(graph).suspects[0]
+    assert (row.address, row.node) == ("/lstm/0", lstm.name) and "clip=0.3" in row.detail
+
+
 def test_openvino_names_the_same_node(convnet):
     if "openvino" not in optap.plugins.names("backend"):
         pytest.skip("needs optap-openvino")

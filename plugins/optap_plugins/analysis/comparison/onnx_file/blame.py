@@ -160,7 +160,9 @@ class Blamer:
     def _missing(self, segment: Segment) -> Blame | None:
         """A bias that the nodes lack, where they have the weight that goes with it."""
         paired = {it.weight.number for it in segment.pairs}
-        for pair in (it for it in segment.pairs if it.weight.factors is None and it.rough_error < 0.3):
+        # Zeros, such as the first state of an LSTM, are no weight that a bias goes with.
+        weights = [it for it in segment.pairs if it.weight.factors is None and it.right.any()]
+        for pair in (it for it in weights if it.rough_error < 0.3):
             for number in (it for it in pair.weight.call.inputs if it not in paired):
                 value = self.reference.values[number]
                 if (
