@@ -14,6 +14,9 @@ from optap.plugins import _catalog
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The pages that start the most processes.
+GUIDES = ("frameworks", "precision", "distributed", "offload", "operators", "repro", "doctor", "compile")
+LONG = {"docs/tutorial.md", *(f"docs/guides/{guide}.md" for guide in GUIDES)}
 
 
 def name(page):
@@ -25,7 +28,7 @@ def pages_with_examples():
         if code := "".join(block.text for block in manual.blocks(page.read_text("utf-8"))):
             downloads = " hf:" in code or "from_pretrained(" in code
             marks = [pytest.mark.pretrained] if downloads else []
-            marks += [pytest.mark.long] if page.name == "tutorial.md" else []
+            marks += [pytest.mark.long] if name(page) in LONG else []
             yield pytest.param(page, code, marks=marks, id=name(page))
 
 

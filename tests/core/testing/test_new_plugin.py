@@ -27,6 +27,7 @@ def new_plugin(*args):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_package_of_each_kind_installs_and_passes_its_own_tests(tmp_path):
     for kind in KINDS:
         assert new_plugin(f"my-{kind}", "--kind", kind, "-o", tmp_path / "packages").exit_code == 0

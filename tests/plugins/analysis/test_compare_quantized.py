@@ -403,6 +403,7 @@ def test_a_config_that_quantizes_is_still_a_suspect():
     assert [row.reason for row in compare(model, config, x).suspects] == ["config"] * 3
 
 
+@pytest.mark.long
 def test_comparing_does_not_import_torchao():
     code = (
         "import sys, torch; from optap_plugins.analysis import compare; m = torch.nn.Linear(2, 2); "

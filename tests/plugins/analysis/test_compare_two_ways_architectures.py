@@ -97,6 +97,7 @@ def test_rotary_positions_may_shift_under_left_padding(dtype):
 
 @DTYPES
 @pytest.mark.parametrize(("name", "positions"), [("gpt2", True), ("qwen3", True), ("llama", False)])
+@pytest.mark.long
 def test_a_missing_mask_is_found_in_the_first_attention(name, positions, dtype):
     """Neither the padding's own rows nor the shifted rotary angles are to blame."""
     result = two_ways(name, dtype, alone, partial(padded, positions=positions, mask=False))
@@ -106,6 +107,7 @@ def test_a_missing_mask_is_found_in_the_first_attention(name, positions, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "mamba"])
+@pytest.mark.long
 def test_a_layer_that_goes_wrong_in_decode_steps_is_blamed(name, dtype):
     model = copy.deepcopy(build(name)[0]).to(dtype)
     path, layer = [
@@ -131,6 +133,7 @@ def trained(model, tokens, parts=(slice(None),), per_token=True):
 
 @DTYPES
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.long
 def test_accumulation_must_weight_all_tokens_alike(name, dtype):
     accumulated = partial(trained, parts=(slice(0, 1), slice(1, 2)))
     right = two_ways(name, dtype, trained, accumulated, gradients=True)
@@ -143,6 +146,7 @@ def test_accumulation_must_weight_all_tokens_alike(name, dtype):
     assert re.search(r"0\.7[6-9] to 1\.4 times", wrong.suspects[0].detail)
 
 
+@pytest.mark.long
 def test_generate_gives_the_same_tokens_with_a_cache_and_without():
     def generated(model, tokens, use_cache):
         return model.generate(tokens, max_new_tokens=3, do_sample=False, use_cache=use_cache, pad_token_id=0)

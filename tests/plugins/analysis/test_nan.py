@@ -113,6 +113,7 @@ HEALTHY = {
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.long
 def test_pretrained_models_are_clean_forward_and_backward(name, device):
     kind, example = HEALTHY[name]
     # Eager attention adds its masks in the open, where they can be taken for faults.

@@ -71,7 +71,9 @@ def test_compare_takes_a_cast_for_rounding(custom):
     x = torch.randn(4)
     assert compare(reference, candidate, x, config=RULES).culprit == "/exp/0"
     assert compare(reference, candidate, x).culprit == "/custom/0"
-    assert compare(reference, Apply(lambda x: narrow(x).sin()), x, config=RULES).ok
+    stray = Apply(lambda x: narrow(x).sin())
+    assert compare(reference, stray, x, config=RULES).suspects[0].reason == "precision"
+    assert compare(stray, stray, x, config=RULES).ok
 
 
 def findings(function, x):

@@ -38,6 +38,7 @@ def test_smollm2_in_int8_needs_at_most_10_of_its_211_linears_kept():
         assert (operator.tensor, operator.cause) == ("activation", "outliers")
 
 
+@pytest.mark.long
 def test_resnet_50_meets_a_budget_with_few_convolutions_kept():
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     smooth = torch.nn.functional.interpolate(torch.randn(4, 3, 12, 12), 96, mode="bicubic")

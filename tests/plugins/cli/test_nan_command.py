@@ -42,6 +42,7 @@ def nan(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_the_backward_of_a_loss_outside_the_model_is_named_once(nan, tmp_path):
     done = nan("--json", "--save", "-o", "run", "train.py", "1")
     result = json.loads(done.stdout)
@@ -58,6 +59,7 @@ def test_the_backward_of_a_loss_outside_the_model_is_named_once(nan, tmp_path):
     assert replay_call(tmp_path / "run" / finding["values"]["file"])[0][0].isinf()
 
 
+@pytest.mark.long
 def test_a_fault_on_every_step_is_recorded_once(nan, tmp_path):
     script = """
         import torch
@@ -92,6 +94,7 @@ def test_stop_ends_a_script_of_compiled_functions_at_its_first_finding(nan):
     assert "went on" not in done.stdout and "NonFiniteError" in done.stderr
 
 
+@pytest.mark.long
 def test_a_finding_is_shown_whatever_the_script_does_with_warnings_and_however_it_ends(nan):
     script = """
         import torch, warnings

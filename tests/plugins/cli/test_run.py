@@ -189,6 +189,7 @@ if sys.argv[1:]:
 
 @pytest.mark.slow
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_fine_tuning_distilgpt2_gives_float64s_statistics_and_the_same_losses():
     pytest.importorskip("transformers")
     write("finetune.py", FINETUNE)
@@ -234,6 +235,7 @@ for step in range(int(sys.argv[1]), 4):
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("handler", ["sys.exit(143)", "True"])
+@pytest.mark.long
 def test_a_step_that_sigterm_cut_short_is_marked_and_does_not_shift_the_count(handler):
     write("stats.yaml", "features: [{use: stats, tensors: activation, stats: l1_norm}]")
     write("script.py", ACCUMULATING.replace("HANDLER", handler))

@@ -86,6 +86,7 @@ def found(folder):
     return [(record["step"], record["values"]) for record in records]
 
 
+@pytest.mark.long
 def test_torchrun_makes_one_folder_with_every_step_and_another_job_resumes_it(tmp_path):
     status, output = torchrun(*OPTAP_RUN, "train.py", "ddp")
     assert (status, output.count("optap: tapped"), "OptapWarning" in output) == (0, 1, False), output
@@ -99,6 +100,7 @@ def test_torchrun_makes_one_folder_with_every_step_and_another_job_resumes_it(tm
     assert RunFolder(folder).steps == 7
 
 
+@pytest.mark.long
 def test_a_script_that_raises_on_one_rank_ends_the_job():
     (first, said), (second, _) = by_environment(*OPTAP_RUN, "-o", "run", "train.py", "raise")
     assert (first, second, "ZeroDivisionError" in said) == (1, 1, True), said
@@ -113,6 +115,7 @@ def test_optap_nan_names_the_rank():
     assert all(place in said and "step 1, rank 1)" in said for said in (output, other)), output + other
 
 
+@pytest.mark.long
 def test_a_tap_that_is_never_detached_loses_no_finished_step(tmp_path):
     (tmp_path / "short.py").write_text(
         "import os, optap, torch\n"

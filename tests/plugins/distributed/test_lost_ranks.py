@@ -174,6 +174,7 @@ with optap.attach(model, config, out="run", resume=True) as tap:
 """
 
 
+@pytest.mark.long
 def test_torchrun_pairs_the_ranks_of_the_new_attempt(tmp_path):
     (tmp_path / "job.py").write_text(ELASTIC)
     options = [

@@ -108,6 +108,7 @@ def count_tensors():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.long
 def test_ten_thousand_calls_from_four_threads_are_right_and_leave_nothing_behind(backend):
     model = mlp().requires_grad_(False)
     cases = [(x, model(x)) for x in (torch.randn(rows, 4) for rows in range(12))]

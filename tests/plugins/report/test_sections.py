@@ -181,7 +181,19 @@ def tapped(entry, model, example, folder):
         model(example)
 
 
+def trained(entry, model, example, folder):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with optap.attach(model, {"features": [entry]}, out=folder) as tap:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(example).square().mean().backward()
+            optimizer.step()
+            tap.step()
+
+
 ANALYSES = {
+    "doctor": lambda *args: trained({"use": "doctor"}, *args),
+    "training": lambda *args: trained({"use": "training"}, *args),
     "nonfinite": lambda model, x, out: find_nan(model, x.log(), out=out),
     "compare": lambda model, x, out: compare(model, copy.deepcopy(model).bfloat16(), x, out=out),
     "tune": lambda model, x, out: tune(model, [x], format="int4", max_error=0.1, out=out),

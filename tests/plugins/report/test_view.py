@@ -66,7 +66,7 @@ def path(tmp_path_factory):
     return report(folder).save(folder / "page.html")
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.long)])
 def browser(request, tmp_path_factory):
     with launched(request.param, tmp_path_factory.mktemp("profile")) as one:
         yield one

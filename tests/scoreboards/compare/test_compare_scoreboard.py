@@ -17,6 +17,7 @@ def test_a_sample_of_the_scoreboard_meets_every_target():
     assert "exact operator" in done.stdout
 
 
+@pytest.mark.long
 def test_a_sample_of_the_quantized_models_is_judged_rightly():
     pytest.importorskip("torchao")
     command = [sys.executable, Path(__file__).with_name("quantized.py"), "--sample", "4"]

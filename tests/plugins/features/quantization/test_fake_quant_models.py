@@ -44,6 +44,7 @@ def test_smollm2_loses_what_each_format_is_known_to_cost(smollm2, format, low, h
     assert low < kl < high
 
 
+@pytest.mark.long
 def test_a_small_gpt2_trains_under_mxfp8_in_all_three_gemms_as_it_does_in_fp32():
     text = torch.tensor(list(TEXT.encode()))
 
