@@ -1,5 +1,6 @@
 """The manual's examples run and print what it shows, and its links lead somewhere."""
 
+import importlib
 import re
 import sys
 from contextlib import nullcontext
@@ -39,12 +40,15 @@ def test_the_examples_run(page, code, tmp_path, monkeypatch):
     if " hf:" in code:
         pytest.importorskip("optap_huggingface")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
+    # monkeypatch would put the whole path back, and ONNX Runtime's tools need the folder that they add to it.
+    sys.path.insert(0, str(tmp_path))
+    importlib.invalidate_caches()
     monkeypatch.setattr(_catalog, "_registered", [])
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
     try:
         manual.run(page, vars(module))
     finally:
+        sys.path.remove(str(tmp_path))
         # Several pages have a net.py.
         for file in tmp_path.glob("*.py"):
             sys.modules.pop(file.stem, None)

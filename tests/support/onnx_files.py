@@ -6,7 +6,6 @@ import copy
 import io
 import random
 import re
-import sys
 import warnings
 
 import attrs
@@ -161,16 +160,7 @@ def export(model, example, path, *, dynamo=False, **options):
     return path
 
 
-def _find_transformer_tools():
-    """These import each other by bare names, and an earlier test may have taken their folder off the path."""
-    import onnxruntime.transformers
-
-    if (folder := onnxruntime.transformers.__path__[0]) not in sys.path:
-        sys.path.append(folder)
-
-
 def _fused(source, target, example):
-    _find_transformer_tools()
     from onnxruntime.transformers import optimizer
 
     fused = optimizer.optimize_model(str(source), "bert", num_heads=0, hidden_size=0, opt_level=0)
@@ -187,7 +177,6 @@ def _optimized(source, target, example):
 
 
 def _float16(source, target, example):
-    _find_transformer_tools()
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
