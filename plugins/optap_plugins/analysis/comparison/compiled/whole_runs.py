@@ -6,15 +6,13 @@ from functools import partial
 import attrs
 import torch
 
-import optap
 from optap_plugins.analysis.comparison.case import Settings
 from optap_plugins.analysis.comparison.compiled.trials import Criterion, is_newly_nonfinite
 from optap_plugins.analysis.comparison.compiled.wide import wide_dtype, widening
 from optap_plugins.analysis.comparison.experiments.noise import Noise, Rounding
 from optap_plugins.analysis.comparison.experiments.scores import Errors, Item, Parameters, Scorer
 from optap_plugins.analysis.comparison.precision import HARMFUL
-from optap_plugins.analysis.comparison.runs.inputs_outputs import named_outputs
-from optap_plugins.analysis.comparison.runs.recording import keep_if_new
+from optap_plugins.analysis.comparison.runs.recording import run_for_results
 from optap_plugins.analysis.comparison.runs.runner import Hook, ModelRunner
 from optap_plugins.analysis.comparison.runs.tape import Results, Tape, coarsest
 
@@ -54,19 +52,7 @@ class RunJudge:
         return Scorer(self.tape, target, {it: it for it in self._eager.outputs}, parameters)
 
     def run(self, *hooks: Hook) -> Results:
-        tape, found = self.tape, Results()
-
-        def keep_gradient(name: str, gradient: torch.Tensor) -> None:
-            found.gradients[name] = keep_if_new(tape, gradient, self._eager.gradients.get(name))
-
-        with self.runner.run(*hooks, gradients=tape.has_gradients) as run:
-            result = run.forward()
-            with optap.untraced():
-                for name, tensor in named_outputs(result).items():
-                    found.outputs[name] = keep_if_new(tape, tensor, self._eager.outputs.get(name))
-            if tape.has_gradients:
-                run.backward(result, keep_gradient)
-        return found
+        return run_for_results(self.runner, self.tape, self._eager, *hooks)
 
     def judge(self, results: Results) -> WholeRun:
         """Call it where compiled regions run eagerly, as it may run the model again."""

@@ -199,18 +199,24 @@ def record(runner: ModelRunner, tape: Tape, tick: Callable[[], None], *inner: Ho
 
 def run_untapped(runner: ModelRunner, tape: Tape) -> None:
     """Add the results as users get them, with whatever fast path or compiler tapping turns off."""
-    untapped = tape.untapped = Results()
+    tape.untapped = run_for_results(runner, tape, tape.tapped)
+
+
+def run_for_results(runner: ModelRunner, tape: Tape, known: Results, *hooks: Hook) -> Results:
+    """Run once and keep only the results and gradients. Those that equal the `known` share their values."""
+    found = Results()
 
     def keep_gradient(name: str, gradient: torch.Tensor) -> None:
-        untapped.gradients[name] = keep_if_new(tape, gradient, tape.tapped.gradients.get(name))
+        found.gradients[name] = keep_if_new(tape, gradient, known.gradients.get(name))
 
-    with runner.run(gradients=tape.has_gradients) as run:
+    with runner.run(*hooks, gradients=tape.has_gradients) as run:
         result = run.forward()
         with optap.untraced():
             for name, tensor in named_outputs(result).items():
-                untapped.outputs[name] = keep_if_new(tape, tensor, tape.tapped.outputs.get(name))
+                found.outputs[name] = keep_if_new(tape, tensor, known.outputs.get(name))
         if tape.has_gradients:
             run.backward(result, keep_gradient)
+    return found
 
 
 def keep_if_new(tape: Tape, tensor: torch.Tensor, known: int | None) -> int:
