@@ -9,7 +9,7 @@ from optap._finding import Finding
 from optap._version import __version__
 from optap.features._attach import attach, detach, taps
 from optap.features._tap import Tap
-from optap.features.run_folder._records import read_records
+from optap.features.run_folder._run_folder import read_records
 from optap.hookspecs import hookimpl
 from optap.tracing import is_tracing, trace, untraced
 

@@ -1,61 +1,7 @@
-"""What optap does about signals: remove its temporary files, and tell an exit that a signal has caused."""
+"""Tell an exit that a signal has caused from one that a program has chosen."""
 
-import contextlib
-import os
-import shutil
-import signal
-import threading
 import traceback
-from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
-
-# By default these end the process at once, and no ``finally`` or exit handler runs.
-_FATAL = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name))
-_temporary: dict[Path, int] = {}  # each with the process that made it, since a fork inherits this
-
-
-def _remove(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _on_signal(number: int, _frame: FrameType | None) -> None:
-    if signal.getsignal(number) is not _on_signal:
-        return  # a newer handler has called the one that it replaced, and expects to go on
-    for path, process in list(_temporary.items()):
-        if process == os.getpid():
-            _remove(path)
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    os._exit(128 + number)  # a container's first process ignores a signal that has no handler
-
-
-def _replace_handlers(old: object, new: "signal._HANDLER") -> None:
-    if threading.current_thread() is threading.main_thread():
-        for number in _FATAL:
-            if signal.getsignal(number) is old:
-                signal.signal(number, new)
-
-
-@contextlib.contextmanager
-def removed_at_end(path: Path) -> Iterator[None]:
-    """Remove a file or a folder when the block ends, or before SIGTERM or SIGHUP ends the process.
-
-    The handler is there only while such a path is, and never replaces one of the program's own.
-    """
-    process = _temporary[path] = os.getpid()
-    try:
-        _replace_handlers(signal.SIG_DFL, _on_signal)
-        yield
-    finally:
-        if os.getpid() == process:
-            _remove(path)
-        _temporary.pop(path, None)
-        if not _temporary:
-            _replace_handlers(_on_signal, signal.SIG_DFL)
 
 
 def is_failure(error: object) -> bool:

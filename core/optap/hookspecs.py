@@ -78,6 +78,11 @@ def optap_register_rank_transports(register: Register) -> None:
 
 
 @hookspec
+def optap_register_run_stores(register: Register) -> None:
+    """What reads and writes run folders. ``factory()`` gives an `optap.provisional.RunStore`."""
+
+
+@hookspec
 def optap_register_model_loaders(register: Register) -> None:
     """Loaders for ``name:WHAT`` on the command line. ``factory()`` gives an object that loads a model."""
 

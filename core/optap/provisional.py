@@ -7,7 +7,6 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 from optap._devices import is_capturing_graph, supports_dtype
-from optap._files import atomic_write, temporary_folder
 from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
 from optap._log import get_logger, warn
@@ -15,25 +14,34 @@ from optap._pickles import loads_old_fields, moved_classes
 from optap._signals import is_failure
 from optap._torch import is_transformed, own_tensors
 from optap.features._active_feature import check_features
+from optap.features._json import from_json
 from optap.features._ranks import has_process_group, launched_rank
-from optap.features._reducer import Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
+from optap.features._reducer import RECENT, Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
 from optap.features._tap import cut_short
 from optap.features._unused import UnusedEntryReport
+from optap.features.config._config import PluginSpec
 from optap.features.config._formats import ConfigFormat
+from optap.features.config._reader import ConfigSource
 from optap.features.config._schedule import Schedule
-from optap.features.config._source_map import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Keys, SourceMap
+from optap.features.config._source_map import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    Keys,
+    SourceMap,
+    located,
+)
 from optap.features.results._step_buffer import StepBuffer
 from optap.features.results._step_results import StepResults, is_finding
-from optap.features.run_folder._coverage import Gap
-from optap.features.run_folder._index import read_progress
-from optap.features.run_folder._manifest import starts_of
-from optap.features.run_folder._pending import write_pending
+from optap.features.run_folder._coverage import Cause, Gap
 from optap.features.run_folder._range_set import RangeSet
-from optap.features.run_folder._recorder import RECENT, MergedRound, Recorder, create_sinks
-from optap.features.run_folder._whole_run import whole_run
+from optap.features.run_folder._store import RunStore
+from optap.plugins._catalog import distributions
 from optap.plugins._loading import import_file
 from optap.tracing._index import module_paths
 from optap.tracing._names import name_of
+from optap.tracing._selectors import as_selector
 from optap.tracing._tracer import newer_taps_only
 
 if TYPE_CHECKING:
@@ -72,33 +80,36 @@ __all__ = [
     "RECENT",
     "TOO_DEEP",
     "TOO_MANY",
+    "Cause",
     "ConfigFormat",
+    "ConfigSource",
     "Folder",
     "Gap",
     "Keys",
     "Level",
-    "MergedRound",
     "OffloadEngine",
     "OffloadOptions",
     "OffloadRunner",
+    "PluginSpec",
     "RangeSet",
     "RankTransport",
-    "Recorder",
     "Reducer",
+    "RunStore",
     "Schedule",
     "SourceMap",
     "StepBuffer",
     "StepResults",
     "UnsupportedTypeError",
     "UnusedEntryReport",
-    "atomic_write",
+    "as_selector",
     "check_features",
     "compiled_call",
-    "create_sinks",
     "cut_short",
     "dense_strides",
+    "distributions",
     "ends_cleanly",
     "find_value_type",
+    "from_json",
     "gc_paused",
     "get_logger",
     "hadamard_transform",
@@ -111,18 +122,14 @@ __all__ = [
     "is_transformed",
     "launched_rank",
     "loads_old_fields",
+    "located",
     "mentions",
     "module_paths",
     "moved_classes",
     "name_of",
     "newer_taps_only",
     "own_tensors",
-    "read_progress",
-    "starts_of",
     "supports_dtype",
-    "temporary_folder",
     "warn",
     "warn_of_fork",
-    "whole_run",
-    "write_pending",
 ]

@@ -3,6 +3,7 @@
 A third-party plugin that uses one should pin the version of optap.
 """
 
+from optap_plugins.files import atomic_write, temporary_folder
 from optap_plugins.findings import FindingLog, finding_lines
 from optap_plugins.kernels import FormatJob, Kernel, KernelProvider, QuantErrorJob, RoundTripJob, SummaryJob
 
@@ -14,5 +15,7 @@ __all__ = [
     "QuantErrorJob",
     "RoundTripJob",
     "SummaryJob",
+    "atomic_write",
     "finding_lines",
+    "temporary_folder",
 ]

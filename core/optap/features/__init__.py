@@ -13,8 +13,8 @@ from optap.features.config._schema import config_schema
 from optap.features.results._shards import Shard, local_part
 from optap.features.results._step_results import Partial
 from optap.features.run_folder._coverage import Coverage
-from optap.features.run_folder._recorder import Sink
 from optap.features.run_folder._run_folder import RunFolder
+from optap.features.run_folder._sink import Sink
 
 __all__ = [
     "GEMMS",

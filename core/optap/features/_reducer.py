@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from collections import deque
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -13,9 +14,10 @@ from optap.features._ranks import Group, has_process_group, own_rank
 from optap.features._unused import UnusedEntryReport
 from optap.features.config._config import Config
 from optap.features.results._step_buffer import StepBuffer
-from optap.features.run_folder._recorder import Recorder
+from optap.features.run_folder._store import RecordWriter, find_store
 
 Folder: TypeAlias = str | os.PathLike[str] | None
+RECENT = 10_000  # records that `Tap.records` keeps
 
 
 class Reducer(Protocol):
@@ -92,23 +94,21 @@ class LocalReducer:
         self.folder: Path | None = None
         self.first_step = 0
         self._config = config
-        self._recorder: Recorder | None = None
+        self._recorder: RecordWriter | None = None  # if there is a run folder or a sink
+        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
         self._current_step = 0
         self._process = os.getpid()
-        self._is_stored = False
         self._should_merge = should_merge and self.buffer.rank is None
 
     def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
         # The selectors are checked first, so that a mistake leaves no run folder behind.
         if errors := unused.errors():
             raise ConfigError(errors)
-        self._recorder = Recorder(
-            self._config, out, resume, () if self.buffer.rank is None else [self.buffer.rank]
-        )
-        self.folder = self._recorder.folder
-        self.first_step = self._current_step = self._recorder.first_step
-        self._is_stored = out is not None or bool(self._config.sinks)
-        if self._is_stored:
+        if out is not None or resume or self._config.sinks:
+            ranks = () if self.buffer.rank is None else [self.buffer.rank]
+            self._recorder = find_store().recorder(self._config, out, resume, ranks)
+            self.folder = self._recorder.folder
+            self.first_step = self._current_step = self._recorder.first_step
             atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
@@ -121,10 +121,9 @@ class LocalReducer:
                 self.close(None)
 
     def records(self) -> list[dict[str, Any]]:
-        return list(self._recorder.recent) if self._recorder else []
+        return list(self._recent)
 
     def end_step(self, step: int, *, is_last: bool = False, is_finished: bool = True) -> None:
-        assert self._recorder is not None
         self._current_step = step + 1
         if self._should_merge and has_process_group() and (rank := own_rank()) is not None:
             self._should_merge, self.buffer.rank = False, rank
@@ -132,16 +131,27 @@ class LocalReducer:
                 f"This tap is older than the process group, so its records are those of rank {rank} alone. "
                 "Attach after init_process_group, or start the job with torchrun."
             )
-        if self._is_stored and os.getpid() != self._process:
-            self._recorder.recent.extend(self._drain(step, is_finished))
-            return warn_of_fork(self.folder)
-        if operators := self.buffer.take_operators():
-            self._recorder.describe(operators)
+        self._write(step, is_finished=is_finished, is_late=False)
+        if self._recorder is not None and os.getpid() != self._process:
+            warn_of_fork(self.folder)
+
+    def _write(self, step: int, *, is_finished: bool, is_late: bool) -> None:
+        recorder = self._recorder if os.getpid() == self._process else None
+        if (operators := self.buffer.take_operators()) and recorder is not None:
+            recorder.describe(operators)
         records = None
         try:
             records = self._drain(step, is_finished) if self.buffer else []
+            self._recent.extend(records)
         finally:  # if a plugin's result() has raised, the step's records are gone
-            self._recorder.write(step, records or [], is_finished=is_finished, has_lost_some=records is None)
+            if recorder is not None:
+                recorder.write(
+                    step,
+                    records or [],
+                    is_finished=is_finished,
+                    is_late=is_late,
+                    has_lost_some=records is None,
+                )
 
     def _drain(self, step: int, is_finished: bool) -> list[dict[str, Any]]:
         results = self.buffer.drain(step)
@@ -151,8 +161,7 @@ class LocalReducer:
 
     def close(self, unused: UnusedEntryReport | None) -> None:
         atexit.unregister(self._at_exit)
+        if self.buffer and os.getpid() == self._process:  # what features have recorded in their `detach`
+            self._write(max(self._current_step - 1, 0), is_finished=True, is_late=True)
         if self._recorder is not None:
-            if self.buffer and os.getpid() == self._process:  # what features have recorded in their `detach`
-                last = max(self._current_step - 1, 0)
-                self._recorder.write(last, self._drain(last, True), is_late=True)
             self._recorder.close(() if unused is None else unused.never_fired())

@@ -48,6 +48,7 @@ CORE_KINDS = {
         "command": hookspecs.optap_register_commands,
         "config_format": hookspecs.optap_register_config_formats,
         "rank_transport": hookspecs.optap_register_rank_transports,
+        "run_store": hookspecs.optap_register_run_stores,
         "offload_engine": hookspecs.optap_register_offload_engines,
     }.items()
 }

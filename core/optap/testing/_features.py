@@ -20,7 +20,7 @@ from optap.features import TENSORS, Partial, Site
 from optap.features._attach import attach
 from optap.features._tap import Tap
 from optap.features.results._to_host import plain
-from optap.features.run_folder._records import read_records
+from optap.features.run_folder._run_folder import read_records
 from optap.testing._models import Sample, awkward_tensors, example, train
 from optap.testing._suite import Suite, alike, assert_close, assert_same
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from optap import plugins
 from optap.features._attach import attach
-from optap.features.run_folder._records import read_records
+from optap.features.run_folder._run_folder import read_records
 from optap.hookspecs import Register, hookimpl
 from optap.plugins._catalog import find_kind
 from optap.testing._models import Sample, example, train

@@ -13,10 +13,10 @@ import numpy
 import torch
 
 import optap
-from optap.provisional import temporary_folder
 from optap.runtime import Cancellation, Computation, Descriptor, ElementType
 from optap_plugins.backends.labels import ModuleCall
 from optap_plugins.backends.onnx_graph import OnnxBackend, OnnxGraph, bindable, require
+from optap_plugins.files import temporary_folder
 from optap_plugins.repro import OnnxRunner, onnx_runtime
 
 __all__ = ["OnnxRuntime"]

@@ -10,8 +10,8 @@ import torch
 from onnx import helper, numpy_helper
 
 import optap
-from optap.provisional import atomic_write, temporary_folder
 from optap.runtime import Descriptor, ElementType
+from optap_plugins.files import atomic_write, temporary_folder
 
 LARGEST = 1_800_000_000
 """Bytes of weights, beyond which a model comes near to the 2 GiB that one protobuf message can have."""

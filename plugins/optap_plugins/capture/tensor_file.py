@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import optap
-from optap.provisional import atomic_write
+from optap_plugins.files import atomic_write
 
 _CHECKSUMS = "optap.crc32"
 _METADATA = "__metadata__"  # safetensors lets no tensor have this name

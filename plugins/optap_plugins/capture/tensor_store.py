@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 import optap
-from optap.provisional import temporary_folder
 from optap_plugins.capture.tensor_file import TensorFile, save_tensors
 from optap_plugins.capture.tensors import is_plain
+from optap_plugins.files import temporary_folder
 
 
 def file_label(text: str) -> str:

@@ -11,9 +11,10 @@ import yaml
 
 import optap
 from optap.features import Config, load_config, to_json
-from optap.provisional import check_features, create_sinks
+from optap.provisional import check_features
 from optap_plugins.cli.dry_run import dry_run
 from optap_plugins.cli.models import ModelSource, model_options
+from optap_plugins.run_store.recorder import create_sinks
 from optap_plugins.terminal import printable
 
 _SHOWN = 12

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import click
 
 from optap.features import RunFolder, load_config, to_json
-from optap.provisional import whole_run
 from optap_plugins._torch import compiled_backends
 from optap_plugins.analysis.comparison.compiled import GraphWatch
 from optap_plugins.cli.repro import write_repro
@@ -20,6 +19,7 @@ from optap_plugins.cli.script import Script
 from optap_plugins.features.nonfinite.findings import NonFiniteError
 from optap_plugins.features.nonfinite.text import render
 from optap_plugins.repro import save_repro
+from optap_plugins.run_store.whole_run import whole_run
 from optap_plugins.wording import count
 
 _NOT_CHECKED = (

@@ -15,8 +15,6 @@ from optap.features import Config
 from optap.provisional import (
     RECENT,
     Folder,
-    MergedRound,
-    Recorder,
     StepBuffer,
     StepResults,
     UnusedEntryReport,
@@ -29,6 +27,7 @@ from optap_plugins.distributed.rank_group import RankGroup, find_rank_group
 from optap_plugins.distributed.rendezvous import Rendezvous
 from optap_plugins.distributed.safekeeping import Safekeeper, has_finding
 from optap_plugins.distributed.tree import ReductionTree
+from optap_plugins.run_store.recorder import MergedRound, Recorder
 
 _SLOTS = 256  # the latest steps whose records wait in the store for the other ranks
 _MOMENT = 0.1  # seconds that the first rank waits for a round before it writes its own part to a file
@@ -70,7 +69,7 @@ class StoreReducer:
         self._listed: set[object] = set()
         self._batches = 0  # steps with records: published by the first rank, or read by another
         self._misses = 0
-        self._copy: deque[dict[str, Any]] = deque(maxlen=RECENT)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
 
     def open(self, out: Folder, resume: bool, unused: UnusedEntryReport) -> None:
         try:
@@ -129,7 +128,7 @@ class StoreReducer:
             with self._using_store():
                 self._tree.catch_up()
                 self._read_back()
-        return list(self._recorder.recent if self._recorder else self._copy)
+        return list(self._recent)
 
     def end_step(self, step: int, *, is_last: bool = False, is_finished: bool = True) -> None:
         if os.getpid() != self._process:  # it would mix its messages with its parent's, on one connection
@@ -233,6 +232,7 @@ class StoreReducer:
             detached=detached,
         )
         self._written += 1
+        self._recent.extend(records)
         recorder.expect(self._submitted, self._tree.waiting)
         recorder.write(
             step, records, is_finished=is_finished, is_late=is_late, has_lost_some=not has_all, merged=merged
@@ -266,7 +266,7 @@ class StoreReducer:
                 break
             found[:0] = records
         self._batches = batches
-        self._copy.extend(found)
+        self._recent.extend(found)
 
     def close(self, unused: UnusedEntryReport | None) -> None:
         atexit.unregister(self._at_exit)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import attrs
 
-from optap.provisional import StepResults, is_finding, read_progress, warn, write_pending
+from optap.provisional import StepResults, is_finding, warn
 from optap_plugins.distributed.channel import unpack
+from optap_plugins.run_store.index import read_progress
+from optap_plugins.run_store.pending import write_pending
 
 
 def has_finding(results: StepResults) -> bool:

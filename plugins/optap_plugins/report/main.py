@@ -10,8 +10,9 @@ import attrs
 
 import optap
 from optap.features import Coverage
-from optap.provisional import atomic_write, gc_paused, loads_old_fields
+from optap.provisional import gc_paused, loads_old_fields
 from optap.tracing import Selector
+from optap_plugins.files import atomic_write
 from optap_plugins.progress import progress_bars
 from optap_plugins.report import page
 from optap_plugins.report.data import RecordFilter, ReportData

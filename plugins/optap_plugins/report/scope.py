@@ -7,8 +7,9 @@ import attrs
 
 from optap import Finding
 from optap.features import Coverage
-from optap.provisional import RangeSet, Schedule, starts_of
+from optap.provisional import RangeSet, Schedule
 from optap_plugins.report.runs import Run
+from optap_plugins.run_store.manifest import starts_of
 from optap_plugins.wording import listed
 
 

@@ -16,9 +16,9 @@ import safetensors.torch
 import torch
 
 import optap
-from optap.provisional import atomic_write, temporary_folder
 from optap_plugins.capture import TensorStore
 from optap_plugins.capture.generators import save_torch_generators
+from optap_plugins.files import atomic_write, temporary_folder
 from optap_plugins.repro import script
 from optap_plugins.repro.program import NotReproducibleError, Repro, Tensors
 from optap_plugins.repro.shrinking import shrink

@@ -12,7 +12,7 @@ import attrs
 
 import optap
 from optap.features import RunFolder
-from optap.provisional import starts_of
+from optap_plugins.run_store.manifest import starts_of
 
 
 def _encoded(text: str) -> bytes:

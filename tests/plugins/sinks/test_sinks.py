@@ -8,7 +8,7 @@ import structlog
 
 import optap
 from optap.features import load_config
-from optap.features.run_folder._recorder import Recorder
+from optap_plugins.run_store.recorder import Recorder
 
 
 def record(step=0, address="fc/linear/0", **values):

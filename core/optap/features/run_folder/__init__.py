@@ -1,1 +1,1 @@
-"""Write and read run folders, and pass records on to the sinks."""
+"""The public view of a run folder and of sinks. A run store plugin reads and writes the files."""

@@ -12,7 +12,7 @@ from torch import nn
 
 import optap
 from optap.features import Config, RunFolder, load_config
-from optap.provisional import warn, whole_run
+from optap.provisional import warn
 from optap.runtime import Backend, Offloaded
 from optap.tracing import Selector
 from optap_plugins.analysis.comparison.case import Settings
@@ -26,6 +26,7 @@ from optap_plugins.analysis.comparison.runs.tape import Tape
 from optap_plugins.capture import TensorStore
 from optap_plugins.examples import Example
 from optap_plugins.progress import progress_bars
+from optap_plugins.run_store.whole_run import whole_run
 
 PathLike: TypeAlias = str | os.PathLike[str]
 ConfigLike: TypeAlias = PathLike | Mapping[str, Any] | Config

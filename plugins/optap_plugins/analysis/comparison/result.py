@@ -9,12 +9,12 @@ import attrs
 
 from optap import Finding
 from optap.features import load_config
-from optap.provisional import whole_run
 from optap_plugins.analysis.comparison import display
 from optap_plugins.analysis.comparison.findings import conclusion
 from optap_plugins.analysis.comparison.rows import ComparisonData, Row, Unpaired
 from optap_plugins.analysis.truth import warn_of_truth_test
 from optap_plugins.repro import Reproducer, save_repro
+from optap_plugins.run_store.whole_run import whole_run
 
 # Comparisons that were pickled by an earlier release look for the classes of their rows in this module.
 __all__ = ["Comparison", "Row", "Unpaired"]

@@ -9,10 +9,10 @@ import yaml
 
 import optap
 from optap.features import RunFolder
-from optap.provisional import whole_run
 from optap_plugins.analysis.tuning.display import to_html
 from optap_plugins.analysis.tuning.findings import conclusion
 from optap_plugins.analysis.tuning.plan_data import CurvePoint, PlanData, RankedOperator
+from optap_plugins.run_store.whole_run import whole_run
 
 # Plans that were pickled by an earlier release look for the classes of their parts in this module.
 __all__ = ["CONFIG_FILE", "CurvePoint", "RankedOperator", "TunePlan", "check_folder"]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import attrs
 
-from optap.provisional import atomic_write, get_logger, warn
+from optap.provisional import get_logger, warn
+from optap_plugins.files import atomic_write
 from optap_plugins.offload.export.formulas import Formulas
 
 

@@ -9,19 +9,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from optap._errors import OptapError
-from optap.features.run_folder._coverage import Cause, Coverage, Gap
-from optap.features.run_folder._index import (
+from optap import OptapError
+from optap.features import Coverage
+from optap.provisional import Cause, Gap, RangeSet
+from optap_plugins.run_store.index import (
     IndexLine,
     Progress,
     count_lines,
     read_index,
     read_progress,
 )
-from optap.features.run_folder._lines import Block, find_blocks
-from optap.features.run_folder._manifest import RECORDS, ranks_of
-from optap.features.run_folder._pending import PendingFile, list_pending
-from optap.features.run_folder._range_set import RangeSet
+from optap_plugins.run_store.lines import Block, find_blocks
+from optap_plugins.run_store.manifest import RECORDS, ranks_of
+from optap_plugins.run_store.pending import PendingFile, list_pending
 
 _CHUNK = 1 << 22
 _ABSENCES: tuple[Cause, ...] = ("silent_ranks", "stopped_ranks", "detached_ranks")

@@ -3,33 +3,25 @@
 import difflib
 import functools
 import numbers
-import os
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from optap._errors import ConfigError
-from optap._log import warn
-from optap.features.run_folder._lines import read_lines
-from optap.features.run_folder._manifest import MANIFEST, RECORDS
-from optap.features.run_folder._run_folder import RunFolder
-from optap.tracing._selectors import Selector, as_selector
+from optap import ConfigError
+from optap.features import RunFolder
+from optap.provisional import as_selector, warn
+from optap.tracing import Selector
+from optap_plugins.run_store.lines import read_lines
+from optap_plugins.run_store.manifest import MANIFEST, RECORDS
 
 
 def read_records(
-    folder: str | os.PathLike[str],
-    *,
-    select: str | Iterable[str] | Selector | None = None,
-    feature: str | Iterable[str] | None = None,
-    step: int | Iterable[int] | None = None,
+    path: Path,
+    select: str | Iterable[str] | Selector | None,
+    feature: str | Iterable[str] | None,
+    step: int | Iterable[int] | None,
 ) -> Iterator[dict[str, Any]]:
-    """The records of a run folder or of one .jsonl file, lazily, in the order written.
-
-    The run may still be going, or have been killed. If its folder lacks records, a warning names their steps.
-    `select` is a selector, `feature` a name or several, `step` a number, several or a `range`.
-    For a table: ``pandas.json_normalize(read_records(folder))``.
-    """
-    path = Path(folder).expanduser().absolute()
+    """The work of `optap.read_records`."""
     steps = step if step is None or isinstance(step, range) else _several("step", step, numbers.Integral)
     if path.name == MANIFEST or (path.name == RECORDS and (path.parent / MANIFEST).exists()):
         path = path.parent

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 import optap
 from forking import forked, full_disk, needs_fork
 from optap.features import RunFolder
-from optap.provisional import RangeSet, temporary_folder
+from optap.provisional import RangeSet
 from optap_plugins.coverage import gap_findings
+from optap_plugins.files import atomic_write, temporary_folder
 from optap_plugins.report import report
 
 pytestmark = pytest.mark.filterwarnings("error::optap.OptapWarning")
@@ -299,7 +300,7 @@ def test_temporary_files_go_with_a_signal_that_still_ends_the_process(tmp_path, 
         signal.signal(getattr(signal, name), signal.SIG_DFL)
         with (
             temporary_folder("mine-", tmp_path) as folder,
-            optap.provisional.atomic_write(tmp_path / "a") as draft,
+            atomic_write(tmp_path / "a") as draft,
         ):
             draft.write_text("half")
             (folder / "file").touch()

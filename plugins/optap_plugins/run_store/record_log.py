@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optap._errors import OptapError
-from optap.features.run_folder._index import INDEX, PROGRESS, IndexLine, Progress, seal
-from optap.features.run_folder._lock import FolderLock
-from optap.features.run_folder._manifest import MANIFEST, RECORDS, read_manifest
-from optap.features.run_folder._pending import list_pending, remove_pending
-from optap.features.run_folder._survey import Survey
+from optap import OptapError
+from optap_plugins.run_store.index import INDEX, PROGRESS, IndexLine, Progress, seal
+from optap_plugins.run_store.lock import FolderLock
+from optap_plugins.run_store.manifest import MANIFEST, RECORDS, read_manifest
+from optap_plugins.run_store.pending import list_pending, remove_pending
+from optap_plugins.run_store.survey import Survey
 
 
 class _AppendOnly:

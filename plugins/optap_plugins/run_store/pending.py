@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optap._files import atomic_write
-from optap.features._json import to_json
-from optap.features.run_folder._index import IndexLine, seal, unseal
+from optap.features import to_json
+from optap_plugins.files import atomic_write
+from optap_plugins.run_store.index import IndexLine, seal, unseal
 
 PENDING = "records.pending"
 _NAME = re.compile(r"round(\d+)-rank(\d+)\.jsonl")

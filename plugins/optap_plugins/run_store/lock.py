@@ -7,7 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from optap._errors import OptapError
+from optap import OptapError
 
 # The locks that this process holds, by the device and the inode of their files.
 _held: "weakref.WeakValueDictionary[tuple[int, int], FolderLock]" = weakref.WeakValueDictionary()

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optap._errors import OptapError
-from optap._log import warn
-from optap.features._json import from_json
+from optap import OptapError
+from optap.provisional import from_json, warn
 
 _CHUNK = 1 << 16
 _USUAL_LINE = re.compile(rb'\{"step": ?(\d{1,18}),')

@@ -2,47 +2,19 @@
 
 import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 
-from optap._errors import ConfigError, OptapError, OptapWarning, PluginError
-from optap._log import get_logger, warn
-from optap.features.config._config import Config, PluginSpec
-from optap.features.config._source_map import located
-from optap.features.results._step_results import is_finding
-from optap.features.run_folder._pending import list_pending, remove_pending
-from optap.features.run_folder._range_set import RangeSet
-from optap.features.run_folder._run_folder import RunFolder, continues_run
+from optap import ConfigError, OptapError, OptapWarning, PluginError
+from optap.features import Config, RunFolder
+from optap.provisional import PluginSpec, RangeSet, get_logger, is_finding, located, warn
+from optap_plugins.run_store.pending import list_pending, remove_pending
+from optap_plugins.run_store.stored_run import StoredRun, continues_run
 
-RECENT = 10_000
 _MOST_HELD = 1000  # findings that wait for room on a full disk
-
-
-class Sink(Protocol):
-    """A destination of records. Only `write` is required. Among many ranks, only rank 0 has sinks."""
-
-    def open(self, *, folder: Path | None, resume: bool) -> None:
-        """Check the options before the run starts. An `OptapError` refuses to start it.
-
-        `folder` is the run folder, which may not exist before the first `write`. With `resume`, the
-        run continues an earlier one: add to what that wrote.
-        """
-
-    def reconcile(self, run: RunFolder) -> None:
-        """After `open`, in a run that is resumed: add the records that `run` has and the sink lacks.
-
-        The earlier run may have been killed between its write to the folder and that to the sink.
-        """
-
-    def write(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        """Write and flush the records of a step that has some. Other sinks share them: change nothing."""
-
-    def close(self) -> None:
-        """Release what the sink holds."""
 
 
 def _report(message: str) -> None:
@@ -141,7 +113,6 @@ class Recorder:
         # Absolute, since a script may change its directory.
         self.folder = None if out is None else Path(out).expanduser().absolute()
         self.first_step = 0
-        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT)
         self._run: _Destination | None = None
         self._sinks: list[_Destination] = []
         self._held: list[dict[str, Any]] = []  # the findings among the records that the folder lacks
@@ -159,7 +130,7 @@ class Recorder:
             for use, sink in create_sinks(config, self.folder):
                 self._open(use, sink, resume)
         if self.folder is not None:
-            run = RunFolder.create(self.folder, config=config, resume=resume, _ranks=ranks)
+            run = StoredRun.create(self.folder, config, {}, resume, ranks)
             self._run = _Destination(f"The run folder {self.folder}", run)
             self.first_step = run.steps
             if resume:
@@ -177,11 +148,11 @@ class Recorder:
         else:
             self._sinks.append(destination)
 
-    def _reconcile(self, config: Config, run: RunFolder) -> None:
+    def _reconcile(self, config: Config, run: StoredRun) -> None:
         """Say what the resumed run lacks, and have the sinks and the features' files follow the folder."""
-        assert run._log is not None and run._log.found is not None
+        assert run.log is not None and run.log.found is not None
         # What a killed step left half written has just been removed.
-        if losses := [gap for gap in run._log.found.coverage().losses if gap.cause != "torn"]:
+        if losses := [gap for gap in run.log.found.coverage().losses if gap.cause != "torn"]:
             _report(
                 f"{run.path} is resumed at step {run.steps}, and lacks records. {' '.join(map(str, losses))}"
             )
@@ -190,9 +161,10 @@ class Recorder:
             features = [
                 _Destination(f"The feature {use!r}", entry.create()) for use, entry in entries.items()
             ]
+        folder = RunFolder(run.path)
         for one in (*self._sinks, *features):
             if hasattr(one.target, "reconcile"):
-                one.attempt("to follow the resumed run", one.target.reconcile, run)
+                one.attempt("to follow the resumed run", one.target.reconcile, folder)
 
     @property
     def next_step(self) -> int | None:
@@ -229,7 +201,6 @@ class Recorder:
             if merged is not None:
                 self._remove_pending(merged)
         if records:
-            self.recent.extend(records)
             for sink in self._sinks:
                 if not sink.attempt(f"at step {step}", sink.target.write, step, records):
                     sink.lost += len(records)
@@ -243,7 +214,7 @@ class Recorder:
         *,
         counts: bool,
     ) -> None:
-        log = run.target._log
+        log = run.target.log
         try:
             if "round" in marks:
                 log.progress.merged = marks["round"] + 1
@@ -251,7 +222,7 @@ class Recorder:
                 log.progress.last_gap = marks["round"]
             if step != log.progress.steps and counts:
                 log.jump(step)
-            run.target._write(step, records, marks, is_finished=counts)
+            run.target.append(step, records, marks, is_finished=counts)
         except Exception as error:
             run.lost += len(records)
             if isinstance(error, OSError):
@@ -269,7 +240,7 @@ class Recorder:
             while self._held:
                 step = self._held[0]["step"]
                 findings = [record for record in self._held if record["step"] == step]
-                run.target._write(step, findings, {}, is_finished=False)
+                run.target.append(step, findings, {}, is_finished=False)
                 run.lost -= len(findings)
                 self._held = [record for record in self._held if record["step"] != step]
 
@@ -279,8 +250,8 @@ class Recorder:
         It reaches the disk with the next `write`.
         """
         if self._run is not None:
-            self._run.target._log.progress.submitted = rounds
-            self._run.target._log.progress.waiting = waiting
+            self._run.target.log.progress.submitted = rounds
+            self._run.target.log.progress.waiting = waiting
 
     def _remove_pending(self, merged: MergedRound) -> None:
         assert self.folder is not None
@@ -294,7 +265,7 @@ class Recorder:
         if os.getpid() != self._process:
             return  # a sink would flush its parent's data a second time
         if self._run is not None and never_fired:
-            self._run.attempt("to note its unused entries", self._run.target._note_never_fired, never_fired)
+            self._run.attempt("to note its unused entries", self._run.target.note_never_fired, never_fired)
         if self._run is not None and self._held:
             self._write_held(self._run)
         destinations = [*self._sinks, *([self._run] if self._run else [])]

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from optap._errors import OptapError
-from optap._files import temporary_folder
-from optap.features.config._reader import ConfigSource
-from optap.features.run_folder._index import PROGRESS
-from optap.features.run_folder._lock import FolderLock
-from optap.features.run_folder._manifest import MANIFEST, RECORDS
-from optap.features.run_folder._run_folder import RunFolder
+from optap import OptapError
+from optap.features import RunFolder
+from optap.provisional import ConfigSource
+from optap_plugins.files import temporary_folder
+from optap_plugins.run_store.index import PROGRESS
+from optap_plugins.run_store.lock import FolderLock
+from optap_plugins.run_store.manifest import MANIFEST, RECORDS
 
 _DRAFT = ".optap-draft-"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)

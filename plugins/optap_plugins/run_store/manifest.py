@@ -9,14 +9,10 @@ from typing import Any
 
 import torch
 
-from optap._errors import OptapError
-from optap._files import atomic_write
-from optap._log import warn
-from optap._version import __version__
-from optap.features._json import from_json, to_json
-from optap.features.config._config import Config
-from optap.features.run_folder._range_set import RangeSet
-from optap.plugins._catalog import distributions
+from optap import OptapError, __version__
+from optap.features import Config, to_json
+from optap.provisional import RangeSet, distributions, from_json, warn
+from optap_plugins.files import atomic_write
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import optap
 from optap.features import RunFolder, load_config
-from optap.features.run_folder._recorder import Recorder
+from optap_plugins.run_store.recorder import Recorder
 
 
 def record(step, address="fc/linear/0", feature="stats", **values):
@@ -189,9 +189,28 @@ def test_a_sink_that_refuses_its_options_leaves_no_run_folder(tmp_path):
 
 
 def test_recent_records_are_bounded():
-    run = recorder(None)
-    run.write(0, [record(step) for step in range(30_000)])
-    assert (len(run.recent), run.recent[-1]["step"]) == (10_000, 29_999)
+    class Counting:
+        def inspect_tensor(self, site, tensor):
+            for number in range(30_000):
+                site.record(number=number)
+
+    model = torch.nn.Linear(1, 1)
+    with optap.attach(model, {"features": [{"use": Counting(), "tensors": "output"}]}) as tap:
+        model(torch.ones(1))
+    assert (len(tap.records), tap.records[-1]["values"]["number"]) == (10_000, 29_999)
+
+
+def test_without_a_run_store_a_tap_works_and_a_run_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPTAP_BLOCK", "essential-run-store")
+    model = torch.nn.Linear(1, 1)
+    with optap.attach(
+        model, {"features": [{"use": "stats", "stats": "max", "tensors": "activation"}]}
+    ) as tap:
+        model(torch.tensor([3.0]))
+    assert [found["values"] for found in tap.records] == [{"max": 3.0}]
+    with pytest.raises(optap.PluginError, match="No plugin reads and writes runs"):
+        optap.attach(model, out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture
