@@ -25,18 +25,23 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from miscompiling import CULPRITS, deep, inductor_with
 
-MOST_GRAPHS = 40  # after which the minifier is stopped
+MOST_SECONDS = 240  # of CPU, the C++ compiler's included, after which the minifier starts no compilation
 
 
 class StoppedError(BaseException):
     """No Exception, which the minifier would take for a graph that does not fail."""
 
 
-def counting(module, name, calls, most=math.inf):
+def cpu_seconds():
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(it.ru_utime + it.ru_stime for it in usages)
+
+
+def counting(module, name, calls, most_seconds=math.inf):
     original = getattr(module, name)
 
     def counted(*args, **kwargs):
-        if len(calls) >= most:
+        if cpu_seconds() >= most_seconds:
             raise StoppedError
         calls.append(1)
         return original(*args, **kwargs)
@@ -86,11 +91,11 @@ def minify(launcher, stage):
     # By default each trial takes a new process, whose compilation could not be counted.
     words = ["", "minify", "--no-isolate"] if stage == "aot" else [""]
     graphs, ending = [], "ends"
-    with counting(compile_fx, "fx_codegen_and_compile", graphs, MOST_GRAPHS), mock.patch("sys.argv", words):
+    with counting(compile_fx, "fx_codegen_and_compile", graphs, MOST_SECONDS), mock.patch("sys.argv", words):
         try:
             runpy.run_path(str(launcher), run_name="__main__")
         except StoppedError:
-            ending = "is stopped"
+            ending = "runs out of time"
         except Exception as error:
             ending = f"raises {type(error).__name__} ({str(error).partition(chr(10))[0][:80]})"
     repros = sorted(Path().rglob("repro.py"), key=lambda it: it.stat().st_mtime)
@@ -108,9 +113,7 @@ def run_case(tool, fault):
         model = torch.nn.Sequential(OrderedDict({block: model[int(block)]}))
     with inductor_with(fault) as options:
         said = (with_optap if tool == "optap" else with_minifier)(model, x, fault, options)
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    seconds = sum(it.ru_utime + it.ru_stime for it in usages)
-    print(f"\n{tool}, {fault or 'healthy'}: {said}; {seconds:.0f} s of CPU")
+    print(f"\n{tool}, {fault or 'healthy'}: {said}; {cpu_seconds():.0f} s of CPU")
 
 
 if __name__ == "__main__":
