@@ -154,13 +154,22 @@ def is_compiled(module: nn.Module) -> bool:
     return uncompiled(module) is not None or module._compiled_call_impl is not None
 
 
-def draws_unlike_eager(module: nn.Module) -> bool:
-    """Whether it runs compiled by Inductor with that one's own random generator, unless it is tapped."""
-    compiled = module._compiled_call_impl if uncompiled(module) is None else module
-    if compiled is None or sys.modules["torch._dynamo.eval_frame"]._stance.stance != "default":
+def draws_unlike_eager(module: nn.Module | None = None) -> bool:
+    """Whether Inductor compiles `module`, or else the code that is running, with its own random generator."""
+    if (eval_frame := sys.modules.get("torch._dynamo.eval_frame")) is None:
         return False
-    config: Any = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
-    return isinstance(config, dict) and not config.get("fallback_random", True)
+    if module is not None:
+        compiled = module._compiled_call_impl if uncompiled(module) is None else module
+        config: Any = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
+    else:
+        frame: FrameType | None = sys._getframe(1)
+        # `_fn` is the wrapper of `torch.compiler.disable`, in which the compiler also does its own work.
+        wrappers = ("compile_wrapper",) if torch.compiler.is_compiling() else ("compile_wrapper", "_fn")
+        while frame is not None and frame.f_code.co_name not in wrappers:
+            frame = frame.f_back
+        config = frame and getattr(frame.f_locals.get("self"), "compiler_config", None)
+    is_own = isinstance(config, dict) and not config.get("fallback_random", True)
+    return is_own and eval_frame._stance.stance == "default"
 
 
 def refresh_pending_calls() -> None:

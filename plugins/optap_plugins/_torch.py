@@ -4,7 +4,10 @@ Classes and packages are named by strings, so that importing this file imports n
 ``torch.distributed``.
 """
 
+import contextlib
+import importlib
 import sys
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,6 +16,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+# These compile `cond` and `flex_attention` by themselves, which do not run otherwise.
+_SELF_COMPILING = (
+    "torch._higher_order_ops.",
+    "torch.nn.attention.",
+    "torch._export.",
+    "torch.export.",
+)
 
 # The packages whose frames are on the stack while torch.compile runs a graph that it made.
 COMPILER_PACKAGES = ("torch._dynamo.", "torch._functorch.", "torch._inductor.")
@@ -112,8 +123,53 @@ def is_compiled(module: nn.Module) -> bool:
 
 def compiled_backends() -> dict[int, Any]:
     """By their ids, the backends of all calls of ``torch.compile`` so far."""
-    known = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    known = getattr(sys.modules.get(_EVAL_FRAME), "cached_backends", {})
     return {key: it for key, it in known.items() if type(it).__name__.startswith("_TorchCompile")}
+
+
+def _asking_region() -> Any:
+    """The context of the ``torch.compile`` whose wrapper reads the stance now. False for one of torch's."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(2):  # the wrapper reads it by itself, or through one function
+        if frame is None or frame.f_globals.get("__name__") != _EVAL_FRAME:
+            return None
+        if frame.f_code.co_name == "compile_wrapper":
+            context, caller = frame.f_locals["self"], frame.f_back
+            is_torchs = caller and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)
+            return context if callable(context.callback) and not is_torchs else False
+        frame = frame.f_back
+    return None
+
+
+@contextlib.contextmanager
+def stance_for_each(choose: Callable[[Any], Any]) -> Iterator[Callable[[], bool]]:
+    """``torch.compiler.set_stance``, but with a choice for each of the user's compiled regions.
+
+    `choose` gets the region's context as it is entered, and returns its backend, or None to run it eagerly.
+    The block gets a function that tells whether this stance is still the one in force.
+    """
+    eval_frame: Any = importlib.import_module(_EVAL_FRAME)
+
+    class Stance:
+        skip_guard_eval_unsafe = False
+
+        @property
+        def stance(self) -> str:
+            context = _asking_region()
+            if context is None:  # another reader, such as the tracer
+                return "force_eager"
+            return "force_eager" if context and choose(context) is None else "default"
+
+        @property
+        def backend(self) -> Any:
+            context = _asking_region()
+            return choose(context) if context else None
+
+    prior = eval_frame._set_stance(ours := Stance())
+    try:
+        yield lambda: eval_frame._stance is ours
+    finally:
+        eval_frame._set_stance(prior)
 
 
 def is_plain_eager(tensor: torch.Tensor) -> bool:

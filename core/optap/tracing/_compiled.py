@@ -4,7 +4,7 @@ The compiler would trace into the mode. It is given `stand_in` to trace instead,
 each operator, so that the operator runs eagerly with its hooks. But ``fullgraph=True`` allows no break, and
 torch itself compiles ``flex_attention`` and ``cond`` that way: those stay compiled.
 
-A compiled module with hooks runs eagerly too, and then draws other random numbers than Inductor would.
+A compiled module with hooks runs eagerly too. Either way, other random numbers are drawn than Inductor's.
 """
 
 import os
@@ -19,13 +19,28 @@ from optap._devices import is_capturing_graph
 from optap.tracing._state import TracerProtocol, state, untraced
 
 _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
+_RANDOM = (torch.nn.functional.dropout, torch.rand, torch.rand_like, torch.randn, torch.randn_like)
+_DRAWS = (
+    "{} is compiled, and runs eagerly on the steps on which it is tapped. It then "
+    "draws other random numbers than Inductor does, so this run departs from an untapped one. "
+    "For the same draws in both, compile with options={{'fallback_random': True}}."
+)
 
 
 def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """What torch.compile traces in place of the mode's ``__torch_function__``."""
+    kwargs = kwargs or {}
     if not _must_stay_whole():
+        if func in _RANDOM and kwargs.get("training", True) and kwargs.get("p") != 0:
+            _notice_draw()
         _break_graph()
-    return func(*args, **(kwargs or {}))
+    return func(*args, **kwargs)
+
+
+@_torch.constant_when_compiled
+def _notice_draw() -> None:
+    for scope in state.scope if _torch.draws_unlike_eager() else ():
+        scope.forward.tracer.notify(_DRAWS, _DRAWS.format(f"A function in {scope.forward.tracer.index.name}"))
 
 
 @_torch.skip_frame_recursively
@@ -50,26 +65,16 @@ def _must_stay_whole() -> bool:
     return True
 
 
-def noticing_draws(module: nn.Module, enter: Callable[..., Any]) -> Callable[..., Any]:
-    """`enter`, with a warning if `module` draws random numbers that it would draw otherwise when compiled."""
-    if not _torch.draws_unlike_eager(module):
-        return enter
-    name = type(_torch.uncompiled(module) or module).__name__
-
-    @_torch.skip_frame_recursively
-    def enter_and_notice(tracers: tuple[TracerProtocol, ...], *args: Any) -> Any:
-        before = _generator_states(module)
-        result = enter(tracers, *args)
-        if tracers and not all(map(torch.equal, before, _generator_states(module))):
-            tracers[0].notify(
-                "compiled draws",
-                f"{name} is compiled, and runs eagerly on the steps on which it is tapped. It then "
-                "draws other random numbers than Inductor does, so this run departs from an untapped one. "
-                "For the same draws in both, compile with options={'fallback_random': True}.",
-            )
-        return result
-
-    return enter_and_notice
+@_torch.skip_frame_recursively
+def noticing_draws(
+    module: nn.Module, enter: Callable[..., Any], tracers: tuple[TracerProtocol, ...], *args: Any
+) -> Any:
+    """Call `enter`, and warn if `module`, which Inductor would have compiled, draws random numbers."""
+    before = _generator_states(module)
+    result = enter(tracers, *args)
+    if tracers and not all(map(torch.equal, before, _generator_states(module))):
+        tracers[0].notify(_DRAWS, _DRAWS.format(type(_torch.uncompiled(module) or module).__name__))
+    return result
 
 
 def _generator_states(module: nn.Module) -> list[torch.Tensor]:

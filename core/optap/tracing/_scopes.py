@@ -12,6 +12,7 @@ from typing import Any
 from optap import _torch
 from optap._torch import may_be_checkpointed, mode_at, mode_count
 from optap.tracing import _mode
+from optap.tracing._compiled import noticing_draws
 from optap.tracing._mode import MODE, run_in
 from optap.tracing._state import PAUSED, ForwardPass, Paused, Scope, TracerProtocol, link, state
 from optap.tracing.checkpointing._checkpoints import register_forward, wrap_open_checkpoints
@@ -59,6 +60,9 @@ def enter(
             return function(*args, **kwargs)
         finally:
             state.scope = head
+    if tracers and _torch.draws_unlike_eager():  # a compiled function calls the model
+        enter_all = partial(_enter_all, head)
+        return noticing_draws(tracers[0].model, enter_all, tracers, key, addressed, function, args, kwargs)
     return _enter_all(head, tracers, key, addressed, function, args, kwargs)
 
 

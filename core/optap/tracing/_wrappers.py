@@ -183,10 +183,15 @@ def _skip_compiler(key: int, original: nn.Module, compiled: Any, /, *args: Any, 
     return (original if tapped else compiled)(*args, **kwargs)
 
 
+def _enter_for(module: nn.Module) -> Callable[..., Any]:
+    is_watched = _torch.draws_unlike_eager(module)
+    return functools.partial(noticing_draws, module, _scopes.enter) if is_watched else _scopes.enter
+
+
 def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
     """The replacement for torch's call method, which runs a module's torch hooks and its forward."""
     module, key = wrapper.module, id(wrapper.module)
-    attributes, enter = vars(module), noticing_draws(module, _scopes.enter)
+    attributes, enter = vars(module), _enter_for(module)
 
     @_torch.skip_frame
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -212,7 +217,7 @@ def _make_call(wrapper: _Wrapper) -> Callable[..., Any]:
 
 def _make_forward(module: nn.Module, under: Any, inner: Any) -> Callable[..., Any]:
     """The replacement for ``forward``. It calls `inner`, or the class's ``forward`` if that is None."""
-    enter = noticing_draws(module, _scopes.enter)
+    enter = _enter_for(module)
 
     # It is installed as a bound method. If another library keeps a reference to that, it is deep-copied with
     # its module and pickled by name, so a copy of the module needs neither the original nor optap.

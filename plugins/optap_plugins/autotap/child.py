@@ -38,6 +38,8 @@ class ProcessReport:
     models: list[str] = attrs.Factory(list)
     steps: int = 0
     step_on: str = "forward"
+    watched: dict[str, Any] | None = None
+    """The report of its `Watcher`."""
 
 
 class ChildProcess(TappedProcess):
@@ -46,11 +48,13 @@ class ChildProcess(TappedProcess):
     def __init__(self, folder: Path, parent: TappedProcess | None = None) -> None:
         """`parent` is the tap of the process from which this one was forked."""
         self._plan: dict[str, Any] = json.loads((folder / PLAN).read_text("utf-8"))
-        super().__init__(TapOptions(**self._plan["options"]))
+        super().__init__(TapOptions(**self._plan["options"]), parent and parent.watcher)
         self._folder, self._parent = folder, parent
         command = " ".join(sys.orig_argv)
         self._report = ProcessReport(pid=os.getpid(), parent=os.getppid(), command=command)
         self.observer.__enter__()
+        if self.watcher is not None:
+            self.watcher.start(self)
 
     def before_call(self) -> None:
         if self._report.state == "started":
@@ -62,6 +66,9 @@ class ChildProcess(TappedProcess):
 
     def on_new_model(self) -> None:
         self._tell("tapped")
+
+    def on_news(self) -> None:
+        self._tell(self._report.state)
 
     def start(self) -> None:
         out = Path(self._plan["runs"], str(os.getpid()))
@@ -98,6 +105,8 @@ class ChildProcess(TappedProcess):
         failed = is_failure(error)
         self.observer.__exit__()
         try:
+            if self.watcher is not None:
+                self.watcher.finish()
             is_whole = bool(self.observer.registry.names)
             self.close(is_whole=is_whole, ends_step=not failed, error=error if failed else None)
         except optap.ConfigError as unmatched:
@@ -111,6 +120,7 @@ class ChildProcess(TappedProcess):
         report = self._report
         report.state, report.models = state, list(self.observer.registry.names)
         report.steps, report.step_on = self.tap.current_step, self.observer.steps.step_on
+        report.watched = self.watcher and self.watcher.report()
         if is_rank():
             report.rank = dist.get_rank()
         draft = self._folder / f"{report.pid}.part"
@@ -142,7 +152,5 @@ def follow(folder: str) -> None:
     """Tap this process, which has just imported torch. ``site/sitecustomize.py`` calls this."""
     child = ChildProcess(Path(folder))
     FORKS.followed = Path(folder), child
-    if child.options.eager:
-        torch.compiler.set_stance("force_eager")
     if child.options.outside:
         child.start()

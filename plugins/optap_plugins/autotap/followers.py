@@ -62,6 +62,8 @@ class Followers:
         """Likewise: those of their records that have a ``kind``, as findings do."""
         self.missed: list[str] = []
         """Likewise: a sentence on each process that was not checked, or not to its end."""
+        self.watched: list[ProcessReport] = []
+        """Likewise: the processes whose `Watcher` has reported, tapped or not."""
         self._out = process.tap.folder
         self._folder = Path(tempfile.mkdtemp(prefix="optap-"))
         self._runs = (self._out or self._folder) / PROCESSES
@@ -98,6 +100,7 @@ class Followers:
                 time.sleep(0.05)
             reports = self.read_reports()
             self.reports = [one for one in reports if one.state in ("tapped", "ended")]
+            self.watched = [one for one in reports if one.watched is not None]
             self.missed = list(self._missed(reports))
             self._keep_runs(may_take_folder)
         finally:

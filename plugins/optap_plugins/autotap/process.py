@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import pkgutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch.distributed as dist
@@ -29,8 +30,21 @@ class TapOptions:
     skip_eval: bool = False
     outside: bool = False
     """Also tap the code outside the models."""
-    eager: bool = False
-    """Turn torch.compile off."""
+    watcher: dict[str, Any] | None = None
+    """A `Watcher` for each process: its class as ``module:name`` under ``use``, and its arguments."""
+
+
+class Watcher(Protocol):
+    """What a command looks at in each process of its script, besides what the tap sees."""
+
+    def start(self, process: "TappedProcess") -> None:
+        """Begin. It is called again in a forked child, which must not report what its parent saw."""
+
+    def finish(self) -> None:
+        """The script has ended. A process that is killed never gets here: see `TappedProcess.on_news`."""
+
+    def report(self) -> dict[str, Any]:
+        """What it has seen so far, as plain data."""
 
 
 def is_rank() -> bool:
@@ -57,8 +71,12 @@ class TappedProcess:
     call of a model, the tap is then replaced by one that merges with the other ranks.
     """
 
-    def __init__(self, options: TapOptions) -> None:
+    def __init__(self, options: TapOptions, watcher: Watcher | None = None) -> None:
+        """`watcher` is the one that a forked child takes over from its parent."""
         self.options = options
+        if watcher is None and (arguments := dict(options.watcher or {})):
+            watcher = pkgutil.resolve_name(arguments.pop("use"))(**arguments)
+        self.watcher = watcher
         self.tap = optap.Tap()  # without features, until `open`
         self.observer = ScriptObserver(self.tap, step_on=options.step_on, skip_eval=options.skip_eval)
         self.observer.on_call, self.observer.on_new_model = self.before_call, self.on_new_model
@@ -94,6 +112,21 @@ class TappedProcess:
 
     def on_new_model(self) -> None:
         """A model has been tapped for the first time."""
+
+    def on_news(self) -> None:
+        """The watcher has seen something that the command must hear of, even if this process is killed."""
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Run the watcher for the length of a block. A child that is forked in it finishes its own."""
+        own_id = os.getpid()
+        if self.watcher is not None:
+            self.watcher.start(self)
+        try:
+            yield
+        finally:
+            if self.watcher is not None and os.getpid() == own_id:
+                self.watcher.finish()
 
     def join_ranks(self, folder: Path | None) -> None:
         """Replace the tap by one over all ranks. A later rank uses `folder` only if rank 0 never joins."""

@@ -71,6 +71,8 @@ class ModelRegistry:
 
     def __init__(self, tap: optap.Tap) -> None:
         self.names: dict[str, None] = {}  # of all the models ever tapped, in order
+        self.has_compiled_module = False
+        """Whether one of the models had a part under ``torch.compile`` when it was registered."""
         self._tap = tap
         self._models: list[Model] = []
         # By id, since a module may define its own equality. The reference tells whether an id was reused.
@@ -105,6 +107,7 @@ class ModelRegistry:
         root = self._owner(module)
         model = self.model_of(root) or self._new_model(root, site)
         for member in root.modules():
+            self.has_compiled_module |= _torch.is_compiled(member)
             if self.model_of(member) is None:
                 self._members[id(member)] = weakref.ref(member), model
                 model.members.append(id(member))

@@ -12,7 +12,7 @@ import click
 import optap
 from optap.features import to_json
 from optap_plugins.autotap.process import OUTSIDE
-from optap_plugins.cli.nan_compiled import check_compiled_script, compiled_option, notice_compiling
+from optap_plugins.cli.nan_compiled import check_compiled_script, compiled_option, unchecked_compiling
 from optap_plugins.cli.repro import repro_option, write_repro
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, output_to_stderr, processes_in_words, script_options
 from optap_plugins.features.nonfinite.findings import NonFiniteError, births_first
@@ -60,15 +60,14 @@ def nan(
     if compiled:
         if save or ignore or job.resume or loss_scaling is not None:
             raise click.UsageError("--compiled takes none of --save, --ignore, --resume and --loss-scaling.")
-        redirecting = output_to_stderr() if as_json else contextlib.nullcontext()
-        check_compiled_script(job.script, redirecting, stop=stop, out=job.out, repro=repro, as_json=as_json)
+        check_compiled_script(job, stop=stop, repro=repro, as_json=as_json)
     if save and job.out is None and not job.resume:
         job.choose_folder()
     # tap.records keeps only the latest: on many ranks, repeats would push the first finding out.
     entry = {"use": "nonfinite", "action": "raise" if stop else "print", "save": save, "repeats": 1}
     config = {"features": [entry | {"ignore": list(ignore), "loss_scaling": loss_scaling}]}
     process, stdout = os.getpid(), sys.stdout
-    first, compiling = FirstFault(), notice_compiling()
+    first = FirstFault()
     watching = first.watching() if repro else contextlib.nullcontext()
     with watching, output_to_stderr() if as_json else contextlib.nullcontext():
         # A compiled function would hide its models, or with fullgraph=True refuse to be tapped.
@@ -79,7 +78,7 @@ def nan(
     if os.getpid() != process:  # a child that the script forked
         sys.exit(status)
     tap, findings, missed = job.tap, _distinct(job.records), list(job.followers.missed)
-    missed += [] if findings else compiling()
+    missed += [] if findings else unchecked_compiling(job)
     if not tap.rank:
         if as_json:
             folder = tap.folder and str(tap.folder)

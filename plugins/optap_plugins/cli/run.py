@@ -12,12 +12,13 @@ from typing import Any, get_args
 
 import attrs
 import click
-import torch
 
 import optap
 from optap.features import RunFolder, load_config
 from optap.provisional import check_features
 from optap_plugins.autotap import ScriptObserver, StepOn
+from optap_plugins.autotap.child import ProcessReport
+from optap_plugins.autotap.compiling import CompilingOff
 from optap_plugins.autotap.followers import Followers
 from optap_plugins.autotap.process import TapOptions, TappedProcess
 from optap_plugins.cli.script import Script
@@ -76,19 +77,34 @@ class Job:
         """This process's latest records, and the findings of the processes that the script has started."""
         return [*self.process.records, *self.followers.records]
 
+    @property
+    def watched(self) -> list[tuple[ProcessReport | None, dict[str, Any]]]:
+        """What the watcher of each process has seen. This process comes first, as None."""
+        own = [] if self.process.watcher is None else [(None, self.process.watcher.report())]
+        return [*own, *((one, one.watched or {}) for one in self.followers.watched)]
+
     @contextlib.contextmanager
-    def tapped(self, config: Any, *, outside: bool = False, eager: bool = False) -> Iterator[optap.Tap]:
+    def tapped(
+        self,
+        config: Any,
+        *,
+        outside: bool = False,
+        eager: bool = False,
+        watcher: dict[str, Any] | None = None,
+    ) -> Iterator[optap.Tap]:
         """Tap every model that is called inside, also in the processes that are started there.
 
         A selector that matched in no model is a `ConfigError` at the end, unless the script failed:
         it may not have reached the model, and its own status comes first. `TapOptions` has the options.
+        `eager` turns torch.compile off, with `CompilingOff` as the watcher.
         """
         config = load_config(config)
         check_features(config)  # else the script's first model would be the first to make them
-        options = TapOptions(step_on=self.step_on, skip_eval=self.skip_eval, outside=outside, eager=eager)
+        watcher = {"use": f"{CompilingOff.__module__}:{CompilingOff.__name__}"} if eager else watcher
+        options = TapOptions(step_on=self.step_on, skip_eval=self.skip_eval, outside=outside, watcher=watcher)
         self.process, own_id, succeeded = TappedProcess(options), os.getpid(), False
         context = click.get_current_context(silent=True)
-        with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
+        with self.process.watched():
             self.process.open(config, self.out, resume=self.resume)
             self.followers = Followers(
                 self.process, context.find_root().params.get("files", ()) if context else ()

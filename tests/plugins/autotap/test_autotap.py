@@ -541,6 +541,42 @@ def test_one_warning_where_a_due_step_changes_the_draws_of_inductor(in_place, dr
     assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
 
 
+@pytest.mark.parametrize(
+    ("place", "dropout", "options", "warns"),
+    [
+        ("around", 0.5, {}, True),
+        ("around", 0.0, {}, False),
+        ("around", 0.5, {"options": {"fallback_random": True}}, False),
+        ("disabled", 0.5, {}, False),
+        ("inside", 0.5, {}, True),
+        ("inside", 0.0, {}, False),
+        ("inside", 0.5, {"backend": "eager"}, False),
+    ],
+)
+def test_the_warning_on_draws_covers_compiled_functions(place, dropout, options, warns):
+    class Dropping(Net):
+        def forward(self, x):
+            return drop(super().forward(x))
+
+    def drop(x):
+        return torch.nn.functional.dropout(x, dropout)
+
+    torch.compiler.reset()
+    model = call = Dropping()
+    if place == "inside":
+        drop = torch.compile(drop, **options)
+    else:
+        inner = torch.compiler.disable(lambda x: model(x)) if place == "disabled" else model
+        call = torch.compile(lambda x: inner(x), **options)
+    with warnings.catch_warnings(record=True) as caught, optap.attach(model) as tap:
+        warnings.simplefilter("always")
+        tap.before("*", lambda call: None)
+        for x in inputs(3):
+            call(x)
+    torch.compiler.reset()
+    assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
+
+
 def test_a_model_inside_a_compiled_function_is_found_through_its_optimizer(backend):
     with pytest.warns(optap.OptapWarning, match="Net is tapped from step 1"), following({"every": 2}) as tap:
         model = Net()

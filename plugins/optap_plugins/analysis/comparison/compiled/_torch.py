@@ -17,13 +17,6 @@ import torch
 _C: Any = torch._C
 _amp: Any = torch.amp
 _EVAL_FRAME = "torch._dynamo.eval_frame"
-# These compile `cond` and `flex_attention` by themselves, which do not run otherwise.
-_SELF_COMPILING = (
-    "torch._higher_order_ops.",
-    "torch.nn.attention.",
-    "torch._export.",
-    "torch.export.",
-)
 _BODY_AND_INPUTS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
 
 enter_autocast, exit_autocast = _amp._enter_autocast, _amp._exit_autocast
@@ -50,20 +43,6 @@ def may_compile() -> bool:
     )
 
 
-def _asking_region() -> Any:
-    """The context of the ``torch.compile`` whose wrapper reads the stance now. False for one of torch's."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(2):  # the wrapper reads it by itself, or through one function
-        if frame is None or frame.f_globals.get("__name__") != _EVAL_FRAME:
-            return None
-        if frame.f_code.co_name == "compile_wrapper":
-            context, caller = frame.f_locals["self"], frame.f_back
-            is_torchs = caller and caller.f_globals.get("__name__", "").startswith(_SELF_COMPILING)
-            return context if callable(context.callback) and not is_torchs else False
-        frame = frame.f_back
-    return None
-
-
 def backend_of(context: Any) -> Any:
     """What the context calls with each graph. It holds the user's mode and options."""
     backend = context.callback
@@ -85,36 +64,6 @@ def arguments_of(backend: Any) -> dict[str, Any]:
     named = _module("_dynamo.backends.registry")._COMPILER_FNS
     is_named = named.get(backend.compiler_name) is backend.compiler_fn
     return {"backend": backend.compiler_name if is_named else backend.compiler_fn, **backend.kwargs}
-
-
-@contextlib.contextmanager
-def stance_for_each(choose: Callable[[Any], Any]) -> Iterator[None]:
-    """``torch.compiler.set_stance``, but with a choice for each of the user's compiled regions.
-
-    `choose` gets the region's context as it is entered, and returns its backend, or None to run it eagerly.
-    """
-    eval_frame = _module("_dynamo.eval_frame")
-
-    class Stance:
-        skip_guard_eval_unsafe = False
-
-        @property
-        def stance(self) -> str:
-            context = _asking_region()
-            if context is None:  # another reader, such as the tracer
-                return "force_eager"
-            return "force_eager" if context and choose(context) is None else "default"
-
-        @property
-        def backend(self) -> Any:
-            context = _asking_region()
-            return choose(context) if context else None
-
-    prior = eval_frame._set_stance(Stance())
-    try:
-        yield
-    finally:
-        eval_frame._set_stance(prior)
 
 
 def forced_backend() -> Any:
@@ -231,6 +180,27 @@ def dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """Makes blocks that dispatch as this thread does now. A kernel needs one to use autograd."""
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     return lambda: _C._ForceDispatchKeyGuard(included, excluded)
+
+
+def modules_of(node: torch.fx.Node) -> list[tuple[str, str, type]]:
+    """The module calls that Dynamo has inlined around a node, from the outermost.
+
+    Each has a key that is its own in the graph, an expression such as ``L['self'].layers.0``, and a class.
+    """
+    return [(key, *found) for key, found in (node.meta.get("nn_module_stack") or {}).items()]
+
+
+def is_graphs_caller(frame: FrameType) -> bool:
+    """Whether this is a function that Dynamo has rewritten to call a graph."""
+    return any(name.startswith("__compiled_fn") for name in frame.f_code.co_names)
+
+
+def module_call_in(frame: FrameType) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:
+    """The module and its arguments, if this is the frame of ``nn.Module.__call__``."""
+    if frame.f_code.co_name != "_wrapped_call_impl":
+        return None
+    known = frame.f_locals
+    return (known["self"], known["args"], known["kwargs"]) if {"self", "args", "kwargs"} <= {*known} else None
 
 
 # AOTAutograd

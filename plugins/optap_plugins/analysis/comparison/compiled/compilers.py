@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch.fx import GraphModule
 
+from optap_plugins._torch import stance_for_each
 from optap_plugins.analysis.comparison.compiled import _torch
 
 Backend: TypeAlias = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -81,7 +82,7 @@ class Regions:
                 known.append((compiler, found := lambda graph, inputs: numbered(compiler, graph, inputs)))
             return found
 
-        return _torch.stance_for_each(choose)
+        return stance_for_each(choose)
 
 
 @contextlib.contextmanager
@@ -91,5 +92,5 @@ def run_eagerly() -> Iterator[Regions]:
         yield Regions()
         return
     regions = Regions(_torch.forced_backend())
-    with _torch.stance_for_each(regions.note):
+    with stance_for_each(regions.note):
         yield regions

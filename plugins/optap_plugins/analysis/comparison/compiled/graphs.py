@@ -128,16 +128,7 @@ class NodeCall:
 
     @property
     def op(self) -> str:
-        """Its name in an address."""
-        target: Any = self.node.target
-        if target is getattr:
-            return str(self.node.args[1])
-        name = target if isinstance(target, str) else getattr(target, "__name__", "")
-        if getattr(operator, name, None) is target:
-            name = f"__{name.rstrip('_')}__"
-        elif not isinstance(target, str):
-            return name_of(target)[0]
-        return name_of(getattr(torch.Tensor, name))[0] if hasattr(torch.Tensor, name) else name
+        return op_of(self.node)
 
     @property
     def only_unpacks(self) -> bool:
@@ -157,6 +148,19 @@ def stored_in(value: Any) -> list[Stored]:
     found: list[Stored] = []
     map_aggregate(value, lambda it: found.append(it) if isinstance(it, Stored) else None)
     return found
+
+
+def op_of(node: Node) -> str:
+    """Its name in an address."""
+    target: Any = node.target
+    if target is getattr:
+        return str(node.args[1])
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if getattr(operator, name, None) is target:
+        name = f"__{name.rstrip('_')}__"
+    elif not isinstance(target, str):
+        return name_of(target)[0]
+    return name_of(getattr(torch.Tensor, name))[0] if hasattr(torch.Tensor, name) else name
 
 
 def source_of(node: Node) -> str | None:

@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
-import re
-from collections import Counter
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -15,8 +15,9 @@ from torch.fx import GraphModule
 
 from optap.tracing import map_tensors, tensors_in
 from optap_plugins.analysis.comparison.compiled import _torch
+from optap_plugins.analysis.comparison.compiled.call_sites import CallSite, CallSites, KeptSite
 from optap_plugins.analysis.comparison.compiled.compilers import Compiler, Regions
-from optap_plugins.analysis.comparison.compiled.graphs import Mode, Recording, source_of
+from optap_plugins.analysis.comparison.compiled.graphs import Mode, Recording
 from optap_plugins.analysis.comparison.compiled.locating import Locator
 from optap_plugins.analysis.comparison.compiled.nonfinite import (
     MEMORY_MB,
@@ -31,7 +32,21 @@ from optap_plugins.capture.generators import save_torch_generators
 from optap_plugins.capture.tensors import is_plain
 from optap_plugins.progress import progress_bars
 
-_PATH_PART = re.compile(r"\.(?!_modules\b)(\w+)|\['([^']+)'\]|\[(\d+)\]")
+_OTHER_STANCE = "The script calls torch.compiler.set_stance. What it compiled after that was not checked."
+_NO_ADDRESS = " The operator is {}, on the line below. Its address could not be counted in a compiled run."
+
+
+class Program(Protocol):
+    """What a `GraphWatch` needs of the program that it watches."""
+
+    def before_graph(self, modules: Sequence[nn.Module], frame: FrameType) -> int:
+        """`frame` calls a graph, which holds the outermost calls of `modules`. Returns the step."""
+
+    def model_of(self, module: nn.Module) -> tuple[str, nn.Module]:
+        """The name and the root of the model that holds `module`."""
+
+    def on_news(self, *, is_found: bool) -> None:
+        """The verdict has changed. At the first NaN, `is_found`, it may raise to end the program."""
 
 
 @attrs.frozen
@@ -43,7 +58,8 @@ class _GraphCall:
     graph: GraphModule
     args: list[Any]
     mode: Mode
-    turn: int
+    step: int
+    site: CallSite
 
 
 @attrs.frozen
@@ -54,43 +70,52 @@ class _Incident:
     phase: Phase
     got: list[torch.Tensor]
     recording: Recording
+    site: KeptSite
 
 
 class GraphWatch:
-    """Checks the results and the gradients of each compiled graph. ``optap nan --compiled`` makes one.
+    """Checks the results and the gradients of each compiled graph. ``optap nan --compiled`` makes one."""
 
-    Args:
-        on_found: It is called at the first NaN, and may raise to end the program.
-    """
+    def __init__(self, program: Program) -> None:
+        self._program, self._sites = program, CallSites()
+        self.reset()
 
-    def __init__(self, on_found: Callable[[], None] = lambda: None) -> None:
-        self.graphs = self.calls = 0
+    def reset(self) -> None:
+        """Forget what has been seen, and go on watching."""
+        self.graphs: set[int] = set()
+        """The numbers of those that were called."""
+        self.calls = 0
         self.also_eagerly = 0
         """How many calls gave a NaN or an overflow that came in, or that eager makes too."""
         self.plain_backwards = 0
         """How many calls have a backward that is not watched, as it does not come from AOTAutograd."""
-        self._on_found = on_found
         self._incident: _Incident | None = None
         self._unchecked: str | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         _torch.import_compiler()
-        with Regions(_torch.forced_backend()).through(self._backend):
+        with Regions(_torch.forced_backend()).through(self._backend) as is_in_force:
             yield
+            if not is_in_force():
+                self._unchecked = _OTHER_STANCE
 
     def _backend(self, number: int, compiler: Compiler, graph: GraphModule, inputs: list[Any]) -> Any:
         original = copy.deepcopy(graph)  # a backend may change the one that it is given
-        compiled, turns = compiler.backend(graph, inputs), iter(range(1 << 62))
-        self.graphs += 1
+        compiled, find_site = compiler.backend(graph, inputs), self._sites.finder(original)
 
         def run(*args: Any) -> Any:
             if self._incident is not None:
                 return compiled(*args)
+            site = find_site(sys._getframe())
+            step = self._program.before_graph(site.outermost_modules(), sys._getframe())
             self.calls += 1
+            if number not in self.graphs:
+                self.graphs.add(number)
+                self._program.on_news(is_found=False)
             # The graph may write to its inputs. Parameters change only after the backward.
             kept = map_tensors(list(args), lambda it: it if isinstance(it, nn.Parameter) else _copy(it))
-            call = _GraphCall(number, compiler, original, kept, Mode.now(), next(turns))
+            call = _GraphCall(number, compiler, original, kept, Mode.now(), step, site)
             results = compiled(*args)
             self._check(call, tensors_in(results))
             self._watch_backward(call, tensors_in(results))
@@ -123,37 +148,63 @@ class GraphWatch:
             eager = _run_eagerly(call, recording, cotangents)
         except Exception as error:
             self._unchecked = f"A compiled graph gave NaN or infinity, and fails eagerly: {describe(error)}"
-            return
+            return self._program.on_news(is_found=False)
         if cotangents is None:
             is_new = any(is_newly_nonfinite(a, b) for a, b in zip(got, eager, strict=False) if is_plain(a))
         else:  # AOTAutograd has its own order of the inputs
             is_new = not any(map(_has_nan_or_overflow, eager))
         if is_new:
             phase: Phase = "forward" if cotangents is None else "backward"
-            self._incident = _Incident(call, phase, [it.detach().clone() for it in got], recording)
-            self._on_found()
+            site = KeptSite(call.site, call.mode, self._program.model_of)
+            self._incident = _Incident(call, phase, [it.detach().clone() for it in got], recording, site)
         else:
             self.also_eagerly += 1
+        if is_new or self.also_eagerly == 1:
+            self._program.on_news(is_found=is_new)
+
+    def so_far(self) -> CompiledCheck:
+        """What is known before the search for the operator."""
+        if (incident := self._incident) is None:
+            return CompiledCheck(unchecked=self._unchecked)
+        return _unlocated(incident, "Its process ended before the operator was looked for.")
 
     def conclusion(self) -> CompiledCheck:
         """Find the operator of the first NaN. Call it after `watching`."""
         if (incident := self._incident) is None:
-            return CompiledCheck(unchecked=self._unchecked)
-        _name_by_modules(incident.recording)
-        trials = Trials("finite", gradients=incident.phase == "backward")
-        with incident.recording.store, progress_bars() as bars, _torch.caches_restored():
-            locator = Locator(incident.recording, trials, partial(_announce, bars.stage))
-            faults = [it for it in locator.nodes_alone() if it.failure]
-            if not faults and (search := locator.smallest_group(())) is not None:
-                faults = [search.best]
-            if faults:
-                fault = faults[0 if incident.phase == "forward" else -1]
-                found = located(fault, locator.first_stage(fault.group))
-            else:
-                why = "No part of its graph shows that alone. Other random numbers may be the cause."
-                found = unlocated(incident.phase, incident.call.compiler.name, incident.got, why)
-        assert found.finding is not None
-        return attrs.evolve(found, finding=found.finding | {"step": incident.call.turn})
+            return self.so_far()
+        try:
+            with incident.recording.store:
+                return _located(incident)
+        except Exception as error:  # the finding stands, with or without an operator
+            return _unlocated(incident, f"The search for the operator failed: {describe(error)}")
+
+
+def _located(incident: _Incident) -> CompiledCheck:
+    trials = Trials("finite", gradients=incident.phase == "backward")
+    with progress_bars() as bars, _torch.caches_restored():
+        locator = Locator(incident.recording, trials, partial(_announce, bars.stage))
+        faults = [it for it in locator.nodes_alone() if it.failure]
+        if not faults and (search := locator.smallest_group(())) is not None:
+            faults = [search.best]
+        if not faults:
+            why = "No part of its graph shows that alone. Other random numbers may be the cause."
+            return _unlocated(incident, why)
+        fault = faults[0 if incident.phase == "forward" else -1]
+        models = incident.site.assign_addresses(incident.recording)
+        found = located(fault, locator.first_stage(fault.group))
+    assert found.finding is not None
+    finding, culprit = found.finding | {"step": incident.call.step}, fault.group.operators[-1]
+    if culprit in models:
+        finding["model"] = models[culprit]
+    else:
+        finding["address"] = None
+        finding["values"]["message"] += _NO_ADDRESS.format(culprit.op)
+    return attrs.evolve(found, finding=finding)
+
+
+def _unlocated(incident: _Incident, why: str) -> CompiledCheck:
+    found = unlocated(incident.phase, incident.call.compiler.name, incident.got, why)
+    return CompiledCheck((found.finding or {}) | {"step": incident.call.step})
 
 
 def _announce(stage: Callable[[str, None], None], what: str) -> None:
@@ -191,14 +242,3 @@ def _run_eagerly(
         return tensors_in(torch.autograd.grad(roots, leaves, list(cotangents.values()), allow_unused=True))
     finally:
         restore()
-
-
-def _name_by_modules(recording: Recording) -> None:
-    """There is no tapped run to take addresses from, so they come from Dynamo's record of the modules."""
-    counts: Counter[object] = Counter()
-    for call in recording.calls:
-        visit, (path, _) = next(reversed((call.node.meta.get("nn_module_stack") or {"": ("", 0)}).items()))
-        parts = ["".join(it) for it in _PATH_PART.findall(path)][1:]  # the first is the variable's name
-        module = ".".join(it for it in parts if it != "_orig_mod")
-        call.address, call.source = f"{module}/{call.op}/{counts[visit, call.op]}", source_of(call.node)
-        counts[visit, call.op] += not call.only_unpacks
