@@ -67,19 +67,24 @@ def with_optap(model, x, fault, options):
 
 def with_minifier(model, x, fault, options):
     """After AOTAutograd, as torch's guide advises, and else after Dynamo. The fault stays planted."""
-    from torch._dynamo.debug_utils import minifier_dir
+    from torch._dynamo.debug_utils import log, minifier_dir
 
     said = []
     for stage in ("aot", "dynamo"):
         torch.compiler.reset()
         launcher = Path(minifier_dir(), "minifier_launcher.py")
         with torch._inductor.config.patch(options), torch.set_grad_enabled(fault == "backward"):
-            with torch._dynamo.config.patch(repro_after=stage, repro_level=4), suppress(Exception):
+            with (
+                mock.patch.object(log, "exception") as skipped,
+                torch._dynamo.config.patch(repro_after=stage, repro_level=4),
+                suppress(Exception),
+            ):
                 result = torch.compile(copy.deepcopy(model))(x)
                 if fault == "backward":
                     result.square().sum().backward()
             if not launcher.exists():
-                said.append(f"after {stage}: sees no fault")
+                how = "skips the graph after an error of its own" if skipped.called else "sees no fault"
+                said.append(f"after {stage}: {how}")
                 continue
             return "; ".join([*said, f"after {stage}: {minify(launcher, stage)}"])
     return "; ".join(said)

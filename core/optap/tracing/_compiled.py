@@ -19,7 +19,7 @@ from optap._devices import is_capturing_graph
 from optap.tracing._state import TracerProtocol, state, untraced
 
 _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
-_RANDOM = (torch.nn.functional.dropout, torch.rand, torch.rand_like, torch.randn, torch.randn_like)
+_RANDOM = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
 _DRAWS = (
     "{} is compiled, and runs eagerly on the steps on which it is tapped. It then "
     "draws other random numbers than Inductor does, so this run departs from an untapped one. "
@@ -31,10 +31,14 @@ def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = Non
     """What torch.compile traces in place of the mode's ``__torch_function__``."""
     kwargs = kwargs or {}
     if not _must_stay_whole():
-        if func in _RANDOM and kwargs.get("training", True) and kwargs.get("p") != 0:
+        if func in _RANDOM or (func is nn.functional.dropout and _drops(*args, **kwargs)):
             _notice_draw()
         _break_graph()
     return func(*args, **kwargs)
+
+
+def _drops(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
+    return training and p != 0
 
 
 @_torch.constant_when_compiled
