@@ -39,6 +39,7 @@ from optap.features.run_folder._range_set import RangeSet
 from optap.features.run_folder._store import RunStore
 from optap.plugins._catalog import distributions
 from optap.plugins._loading import import_file
+from optap.tracing._call import mark_as_weight
 from optap.tracing._index import module_paths
 from optap.tracing._names import name_of
 from optap.tracing._selectors import as_selector
@@ -123,6 +124,7 @@ __all__ = [
     "launched_rank",
     "loads_old_fields",
     "located",
+    "mark_as_weight",
     "mentions",
     "module_paths",
     "moved_classes",

@@ -13,7 +13,7 @@ from optap.tracing import Call, Handle, Run
 from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, ModuleIndex
 from optap.tracing._outside import Outside
-from optap.tracing._selectors import SelectorLike, as_selector
+from optap.tracing._selectors import Selector, SelectorLike, as_selector
 from optap.tracing._tracer import Tracer
 
 
@@ -65,6 +65,11 @@ class FeatureTap:
     def rank(self) -> int | None:
         """This process's global rank, in a job that has several."""
         return self._feature.rank
+
+    @property
+    def selector(self) -> Selector:
+        """The entry's ``select`` and ``exclude``."""
+        return self._feature.config.selector
 
     @property
     def is_outside(self) -> bool:

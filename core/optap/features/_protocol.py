@@ -21,6 +21,9 @@ class Feature(Protocol):
     gemms_only: bool
     """It takes only GEMMs and operators that the selector names, so the core may pass the others by."""
 
+    file_options: tuple[str, ...]
+    """On the class: the options that name a file to read. A relative path starts at the config's folder."""
+
     def annotate(self, site: Site) -> None:
         """Write to ``site.notes``. All due entries do so, once a step, before any is asked or called."""
 

@@ -173,6 +173,12 @@ def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], t
     return roles, parameters[roles["weight"]] if "weight" in roles else None
 
 
+def mark_as_weight(call: Call, tensor: torch.Tensor, parameter: torch.Tensor) -> None:
+    """Have `tensor`, which a hook puts in the place of `parameter`, count as that weight for later hooks."""
+    for scope in call._scope:
+        _roles.remember_weight(scope.forward, tensor, parameter, parameter)
+
+
 def replace_inputs(call: Call, replacements: dict[int, torch.Tensor]) -> None:
     """Replace tensors among the call's arguments. The keys are positions in ``call.tensors``."""
     args, count = list(call.args), max(replacements, default=-1) + 1

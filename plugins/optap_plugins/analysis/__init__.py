@@ -5,6 +5,7 @@ from optap_plugins.analysis.nan import NanReport, find_nan
 from optap_plugins.analysis.tuning import TunePlan, tune
 from optap_plugins.features.nonfinite.findings import NonFiniteError
 from optap_plugins.features.nonfinite.replay import replay_call
+from optap_plugins.features.quantization.smooth import fold_scales
 
 __all__ = [
     "Comparison",
@@ -14,6 +15,7 @@ __all__ = [
     "assert_same",
     "compare",
     "find_nan",
+    "fold_scales",
     "replay_call",
     "save_run",
     "tune",

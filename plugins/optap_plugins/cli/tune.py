@@ -47,6 +47,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--max-metric", type=float, help="The budget for that metric. Lower is better.")
 @click.option("--max-keep", type=click.IntRange(min=0), help="The most operators that may be kept.")
+@click.option("--smooth", is_flag=True, help="Move the scale of outliers from activations into weights.")
 @click.option(
     "--holdout",
     type=click.IntRange(min=0),

@@ -22,6 +22,7 @@ def optap_register_features(register: Register) -> None:
     register("probe", "optap_plugins.features.probe:Probe")
     register("fake_quant", "optap_plugins.features.quantization.fake_quant:FakeQuant")
     register("keep_precision", "optap_plugins.features.quantization.fake_quant:KeepPrecision")
+    register("smooth", "optap_plugins.features.quantization.smooth:Smooth")
     register("quant_stats", "optap_plugins.features.quantization.quant_stats:QuantStats")
     register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")
     register("training", "optap_plugins.features.training.feature:Training")

@@ -41,6 +41,7 @@ FORMATS = [
     name for name in optap.plugins.names("dtype") if hasattr(optap.plugins.get("dtype", name), "round_trip")
 ]
 FLOAT = {"options": {"exponent_bits": 4, "mantissa_bits": 2}}
+SCALES = {"block.up.weight:0": "40x0.5", "block.up.bias:0": "40x0.5", "block.down.weight:1": "40x2"}
 QUANTIZED = {"alongside": [{"use": "fake_quant", "format": "int8"}]}
 
 suites(
@@ -57,6 +58,8 @@ suites(
         ("fake_quant", {"options": {"format": {"name": "int8", "rounding": "stochastic"}}}),
         ("fake_quant", {"options": {"format": {"name": "fp8_e4m3", "scaling": "delayed"}}}),
         ("keep_precision", QUANTIZED),
+        # Its scales are for the sample model, so it cannot go on the model of one clone.
+        ("smooth", {"options": {"scales": SCALES}, "test_it_takes_every_shape_layout_dtype_and_value": None}),
         ("quant_stats", {"options": {"formats": ["nvfp4", "int8"]}}),
     ],
 )

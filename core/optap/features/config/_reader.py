@@ -57,7 +57,7 @@ def load_config(source: ConfigSource) -> Config:
     has_sections = any(isinstance(value, dict) and "use" not in value for value in data.values())
     if (has_sections or data.keys() - TOP_KEYS) and (translation := _dialects.translate(data, source_map)):
         dialect, data, source_map = translation
-    return _Reader(source_map).config(data, folder, dialect)
+    return _Reader(source_map, folder).config(data, dialect)
 
 
 def _is_plugin_object(value: Any) -> bool:
@@ -70,6 +70,7 @@ class _Reader:
     """Turns the plain data of one config into a `Config`, for `load_config`. Errors name the line."""
 
     source_map: SourceMap
+    folder: Path  # where the files that the config names are looked for
 
     @contextlib.contextmanager
     def at(self, *keys: Key) -> Iterator[None]:
@@ -98,12 +99,12 @@ class _Reader:
     def strings(self, data: Mapping[str, Any], name: str, hint: Any = str) -> list[tuple[Any, Keys]]:
         return [(self.value(item, hint, keys), keys) for item, keys in self.items(data, name)]
 
-    def config(self, data: dict[str, Any], folder: Path, dialect: str | None) -> Config:
+    def config(self, data: dict[str, Any], dialect: str | None) -> Config:
         self.check_top(data)
         block = tuple(name for name, _ in self.strings(data, "block"))
         files = []
         for path, keys in self.strings(data, "plugins", Path):
-            files.append((folder / path.expanduser()).resolve())
+            files.append((self.folder / path.expanduser()).resolve())
             with self.at(*keys), scoped(files):
                 pass
         with scoped(files, block):
@@ -164,6 +165,9 @@ class _Reader:
                 factory, bare = registration.load(), registration.name
             name = registration.qualified if ":" in given else bare
         written = {key: value for key, value in item.items() if key not in own_keys}
+        for key in getattr(factory, "file_options", ()):
+            if isinstance(written.get(key), str | os.PathLike):
+                written[key] = str(self.folder / Path(written[key]).expanduser())
         with self.at(*keys):
             if isinstance(factory, GivenInstance) and written:
                 key = next(iter(written))

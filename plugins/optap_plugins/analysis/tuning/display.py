@@ -16,7 +16,7 @@ def table(plan: PlanData, top: int) -> tuple[list[str], list[list[str]]]:
         [
             str(rank),
             operator.address,
-            operator.format or "keep",
+            (operator.format or "keep") + ", smoothed" * operator.smoothed,
             f"{'~' if operator.method == 'estimated' else ''}{operator.score:.2g}",
             operator.why,
             PurePath(operator.source).name if operator.source else "",

@@ -7,7 +7,7 @@ of v gives the gradient J^T v at every operator at once.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,15 +61,16 @@ def _groups(shape: torch.Size, output: torch.Size | None) -> int:
 class Estimator:
     """Estimates the raw loss of each operator in each format, and finds why. `score_operators` runs it."""
 
-    def __init__(self, evaluator: Evaluator, formats: int) -> None:
+    def __init__(self, evaluator: Evaluator, formats: int, addresses: Iterable[str] | None = None) -> None:
         self._evaluator = evaluator
         self._formats = formats
         self._sums = {
             # The weight comes first: its rounding is cached, and the first tensor is rounded most often.
             address: _OperatorSums(
-                sorted(operator.sizes, key=lambda name: name != "weight"), [{} for _ in range(formats)]
+                sorted(evaluator.operators[address].sizes, key=lambda name: name != "weight"),
+                [{} for _ in range(formats)],
             )
-            for address, operator in evaluator.operators.items()
+            for address in (evaluator.operators if addresses is None else addresses)
         }
         self._anchors: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
         self._results: list[_CallResult] = []
@@ -114,11 +115,18 @@ class Estimator:
             for raw_loss, change in pairs
         ]
 
-    def reason(self, address: str, level: int) -> Reason:
+    def __contains__(self, address: str) -> bool:
+        return address in self._sums
+
+    def by_tensor(self, address: str, level: int, *, by_gradient: bool) -> dict[str, float]:
+        """What rounding each tensor adds: to the raw loss, or else to the squared error of the operator."""
         sums = self._sums[address]
-        losses = sums.change if self.raw_losses(address)[level] is None else sums.raw_loss
-        shares = {} if losses is None else dict(zip(sums.names, losses[level].tolist(), strict=False))
-        return explain(sums.rounding_stats[level], shares)
+        losses = sums.raw_loss if by_gradient else sums.change
+        return {} if losses is None else dict(zip(sums.names, losses[level].tolist(), strict=False))
+
+    def reason(self, address: str, level: int) -> Reason:
+        shares = self.by_tensor(address, level, by_gradient=self.raw_losses(address)[level] is not None)
+        return explain(self._sums[address].rounding_stats[level], shares)
 
     def _around(self, call: Call, run: Run) -> Any:
         sums = self._sums.get(call.address)

@@ -23,6 +23,7 @@ from optap_plugins.analysis.tuning.ranking import default_draws, score_operators
 from optap_plugins.analysis.tuning.references import OutputReader, Reference
 from optap_plugins.analysis.tuning.runner import Evaluator, Runner
 from optap_plugins.analysis.tuning.search import Choice, Search
+from optap_plugins.analysis.tuning.smoothing import Smoothing, smooth_outliers
 from optap_plugins.analysis.tuning.switchable_quant import SwitchableQuant, attach_quant
 from optap_plugins.examples import Example
 from optap_plugins.features.quantization.site_format import FormatSpec
@@ -46,6 +47,7 @@ def tune(
     tensors: str | Iterable[str] | None = None,
     rules: str | Iterable[str] = (),
     max_keep: int | None = None,
+    smooth: bool = False,
     output: OutputChoice = None,
     mask: MaskChoice = None,
     method: Literal["estimate", "measure"] = "estimate",
@@ -74,6 +76,7 @@ def tune(
         tensors: What to round, such as ``"weight"``. By default, both inputs.
         rules: Operator rules of plugins, as in a config.
         max_keep: The most operators that may be kept.
+        smooth: Where outliers in an activation are the cause, move their scale into the weights.
         output: The tensor to judge: a key, a place in a tuple, or a function of the output.
         mask: ``mask(batch)``: True at the output's positions that count. By default, ``attention_mask``.
         method: ``"measure"`` scores every operator by a run of its own.
@@ -127,6 +130,11 @@ def tune(
         estimated = _estimable([budget_metric, default_metric], references) if method == "estimate" else None
         score_metric = estimated or budget_metric
         draws = (draws or default_draws(references)) if estimated else 0
+        smoothing = Smoothing()
+        if smooth:
+            smoothing = smooth_outliers(
+                evaluator, references, budget_metric, estimated, bars, draws=draws, seed=seed
+            )
         scored = score_operators(
             evaluator, references, score_metric, bars, formats=len(formats), draws=draws, seed=seed
         )
@@ -153,8 +161,11 @@ def tune(
         )
         chooser = FormatChooser(scored, evaluator.operators, formats, search)
         choice = chooser.untuned if goal.budget is None else chooser.choose(max_keep)
-        untuned = None if choice == chooser.untuned else search.reported_value(chooser.untuned)
+        untuned = smoothing.untuned
+        if untuned is None and choice != chooser.untuned:
+            untuned = search.reported_value(chooser.untuned)
         config = scope.config_for(choice, formats, {a: op.visits for a, op in evaluator.operators.items()})
+        config = smoothing.added_to(config)
         tap.close()
 
         bars.stage("Confirming", len(references) + len(held))
@@ -171,7 +182,7 @@ def tune(
             "from a generator of its own, or has kernels that are not deterministic."
         )
     plan = TunePlan(
-        operators=_ranked(chooser, choice, score_metric),
+        operators=_ranked(chooser, choice, score_metric, smoothing),
         config=config,
         formats=[one.label for one in formats],
         metric=budget_metric.name,
@@ -215,7 +226,7 @@ def _estimable(metrics: Iterable[Metric | None], references: Sequence[Reference]
 
 
 def _ranked(
-    chooser: FormatChooser, choice: Mapping[str, int | None], score_metric: Metric
+    chooser: FormatChooser, choice: Mapping[str, int | None], score_metric: Metric, smoothing: Smoothing
 ) -> list[RankedOperator]:
     labels = [format.label for format in chooser.formats]
     return [
@@ -227,6 +238,7 @@ def _ranked(
             method="measured" if scored.measured else "estimated",
             format=None if (level := choice[address]) is None else labels[level],
             elements=chooser.operators[address].elements,
+            smoothed=address in smoothing.operators,
             **attrs.asdict(scored.reason),
         )
         for address, scored in chooser.scored.items()

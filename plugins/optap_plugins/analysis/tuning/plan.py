@@ -12,6 +12,7 @@ from optap.features import RunFolder
 from optap_plugins.analysis.tuning.display import to_html
 from optap_plugins.analysis.tuning.findings import conclusion
 from optap_plugins.analysis.tuning.plan_data import CurvePoint, PlanData, RankedOperator
+from optap_plugins.analysis.tuning.smoothing import with_scales_saved
 from optap_plugins.run_store.whole_run import whole_run
 
 # Plans that were pickled by an earlier release look for the classes of their parts in this module.
@@ -59,7 +60,7 @@ class TunePlan(PlanData):
         records += [{"feature": "tune", "values": {"kind": "curve", **attrs.asdict(p)}} for p in self.curve]
         with whole_run(folder, config=self.config, details={"analysis": "tune"}) as run:
             (run.path / CONFIG_FILE).write_text(
-                yaml.safe_dump(self.config, sort_keys=False), encoding="utf-8"
+                yaml.safe_dump(with_scales_saved(self.config, run.path), sort_keys=False), encoding="utf-8"
             )
             run.add_operators({"address": one.address, "source": one.source} for one in self.operators)
             run.write(0, records)

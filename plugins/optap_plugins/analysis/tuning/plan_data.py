@@ -4,9 +4,12 @@ from typing import Any
 
 import attrs
 
+from optap.provisional import loads_old_fields
+
 _METRIC_WORDS = {"kl": "KL", "relative_error": "relative error"}
 
 
+@loads_old_fields()
 @attrs.frozen(kw_only=True)
 class RankedOperator:
     """One row of a plan's `operators`. All but `scores` and `format` describe the narrowest format."""
@@ -25,6 +28,8 @@ class RankedOperator:
     cause: str
     why: str
     tensors: dict[str, dict[str, float]]
+    smoothed: bool = False
+    """Whether the plan smooths its activation. Its scores and its reason are then those after smoothing."""
 
 
 @attrs.frozen(kw_only=True)
@@ -86,7 +91,10 @@ class PlanData:
         everything = f"all {total} operators" if total > 1 else "the one operator"
         start = f"With {everything} in {self.formats[0]}, the {metric} is {self.untuned:.3g}."
         held = "" if self.holdout is None else f" On held-out batches it is {self.holdout:.3g}."
+        if smoothed := sum(operator.smoothed for operator in self.operators):
+            start += f" Smoothing changes the inputs of {smoothed}."
         if self.budget is None:
+            start += f" With that, it is {self.value:.3g}." if smoothed else ""
             return f"{start}{held} Give a budget to find the operators to keep."
         if not self.met:
             limit = "" if self.max_keep is None else f" with at most {self.max_keep} kept"

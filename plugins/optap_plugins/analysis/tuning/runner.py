@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 import optap
-from optap.tracing import Call, Run, Selector, map_tensors, tensors_in
+from optap.tracing import Call, Handle, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
 from optap_plugins.analysis.tuning.guard import StartingPoint
 from optap_plugins.analysis.tuning.metrics import Metric, RowMetric
 from optap_plugins.analysis.tuning.references import OutputReader, Reference
 from optap_plugins.analysis.tuning.switchable_quant import RoundedOperator, SwitchableQuant
 from optap_plugins.examples import Example, split_example
+from optap_plugins.features.quantization.scales import Scales
+from optap_plugins.features.quantization.smooth import ScaledParameters
 
 
 @attrs.define(eq=False)
@@ -73,6 +75,13 @@ class Evaluator:
         self._tap = tap
         self._start = tap.state_dict()
         self._selector = selector
+        self._smoothing: Handle | None = None
+
+    def smooth(self, scales: Scales | None) -> None:
+        """From now on, run the model as if these scales were folded into it, in place of any earlier ones."""
+        if self._smoothing is not None:
+            self._smoothing.remove()
+        self._smoothing = scales and self._tap.before("*", ScaledParameters(self.runner.model, scales))
 
     def _set(self, levels: Levels, unlisted: int | None) -> None:
         self.quant.levels, self.quant.unlisted = levels, unlisted
@@ -80,11 +89,11 @@ class Evaluator:
         self._tap.load_state_dict(self._start)
 
     @contextlib.contextmanager
-    def unrounded(self, around: Callable[[Call, Run], Any]) -> Iterator[None]:
-        """Start a run in the model's own precision, with a hook on the selected operators."""
+    def unrounded(self, around: Callable[[Call, Run], Any], *, everywhere: bool = False) -> Iterator[None]:
+        """Start a run in the model's own precision, with a hook on the selected operators or on all."""
         self._set({}, None)
         self.runner.start.rewind()
-        with self._tap.around(self._selector, around):
+        with self._tap.around("*" if everywhere else self._selector, around):
             yield
 
     def raw_loss(
