@@ -76,11 +76,14 @@ def rounders(x, name):
 
 
 def keep_freed_memory():
-    """Else glibc gives some results' pages back to the system, and their faults cost more than a copy."""
+    """Else glibc gives some results' pages back to the system, and their faults cost more than a copy.
+
+    Which ones depends on the holes in the heap, so a step's time would vary by a quarter.
+    """
     if sys.platform == "linux":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def tensors():
@@ -145,4 +148,4 @@ if __name__ == "__main__":
     if "step" not in sys.argv:
         tensors()
     if "tensors" not in sys.argv:
-        step(rounds=5)
+        step(rounds=7)

@@ -46,8 +46,10 @@ class _VectorModel(models.PrimitiveModel):
 LANES = 8
 F32, F64 = Vector(types.float32, LANES), Vector(types.float64, LANES)
 U16, U32 = Vector(types.uint16, LANES), Vector(types.uint32, LANES)
-BYTE_LANES = 32
-BYTES, WIDE_U16, WIDE_U32 = (Vector(lane, BYTE_LANES) for lane in (types.uint8, types.uint16, types.uint32))
+WIDE_LANES, BYTE_LANES = 16, 64
+WIDE_F32, WIDE_F64 = Vector(types.float32, WIDE_LANES), Vector(types.float64, WIDE_LANES)
+WIDE_U32 = Vector(types.uint32, WIDE_LANES)
+BYTES = Vector(types.uint8, BYTE_LANES)
 
 _I32 = ir.IntType(32)
 
@@ -313,3 +315,9 @@ def lowest_bit(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(
         args[0], cgutils.true_bit
     )
+
+
+@intrinsic
+def bit_count(_: Any, mask: Any) -> Any:
+    """How many bits are set."""
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import float32, float64, int64, uint8, uint32
 
-from optap_kernels._compiling import helper
+from optap_kernels._compiling import helper, inlined
 from optap_kernels._simd import (
     BYTE_LANES,
     BYTES,
@@ -13,11 +13,14 @@ from optap_kernels._simd import (
     F64,
     LANES,
     U32,
-    WIDE_U16,
+    WIDE_F32,
+    WIDE_F64,
+    WIDE_LANES,
     WIDE_U32,
     add_square,
     at_least,
     at_most,
+    bit_count,
     bit_mask,
     convert,
     lane_max,
@@ -34,26 +37,30 @@ from optap_kernels._simd import (
 )
 from optap_kernels._spans import INFINITY_BITS, address_of, read_span
 
-SPAN = 4096  # at most 255 vectors of bytes, whose lanes count the exponents
+SPAN = 4096
 FIRST_BIN, BINS = -149, 277
-# What `summarize` computes beside the sums and extremes: each of the first three includes those before it.
-SUMS, ZEROS, HISTOGRAM, DEVIATIONS = range(4)
+# Flags for what `summarize` computes beside the extremes, the sum, the squares and the non-finite counts.
+MAGNITUDES, ZEROS, HISTOGRAM, DEVIATIONS = 1, 2, 4, 8
 SIGNATURE = "(int64, int64, int64, int64, int64, float64, int64[::1])"
 _BIN_OF_EXPONENT = -127 - FIRST_BIN  # added to the field of a float32
 
 
-@helper
-def _sums(values: int, count: int) -> tuple[float, float, float, float, float]:
-    """The extremes apart from NaN, and the sums of the values, their squares and their magnitudes."""
-    low, high = splat(F32, math.inf), splat(F32, -math.inf)
-    total = magnitudes = squares = more_squares = splat(F64, 0)
-    whole = count & -2 * LANES
-    for index in range(0, whole, 2 * LANES):
-        first, second = load(F32, values, index), load(F32, values, index + LANES)
+@inlined
+def _sums(values: int, count: int, upcoming: int, has_magnitudes: bool) -> Any:
+    """The extremes apart from NaN, and the sums of the values, their squares and perhaps their magnitudes."""
+    low, high = splat(WIDE_F32, math.inf), splat(WIDE_F32, -math.inf)
+    total = magnitudes = squares = more_squares = splat(WIDE_F64, 0)
+    whole = count & -2 * WIDE_LANES
+    for index in range(0, whole, 2 * WIDE_LANES):
+        # Memory would be idle during the further passes, so the next span is fetched now.
+        prefetch(upcoming + 4 * index)
+        prefetch(upcoming + 4 * index + 64)
+        first, second = load(WIDE_F32, values, index), load(WIDE_F32, values, index + WIDE_LANES)
         low, high = at_most(at_most(low, first), second), at_least(at_least(high, first), second)
-        a, b = convert(F64, first), convert(F64, second)
+        a, b = convert(WIDE_F64, first), convert(WIDE_F64, second)
         total += a + b
-        magnitudes += magnitude(a) + magnitude(b)
+        if has_magnitudes:
+            magnitudes += magnitude(a) + magnitude(b)
         squares, more_squares = add_square(squares, a), add_square(more_squares, b)
     lowest, highest = float64(lane_min(low)), float64(lane_max(high))
     sums = lane_sum(total), lane_sum(squares + more_squares), lane_sum(magnitudes)
@@ -87,42 +94,49 @@ def _nonfinite(values: int, count: int) -> tuple[int, int]:
 
 
 @helper
-def _scan_bits(values: int, count: int, exponents: int, upcoming: int) -> tuple[int, float]:
-    """Write each exponent field as a byte. Return the number of non-zeros, and their smallest magnitude."""
-    zeros, smallest = splat(U32, 0), splat(U32, (INFINITY_BITS << 1) - 2)
-    for start in range(0, count, BYTE_LANES):
-        # Memory would be idle while the span is worked on.
-        prefetch(upcoming + 4 * start)
-        prefetch(upcoming + 4 * start + 64)
-        store(exponents, start, convert(BYTES, load(WIDE_U32, values, start) << 1 >> 24))
-        for index in range(BYTE_LANES // LANES):
-            bits = load(U32, values, start + index * LANES) << 1
-            zeros += convert(U32, bits == 0)
-            smallest = at_most(smallest, bits - 2)  # Zero wraps around, and becomes the largest.
-    padded = count + -count % BYTE_LANES
-    return padded - int64(lane_sum(zeros)), float64(lane_min(view(F32, (smallest + 2) >> 1)))
+def _scan_zeros(values: int, count: int) -> tuple[int, float]:
+    """The number of zeros, and the smallest other magnitude."""
+    nonzero, smallest = 0, splat(WIDE_U32, (INFINITY_BITS << 1) - 2)
+    for index in range(0, count, WIDE_LANES):
+        bits = load(WIDE_U32, values, index) << 1
+        nonzero += bit_count(bit_mask(bits != 0))
+        smallest = at_most(smallest, bits - 2)  # Zero wraps around, and becomes the largest.
+    return count - nonzero, float64(lane_min(view(WIDE_F32, (smallest + 2) >> 1)))
 
 
 @helper
-def _count_exponents(values: int, exponents: int, count: int, nonzero: int, top: int, bins: Any) -> None:
-    """Add a span to the histogram. No exponent field is above `top`.
+def _write_exponents(values: int, count: int, exponents: int) -> int:
+    """Write the exponent fields as bytes, in another order. Return how many of them are not zero."""
+    normal = 0
+    for index in range(0, count, BYTE_LANES):
+        found = load(WIDE_U32, values, index) >> 23 & 0xFF
+        found |= load(WIDE_U32, values, index + WIDE_LANES) >> 15 & 0xFF00
+        found |= load(WIDE_U32, values, index + 2 * WIDE_LANES) >> 7 & 0xFF0000
+        found |= load(WIDE_U32, values, index + 3 * WIDE_LANES) << 1 & 0xFF000000
+        store(exponents, index, view(BYTES, found))
+        normal += bit_count(bit_mask(view(BYTES, found) != 0))
+    return normal
+
+
+@helper
+def _count_exponents(exponents: int, count: int, normal: int, top: int, bins: Any) -> None:
+    """Add the `normal` exponent fields that are not zero to the histogram. None is above `top`.
 
     Most values lie within a dozen powers of two of the largest. Those bins are counted by comparing whole
     vectors, four bins to a pass, which is several times quicker than an increment for each element.
     """
-    left = nonzero
+    left = normal
     for _ in range(8):
         if left < 24 or not 4 < top < 255:
             break
-        a = b = c = d = splat(BYTES, 0)
+        a = b = c = d = 0
         for index in range(0, count, BYTE_LANES):
             found = load(BYTES, exponents, index)
-            a += convert(BYTES, found == top)
-            b += convert(BYTES, found == top - 1)
-            c += convert(BYTES, found == top - 2)
-            d += convert(BYTES, found == top - 3)
-        for counts in (a, b, c, d):
-            number = int64(lane_sum(convert(WIDE_U16, counts)))
+            a += bit_count(bit_mask(found == top))
+            b += bit_count(bit_mask(found == top - 1))
+            c += bit_count(bit_mask(found == top - 2))
+            d += bit_count(bit_mask(found == top - 3))
+        for number in (a, b, c, d):
             bins[top + _BIN_OF_EXPONENT] += number
             left -= number
             top -= 1
@@ -145,10 +159,10 @@ def _count_subnormals(values: int, count: int, bins: Any) -> None:
             bins[position] += 1
 
 
-def summarize(base: int, dtype: int, start: int, stop: int, level: int, mean: float, bins: Any) -> Any:
-    """Sum up the elements from `start` to `stop`, and add them to `bins` if `level` is HISTOGRAM.
+def summarize(base: int, dtype: int, start: int, stop: int, flags: int, mean: float, bins: Any) -> Any:
+    """Sum up the elements from `start` to `stop`, and add them to `bins` if `flags` has HISTOGRAM.
 
-    At the level DEVIATIONS, only `squares` is set: to the sum of the squared distances from `mean`.
+    With DEVIATIONS, only `squares` is set: to the sum of the squared distances from `mean`.
     """
     buffer, exponents = stack_buffer(4096), stack_buffer(1024)
     low, high, smallest = math.inf, -math.inf, math.inf
@@ -157,23 +171,29 @@ def summarize(base: int, dtype: int, start: int, stop: int, level: int, mean: fl
     for first in range(start, stop, SPAN):
         count = min(SPAN, stop - first)
         values = read_span(address_of(base, first, dtype), count, dtype, int64(BYTE_LANES), buffer)
-        if level == DEVIATIONS:
+        if flags & DEVIATIONS:
             squares += _deviations(values, count, mean)
             continue
-        found = _sums(values, count)
+        upcoming = address_of(base, first + SPAN, dtype)
+        if flags & MAGNITUDES:
+            found = _sums(values, count, upcoming, True)
+        else:
+            found = _sums(values, count, upcoming, False)
         low, high = min(low, found[0]), max(high, found[1])
         total, squares, magnitudes = total + found[2], squares + found[3], magnitudes + found[4]
-        if found[4] < math.inf:
+        if found[3] < math.inf:
             largest = max(-found[0], found[1])
             top = int64(view(uint32, float32(largest))) >> 23 & 255
         else:
             top, counts = 255, _nonfinite(values, count)
             nans, infs = nans + counts[0], infs + counts[1]
-        if level >= ZEROS:
-            nonzero, least = _scan_bits(values, count, exponents, address_of(base, first + SPAN, dtype))
-            zeros, smallest = zeros + count - nonzero, min(smallest, least)
-            if level == HISTOGRAM:
-                _count_exponents(values, exponents, count, nonzero, top, bins)
-                if least < 2.0**-126:
-                    _count_subnormals(values, count, bins)
+        normal = count
+        if flags & HISTOGRAM:
+            normal = _write_exponents(values, count, exponents)
+            _count_exponents(exponents, count, normal, top, bins)
+        if flags & ZEROS or normal < count:
+            zeros_here, least = _scan_zeros(values, count)
+            zeros, smallest = zeros + zeros_here, min(smallest, least)
+            if normal + zeros_here < count:
+                _count_subnormals(values, count, bins)
     return low, high, smallest, total, squares, magnitudes, nans, infs, zeros
