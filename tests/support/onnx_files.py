@@ -295,6 +295,8 @@ class Fault:
     """The places of the nodes that have the attribute, or that read the initializer."""
     modules: set[str]
     """Empty if the file does not say."""
+    in_floats: onnx.ModelProto | None = None
+    """The unquantized file with the same change, if it has that initializer too."""
 
 
 _CHANGES = {
@@ -325,7 +327,8 @@ def _scope(node):
     if noted := {it.key: it.value for it in node.metadata_props}.get("pkg.torch.onnx.name_scopes"):
         return {ast.literal_eval(noted)[-2]}
     parts = []
-    for part in node.name.split("/")[1:-1]:
+    # ONNX Runtime names a fused node after one of its parts and the fusion.
+    for part in re.sub(r"/\w+Fusion/?$", "", node.name).split("/")[1:-1]:
         parts = [*parts[:-1], part] if parts and part.startswith(f"{parts[-1]}.") else [*parts, part]
     return {".".join(parts)} if parts else set()
 
@@ -365,12 +368,16 @@ def faults(model, graph, floats, count, seed=0):
     for name, change, modules in chooser.sample(planned, min(len(planned), count - len(attributes))):
         changed = copy.deepcopy(graph)
         change_initializer(changed, name, lambda array, change=change: _CHANGES[change](array, rng))
+        twin = copy.deepcopy(floats) if graph is not floats and name in originals else None
+        if twin is not None:
+            change_initializer(twin, name, lambda array, change=change: _CHANGES[change](array, rng))
         readers = [at for at, node in enumerate(nodes) if name in node.input]
         yield Fault(
             f"{name} {change}",
             changed,
             readers,
             modules or set().union(*(_scope(nodes[it]) for it in readers)),
+            twin,
         )
     for at, name, value in attributes:
         changed = copy.deepcopy(graph)

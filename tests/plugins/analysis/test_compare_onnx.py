@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from torch import nn
 
 import optap
+from miscompiling import replacing
 from optap.runtime import BackendError
-from optap_plugins.analysis import assert_same, compare
+from optap_plugins.analysis import assert_same, compare, save_run
 from optap_plugins.cli.compare import compare as command
 
 onnx = pytest.importorskip("onnx")
@@ -88,6 +89,32 @@ def test_a_fused_attention_names_the_layer_whose_columns_are_wrong(encoder):
     result = encoder.compare(graph)
     assert (result.culprit, result.suspects[0].node) == ("layers.1.key/linear/0", attention.name)
     assert result.confirmed and "1.2 times" in result.suspects[0].detail
+
+
+@pytest.mark.parametrize(
+    ("name", "address", "kind"),
+    [
+        ("layers.0.out.bias", "layers.0.out/linear/0", "SkipLayerNormalization"),
+        ("layers.1.up.bias", "layers.1.up/linear/0", "BiasGelu"),
+        ("layers.0.norm1.weight", "layers.0.norm1/layer_norm/0", "SkipLayerNormalization"),
+    ],
+)
+def test_zeros_in_a_fused_node_are_named_with_that_node(encoder, name, address, kind):
+    graph = encoder.graph("fused")
+    files.change_initializer(graph, name, lambda it: it * 0)
+    (reader,) = (it for it in nodes(graph, kind) if name in it.input)
+    result = encoder.compare(graph)
+    assert (result.culprit, result.suspects[0].node, result.confirmed) == (address, reader.name, True)
+    assert f"initializer {name!r}" in result.suspects[0].detail
+
+
+def test_a_result_that_is_like_nothing_is_not_taken_for_a_later_layers(encoder):
+    shuffled = np.random.default_rng(0).permutation
+    for layer in (0, 1):
+        product = node(graph := encoder.graph("qdq-products"), f"/layers.{layer}/up/MatMul")
+        codes = next(it for it in graph.graph.node if it.output[0] == product.input[1]).input[0]
+        files.change_initializer(graph, codes, lambda it: shuffled(it.ravel()).reshape(it.shape))
+        assert encoder.compare(graph).culprit == f"layers.{layer}.up/linear/0"
 
 
 def test_a_wrong_attribute_of_a_fused_node_is_narrowed_to_that_node(encoder):
@@ -198,6 +225,16 @@ def test_a_wrong_attribute_of_an_lstm_is_not_taken_for_a_missing_bias(tmp_path):
     assert (row.address, row.node) == ("/lstm/0", lstm.name) and "clip=0.3" in row.detail
 
 
+@pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size")
+@pytest.mark.filterwarnings("ignore:MultiheadAttention")
+def test_an_lstm_is_named_although_the_model_transposes_its_result_back(tmp_path):
+    case = Case(tmp_path, *files.build("recurrent"))
+    graph = case.graph()
+    files.change_initializer(graph, (lstm := nodes(graph, "LSTM")[0]).input[2], lambda it: it * 1.5)
+    row = case.compare(graph).suspects[0]
+    assert (row.address, row.node, row.reason) == ("lstm/lstm/0", lstm.name, "weight")
+
+
 def test_openvino_names_the_same_node(convnet):
     if "openvino" not in optap.plugins.names("backend"):
         pytest.skip("needs optap-openvino")
@@ -265,6 +302,65 @@ class Ending(nn.Module):
 
     def forward(self, x):
         return self.function(self.linear(x))
+
+
+class Pooling(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head, self.how = nn.Linear(16, 16), nn.Linear(16, 16), how
+
+    def forward(self, x):
+        hidden = self.body(x)
+        pooled = {"head": self.head(hidden[:, 0]), "first": hidden[:, 0] * 2, "mean": hidden.mean(1)}
+        return {"hidden": hidden, "pooled": pooled[self.how]}
+
+
+def pooled_by(ours, theirs, name, folder, change=lambda graph: None):
+    """The reference and the file pool in their own ways, and the file has `name` for that output."""
+    example = (torch.randn(4, 8, 16),)
+    path = files.export(Pooling(theirs).eval(), example, folder / "m.onnx", output_names=["tokens", name])
+    change(graph := onnx.load(path))
+    onnx.save(graph, path)
+    return compare(Pooling(ours).eval(), path, example)
+
+
+def test_an_output_with_another_name_and_without_the_weights_is_not_compared(tmp_path):
+    result = pooled_by("head", "mean", "sentence_embedding", tmp_path)
+    assert result.ok and list(result.outputs) == ["hidden"]
+    assert "only the file returns it: sentence_embedding" in " ".join(result.notes)
+
+
+def test_an_output_with_another_name_and_with_wrong_weights_is_named(tmp_path):
+    def spoil(graph):
+        files.change_initializer(graph, "head.weight", lambda it: it * -3)
+
+    assert pooled_by("head", "head", "scores", tmp_path).ok
+    result = pooled_by("head", "head", "scores", tmp_path, spoil)
+    assert result.culprit == "head/linear/0" and "scores was taken for pooled" in result.notes[0]
+
+
+def test_an_output_that_may_be_either_gets_no_verdict_unless_it_has_no_name(tmp_path):
+    result = pooled_by("first", "mean", "sentence_embedding", tmp_path)
+    assert result.outcome == "unknown" and "run_reference" in result.unknown
+    assert pooled_by("first", "mean", "output_1", tmp_path).outcome == "differs"
+
+
+@pytest.mark.parametrize("kind", ["file", "saved run", pytest.param("offloaded", marks=pytest.mark.long)])
+def test_a_compiled_reference_that_is_wrong_is_blamed_and_not_the_candidate(tmp_path, kind):
+    case = Case(tmp_path, Ending(torch.sin).eval(), (torch.randn(8, 16),))
+    candidate = {
+        "file": lambda: case.source,
+        "saved run": lambda: save_run(case.model, case.example, tmp_path / "run"),
+        "offloaded": lambda: optap.offload(case.model, case.example),
+    }[kind]()
+    torch.compiler.reset()
+    assert compare(torch.compile(case.model, backend="eager"), candidate, case.example).ok
+    result = compare(
+        torch.compile(case.model, backend=replacing(torch.sin, torch.cos)), candidate, case.example
+    )
+    assert (result.culprit, result.compiled.stage, result.confirmed) == ("/sin/0", "backend", True)
+    assert "When the reference runs compiled" in str(result) and "fused attention" not in str(result)
 
 
 def test_indices_that_a_fault_has_changed_are_not_taken_for_ties(tmp_path):

@@ -9,10 +9,13 @@ import logging
 import re
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnxruntime
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "support"))
 import onnx_files
@@ -75,7 +78,19 @@ def score(case, folder, count, backend=None, seed=0, fresh=False):
             result = judged(fault.graph)
         except BackendError:
             continue  # the change has made a file that does not run
-        yield fault.label, _outcome(fault, result, healthy), result
+        outcome = _outcome(fault, result, healthy)
+        # A key's bias cancels in the softmax, and yet changes how the keys are rounded.
+        if outcome == "missed" and result.ok and fault.in_floats is not None:
+            before, after = (_results(it, example) for it in (floats, fault.in_floats))
+            outcome = "harmless" if np.allclose(before, after, rtol=0, atol=1e-5) else outcome
+        yield fault.label, outcome, result
+
+
+def _results(graph, example):
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    return session.run(None, {it.name: x.numpy() for it, x in zip(graph.graph.input, example, strict=False)})[
+        0
+    ]
 
 
 def _outcome(fault, result, healthy):
@@ -109,6 +124,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder that keeps the files between runs")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "MultiheadAttention")
     totals = Counter()
     with tempfile.TemporaryDirectory() as folder:
         for case in (it for it in FILES if any(fnmatch.fnmatch(it, pattern) for pattern in options.patterns)):

@@ -103,9 +103,8 @@ class ComparisonDriver:
             how = "with a loss. Pass the same one" if has_loss else "without a loss. Pass none"
             raise optap.ConfigError(f"{run.path} was saved {how}, or save it again.")
         config = load_config({"rules": run.manifest.get("rules", [])})
-        ours = self._open_reference(stack, reference, example, config)
-        base, _ = self._record(stack, "reference", ours)
-        doubt = None
+        ours, regions = self._lone_reference(stack, reference, example, config)
+        base, doubt = ours.tape, None
         if saved.unexplained_zeros(tape, base):
             doubt = saved.damaged(run.path, _ZEROS)
         try:
@@ -116,19 +115,18 @@ class ComparisonDriver:
         side = Side(
             tape, None, f"{details.get('model')}, saved in {run.path}", bool(details.get("configured"))
         )
-        result = self._conclude(Side(base, ours, label_of(reference)), side)
+        result = self._conclude(ours, side)
         if doubt is not None and not result.ok:
             raise doubt
-        return result
+        return check_compiled(result, ours, side, regions, self.settings)
 
     def _with_offloaded(
         self, stack: contextlib.ExitStack, reference: nn.Module, candidate: Offloaded, example: Example
     ) -> Comparison:
-        ours = self._open_reference(stack, reference, example, self.options.config)
-        base, _ = self._record(stack, "reference", ours)
+        ours, regions = self._lone_reference(stack, reference, example, self.options.config)
         self.settings.bars.stage("Running the candidate", None)
         tape = Tape(stack.enter_context(TensorStore(memory_mb=self.settings.memory_mb)), knows_inputs=False)
-        offloaded.record(candidate, given := example_for(candidate, example, reference), base, tape)
+        offloaded.record(candidate, given := example_for(candidate, example, reference), ours.tape, tape)
         offloaded.note_tf32(candidate, tape)
         side = Side(tape, None, label_of(candidate), precision=offloaded.lower_precision(candidate))
         side = attrs.evolve(side, program=partial(runtime_program, candidate, given))
@@ -137,17 +135,29 @@ class ComparisonDriver:
             shown = {call.key: call for call in tape.calls}
             return [Pair(call, shown[call.key], None) for call in base.calls if call.key in shown]
 
-        return self._conclude(Side(base, ours, label_of(reference)), side, by_address)
+        return check_compiled(self._conclude(ours, side, by_address), ours, side, regions, self.settings)
 
     def _with_file(
         self, stack: contextlib.ExitStack, reference: nn.Module, file: OnnxFile, example: Example
     ) -> Comparison:
         from optap_plugins.analysis.comparison.onnx_file.assemble import compare_file  # it imports onnx
 
-        ours = self._open_reference(stack, reference, example, self.options.config)
-        base, _ = self._record(stack, "reference", ours)
-        _check_selection(self.settings.selector, base.calls)
-        return compare_file(stack, Side(base, ours, label_of(reference)), file, self.settings)
+        ours, regions = self._lone_reference(stack, reference, example, self.options.config)
+        _check_selection(self.settings.selector, ours.tape.calls)
+        return check_compiled(
+            compare_file(stack, ours, file, self.settings), ours, None, regions, self.settings
+        )
+
+    def _lone_reference(
+        self, stack: contextlib.ExitStack, reference: nn.Module, example: Example, config: Config
+    ) -> tuple[Side, Regions]:
+        """The reference of a candidate that does not run here. Its compiled code is off from now on."""
+        runner = self._open_reference(stack, reference, example, config)
+        regions = stack.enter_context(run_eagerly())
+        regions.owner = runner
+        tape, _ = self._record(stack, "reference", runner)
+        regions.owner = None
+        return Side(tape, runner, label_of(reference)), regions
 
     def _open_reference(
         self, stack: contextlib.ExitStack, reference: nn.Module, example: Example, config: Config

@@ -39,12 +39,15 @@ _NOT_CHECKED = (
 
 
 def check_compiled(
-    eager: Comparison, ours: Side, theirs: Side, regions: Regions, settings: Settings
+    eager: Comparison, ours: Side, theirs: Side | None, regions: Regions, settings: Settings
 ) -> Comparison:
-    """`eager` compares the two sides with their compiled regions run eagerly. This adds the compiled runs."""
+    """`eager` compares the two sides with their compiled regions run eagerly. This adds the compiled runs.
+
+    `theirs` is None for a candidate without a tape.
+    """
     result, investigations = eager, []
     for role, side in (("candidate", theirs), ("reference", ours)):
-        if side.runner is None:
+        if side is None or side.runner is None:
             continue
         if not regions.of(side.runner):
             if side is theirs and any(map(is_compiled, side.runner.model.modules())):
@@ -56,7 +59,7 @@ def check_compiled(
             found.run()
             result = _with_compiled(result, found, role)
         investigations.append(found)
-    if not any(error for found in investigations for error in found.real.errors.values()):
+    if theirs is None or not any(error for found in investigations for error in found.real.errors.values()):
         return result
     return _with_real_errors(result, ours.tape, theirs.tape, investigations)
 

@@ -1,4 +1,4 @@
-"""Which tensor of the example goes to which input of the file, and which output is which result."""
+"""Which tensor of the example goes to which input of the file, and how an output is set beside a result."""
 
 import inspect
 import itertools
@@ -122,27 +122,6 @@ def _mismatch(graph: Graph, given: Tensors, path: Path, what: str) -> optap.Conf
 def _listed(items: list[str]) -> str:
     more = f" and {len(items) - 8:,} more" if len(items) > 8 else ""
     return ", ".join(items[:8]) + more or "nothing"
-
-
-def pair_outputs(expected: Tensors, got: Tensors) -> dict[str, str]:
-    """The file's output for each result that has one: by name, then by shape and values, then by order."""
-    paired = {name: name for name in expected if name in got}
-    errors = [
-        (error_of(theirs, ours), a, b)
-        for a, ours in expected.items()
-        for b, theirs in got.items()
-        if a not in paired and b not in paired
-        if ours.squeeze().shape == theirs.squeeze().shape
-        and ours.is_floating_point() == theirs.is_floating_point()
-    ]
-    # Of outputs that are like no result, the order says more than the size of the error.
-    for _, a, b in sorted(errors, key=lambda it: min(it[0], 0.5)):
-        if a not in paired and b not in paired.values():
-            paired[a] = b
-    left, right = [it for it in expected if it not in paired], [it for it in got if it not in paired.values()]
-    if len(left) == len(right) or not paired:
-        paired |= zip(left, right, strict=False)
-    return {name: paired[name] for name in expected if name in paired}
 
 
 def shaped_like(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from optap_plugins.analysis.comparison.onnx_file import binding, constants
 from optap_plugins.analysis.comparison.onnx_file.graph import Graph
 from optap_plugins.analysis.comparison.onnx_file.linking import Linker, replayed, varying_values
 from optap_plugins.analysis.comparison.onnx_file.lowering import Lowered, lower
+from optap_plugins.analysis.comparison.onnx_file.outputs import pair_outputs
 from optap_plugins.analysis.comparison.onnx_file.running import GraphRunner, Tensors, exposable
 from optap_plugins.analysis.comparison.onnx_file.segments import Checker, Reader, Segment
 from optap_plugins.analysis.comparison.onnx_file.values import GraphValues, Match
@@ -42,6 +43,8 @@ class FileRun:
     outputs: dict[str, str]
     """For each result of the reference that is compared, the file's output."""
     notes: list[str]
+    doubt: str | None
+    """Why the outputs that are not compared forbid an all-clear."""
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -71,15 +74,19 @@ def run_file(path: Path, graph: Graph, runner: GraphRunner, ours: Side) -> FileR
         except BackendError as error:
             failure = failure or error
             continue
-        outputs = binding.pair_outputs(expected, results)
-        size = max((binding.error_of(results[b], expected[a]) for a, b in outputs.items()), default=0.0)
+        pairs = pair_outputs(tape, graph, expected, results)
+        outputs = pairs.names
+        size = max((binding.error_of(results[b], expected[a]) for a, b in outputs.items()), default=math.inf)
         if best is None or size < best[0] / 2:
             notes = [
                 f"The file's inputs were taken as {', '.join(f'{a} = {b}' for a, b in names.items())}."
             ] * bool(best)
             if unused := [name for name, it in given.items() if it.dim() and name not in names.values()]:
                 notes.append(f"The file has no input for the example's {', '.join(unused[:5])}.")
-            best = size, FileRun(path, graph, runner, feeds, results, outputs, notes)
+            best = (
+                size,
+                FileRun(path, graph, runner, feeds, results, outputs, [*notes, *pairs.notes], pairs.doubt),
+            )
         if size < 1e-4:
             break
     if best is None:

@@ -172,9 +172,10 @@ class WeightPair:
             )
             if bool(((got - right).abs() <= slack).all()):
                 return None
-            if is_rearrangement([got], [right]) and not torch.equal(got, right.T):
-                if self.constant.node.op.endswith(("LSTM", "GRU")):
-                    return None  # ONNX has the gates in another order than torch
+            is_rearranged = is_rearrangement([got], [right]) and not torch.equal(got, right.T)
+            if self.constant.node.op.endswith(("LSTM", "GRU")):  # ONNX has the gates in another order
+                return None if is_rearranged else WeightFault("has other values than the reference's.")
+            if is_rearranged:
                 return WeightFault("has the reference's values in another order.", is_sure=False)
             return _described(got.squeeze(), right.squeeze())
         steps = self._aligned(quantized.scales.abs().expand_as(quantized.centred))

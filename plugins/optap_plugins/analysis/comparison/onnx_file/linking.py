@@ -15,6 +15,7 @@ from optap_plugins.analysis.comparison.checks.replay_builder import own_replay
 from optap_plugins.analysis.comparison.distance import is_same, sample_of
 from optap_plugins.analysis.comparison.onnx_file.constants import Substitutes
 from optap_plugins.analysis.comparison.onnx_file.graph import Node
+from optap_plugins.analysis.comparison.onnx_file.likeness import comes_too_early, share_a_vector
 from optap_plugins.analysis.comparison.onnx_file.values import (
     GraphValues,
     Match,
@@ -124,8 +125,23 @@ class Linker:
     def nodes_of(self, number: int) -> list[Node]:
         """The nodes that lead to a link's value from the links before it."""
         name = self.links[number].match.name
-        others = {it.match.name for n, it in self.links.items() if n < number or it.match.name != name}
+        others = {
+            it.match.name
+            for n, it in self.links.items()
+            if n < number or (it.match.name != name and self._before_moves(n, number) != number)
+        }
         return self.values.graph.ancestors([name], others.__contains__, shapes=False)
+
+    def _before_moves(self, number: int, earliest: int) -> int:
+        """The value that this one is a view of. A graph may make the two the other way round."""
+        while (
+            number > earliest
+            and (call := self.reference.producer(number))
+            and call.inputs
+            and not call.computes
+        ):
+            number = call.inputs[0]
+        return number
 
     def current(self, number: int) -> torch.Tensor:
         if number in self.links:
@@ -277,9 +293,15 @@ class Linker:
                 if math.prod(shapes[n]) == tensor.numel() and self._may_stand_for(name, tensor, n):
                     ranked += self._layouts(name, n, samples[n], shapes[n])
             by_error = sorted(ranked, key=lambda it: it[0])
-            # An error may be so large that likeness says nothing. Then the order does.
-            more = ranked[:4] if by_error and by_error[0][0] > 0.3 else []
-            yield from ((n, match) for _, n, match in (*by_error[:2], *more))
+            # An error may be so large that likeness says little, or nothing. Then weights do, or the order.
+            least = by_error[0][0] if by_error else 0.0
+            chosen = [*by_error[:2], *ranked[: 4 * (least > 0.3)]]
+            if least > 0.7:
+                known = [
+                    it for it in ranked if share_a_vector(self.values.graph, name, self.reference, it[1])
+                ]
+                chosen = [*known, *[it for it in ranked if it[1] not in self.links][:4], *chosen]
+            yield from ((n, match) for _, n, match in chosen)
             if (tried := tried + bool(ranked)) >= _MOST_CANDIDATES:
                 break
         # A wrong stride or padding gives another shape.
@@ -314,6 +336,8 @@ class Linker:
     def _may_stand_for(self, name: str, tensor: torch.Tensor, number: int) -> bool:
         graph, sources = self.values.graph, self._sources.get(number, ())
         if tensor.is_floating_point() != self.reference.values[number].is_float:
+            return False
+        if comes_too_early(graph, name, self.reference, number):
             return False
         if number in self.links:  # as where the graph adds a bias, and the reference's is zero
             return graph.follows(name, self.links[number].match.name)

@@ -48,7 +48,7 @@ class FileVerdict:
     def conclude(self) -> None:
         case = self.case
         if not case.file.outputs:
-            self.unknown = (
+            self.unknown = case.file.doubt or (
                 "The model returns no plain tensor. Pass a run_reference that returns what the file does."
             )
             return
@@ -73,6 +73,8 @@ class FileVerdict:
                 "The results are all NaN on both sides, so they say nothing. "
                 "Use another example, or find the NaN with `optap nan`."
             )
+        elif is_clear:
+            self.unknown = case.file.doubt
 
     def _results_only(self, real: Errors) -> None:
         case, why = self.case, f"The file's values could not be exposed. {self.case.failure}"
