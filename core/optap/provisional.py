@@ -39,7 +39,7 @@ from optap.features.run_folder._range_set import RangeSet
 from optap.features.run_folder._store import RunStore
 from optap.plugins._catalog import distributions
 from optap.plugins._loading import import_file
-from optap.tracing._call import mark_as_weight
+from optap.tracing._call import gemm_axes, mark_as_weight
 from optap.tracing._index import module_paths
 from optap.tracing._names import name_of
 from optap.tracing._selectors import as_selector
@@ -112,6 +112,7 @@ __all__ = [
     "find_value_type",
     "from_json",
     "gc_paused",
+    "gemm_axes",
     "get_logger",
     "hadamard_transform",
     "has_process_group",

@@ -162,7 +162,7 @@ class FeatureTap:
             self._hooks[hook] = live = attrs.evolve(hook)
             self._tracer.add(live)
         elif not on and live is not None:
-            self._feature.fired |= live.fired
+            self._feature.fired |= live.fired and not getattr(self._feature.plugin, "hooks_only_watch", False)
             self._hooks[hook] = None
             self._tracer.remove(live)
 

@@ -11,7 +11,7 @@ from optap.features._call_sites import CallSites, SiteKey, selected_sites
 from optap.features._operator import run_operator
 from optap.features._site_runner import CallPlan, SiteAction, SiteRunner
 from optap.tracing import Call, Run
-from optap.tracing._call import roles_of
+from optap.tracing._call import gemm_axes, roles_of
 from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, Matcher, ModuleIndex
 from optap.tracing._rules import Rules
@@ -129,7 +129,7 @@ class Planner:
     def _plan_of(
         self, call: Call, tensors: list[torch.Tensor], roles: dict[str, int], parameter: torch.Tensor | None
     ) -> CallPlan:
-        sites = _sites_of(call, tensors, roles)
+        sites = CallSites(tuple(roles), gemm_axes(call, [tensors[place] for place in roles.values()]))
         key = (call.address, call.step, call.visit if self._by_visit else 0, sites)
         plan = self._plans.get(key)
         if plan is None:
@@ -184,10 +184,3 @@ class Planner:
                         runner.plan.inspect.setdefault(action.tensor, []).append(action)
                     else:
                         runner.plan.modify.setdefault((action.tensor, action.gemm), []).append(action)
-
-
-def _sites_of(call: Call, tensors: list[torch.Tensor], roles: dict[str, int]) -> CallSites:
-    axes_of = call._op.gemm
-    if axes_of is None or len(roles) != 2:
-        return CallSites(tuple(roles), None)
-    return CallSites(tuple(roles), axes_of(*(tensors[place].ndim for place in roles.values())))

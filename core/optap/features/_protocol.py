@@ -21,6 +21,9 @@ class Feature(Protocol):
     gemms_only: bool
     """It takes only GEMMs and operators that the selector names, so the core may pass the others by."""
 
+    hooks_only_watch: bool
+    """Its hooks on whole calls are not its work, so the entry is unused if it took no tensor."""
+
     file_options: tuple[str, ...]
     """On the class: the options that name a file to read. A relative path starts at the config's folder."""
 

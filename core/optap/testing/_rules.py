@@ -10,7 +10,7 @@ from optap.features._attach import attach
 from optap.testing._models import Sample, example, train
 from optap.testing._suite import Suite, assert_close
 from optap.tracing import Call, ModuleRule, OperatorRule, Run
-from optap.tracing._call import roles_of
+from optap.tracing._call import gemm_axes, roles_of
 from optap.tracing._tensor_tree import replace_at
 
 
@@ -63,7 +63,7 @@ class OperatorRulesSuite(Suite):
         def check(call: Call) -> bool:
             tensors = [tensor.detach() for tensor in call.tensors]
             places = list(roles_of(call, call.tensors)[0].values())
-            if call._op.gemm is None or len(places) != 2:
+            if (axes := gemm_axes(call, [tensors[place] for place in places])) is None:
                 return False
 
             def result(place: int, factor: float) -> Any:
@@ -75,7 +75,7 @@ class OperatorRulesSuite(Suite):
                 complaint = f"{call.address} is declared a GEMM, but is not linear in its inputs."
                 assert_close(result(place, 1) + result(place, -1), 2 * result(place, 0), complaint, 1e-3)
             left, right = (tensors[place] for place in places)
-            axes, out = call._op.gemm(left.ndim, right.ndim), result(places[0], 1)
+            out = result(places[0], 1)
             pairs = ((axes.forward, left, right), (axes.left_grad, out, right), (axes.right_grad, left, out))
             for (first, second), a, b in pairs:
                 exist = all(0 <= axis < t.ndim for t, summed in ((a, first), (b, second)) for axis in summed)

@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from optap.tracing import _roles
 from optap.tracing._hook_table import AddressHooks
-from optap.tracing._rules import Category, OpInfo
+from optap.tracing._rules import Category, GemmAxes, OpInfo
 from optap.tracing._state import Scope
 from optap.tracing._tensor_tree import PLAIN_TENSORS, replace_at, tensors_in
 
@@ -171,6 +171,15 @@ def roles_of(call: Call, tensors: list[torch.Tensor]) -> tuple[dict[str, int], t
             parameters[place] = tensors[place]
     roles = _roles.assign(call._op, found, {place: p is not None for place, p in parameters.items()})
     return roles, parameters[roles["weight"]] if "weight" in roles else None
+
+
+def gemm_axes(call: Call, factors: list[torch.Tensor]) -> GemmAxes | None:
+    """The axes that the call sums over, given its inputs that have roles. None if it is no GEMM."""
+    axes_of: Any = call._op.gemm
+    if axes_of is None or len(factors) != 2:
+        return None
+    more = [call.args] if getattr(axes_of, "takes_arguments", False) else []
+    return axes_of(factors[0].ndim, factors[1].ndim, *more)  # type: ignore[no-any-return]
 
 
 def mark_as_weight(call: Call, tensor: torch.Tensor, parameter: torch.Tensor) -> None:

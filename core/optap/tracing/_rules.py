@@ -55,6 +55,8 @@ class OperatorRule:
         inputs: Keyword and position of the arguments that can be its activation, weight and other
             input, in that order of preference. Without this, all its tensor arguments can.
         gemm: It is linear in each of its two `inputs`. Given their numbers of axes, returns `GemmAxes`.
+            If the function has a true attribute ``takes_arguments``, it also gets the call's positional
+            arguments, may return None for a call that is no GEMM, and needs no `inputs`.
         keeps_weight: It is a cast or a view: if its first argument is a weight, so is its result.
         category: What sort of operator it is, for hooks that treat some sorts specially. They read it
             as `Call.category`. Without one, an operator is taken to do arbitrary arithmetic.
@@ -81,7 +83,7 @@ class OperatorRule:
     )
     trace: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
     inputs: Mapping[str, int] | None = attrs.field(default=None, kw_only=True)
-    gemm: Callable[[int, int], GemmAxes] | None = attrs.field(default=None, kw_only=True)
+    gemm: Callable[..., GemmAxes | None] | None = attrs.field(default=None, kw_only=True)
     keeps_weight: bool | None = attrs.field(default=None, kw_only=True)
     category: Category | None = attrs.field(default=None, kw_only=True, validator=_check_category)
 
@@ -134,7 +136,7 @@ class OpInfo:
     in_place: bool = False
     special: bool = False  # it needs the mode's general path, `_dispatch`
     inputs: Mapping[str, int] | None = None
-    gemm: Callable[[int, int], GemmAxes] | None = None
+    gemm: Callable[..., Any] | None = None
     keeps_weight: bool = False
     special_for_weights: bool = False  # it is `special` only where its first argument is a weight
     is_module: bool = False  # it stands for the forward of an opaque module
@@ -199,7 +201,7 @@ class Rules(dict[Any, OpInfo]):
         sets = [
             _built_in(registration.load())
             for registration in registrations("operator_rules")
-            if registration.plugin.distribution == "optap"
+            if registration.plugin.distribution == "optap" and not hasattr(registration.load(), "if_named")
         ]
         for name in [names] if isinstance(names, str) else names:
             sets.append(_read(name, plugins.create("operator_rules", name)))
@@ -224,7 +226,8 @@ class Rules(dict[Any, OpInfo]):
         if given.get("ignore", not is_operator):
             op = OpInfo(name, addressed=False)
         else:
-            if "gemm" in given and len(given.get("inputs", ())) != 2:
+            needs_inputs = "gemm" in given and not getattr(given["gemm"], "takes_arguments", False)
+            if needs_inputs and len(given.get("inputs", ())) != 2:
                 raise PluginError(f"A rule makes {name!r} a GEMM, so it must name its two inputs.")
             keeps_weight = given.get("keeps_weight", False)
             always_special = bool(opening) or name == "type" or name in _names.BOOKKEEPING

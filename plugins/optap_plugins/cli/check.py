@@ -1,6 +1,7 @@
 """``optap check``: validate a config, and show where each of its entries acts on a model."""
 
 import contextlib
+import itertools
 import sys
 import warnings
 from collections import Counter
@@ -11,9 +12,10 @@ import yaml
 
 import optap
 from optap.features import Config, load_config, to_json
-from optap.provisional import check_features
+from optap.provisional import check_features, warn
 from optap_plugins.cli.dry_run import dry_run
 from optap_plugins.cli.models import ModelSource, model_options
+from optap_plugins.features.quantization.matrix_work import ProductCounter, percent
 from optap_plugins.run_store.recorder import create_sinks
 from optap_plugins.terminal import printable
 
@@ -24,14 +26,24 @@ def _count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def _selections(config: Config, source: ModelSource) -> list[dict[str, list[str]]]:
+def _selections(config: Config, source: ModelSource) -> tuple[list[dict[str, list[str]]], float | None]:
+    """Where each entry acts, and the share of the matrix work that ``fake_quant`` covers, if it is used."""
     loaded = source.load()
+    rounds = [entry.use == "fake_quant" for entry in config.entries]
+    counter = ProductCounter(loaded.model) if any(rounds) else None
     try:
-        return dry_run(config, loaded.model, loaded.example)
+        selections = dry_run(config, loaded.model, loaded.example, counter)
     except optap.OptapError:
         raise
     except Exception as error:  # a crash would exit with 1, which means a finding
         raise optap.ConfigError(f"{source.spec} failed on its example: {error!r}") from error
+    if counter is None:
+        return selections, None
+    rounded = {address for found in itertools.compress(selections, rounds) for address in found}
+    selectors = [entry.selector for entry in itertools.compress(config.entries, rounds)]
+    if skipped := counter.found.skipped(rounded, lambda at: any(one.matches(at) for one in selectors)):
+        warn(counter.found.warning(skipped, rounded))
+    return selections, counter.found.share(rounded)
 
 
 def _show(index: int, entry: dict[str, Any], show_all: bool, *, comment: bool) -> None:
@@ -73,7 +85,7 @@ def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -
             config = load_config(file)
             check_features(config)
             create_sinks(config, None)
-            selections = None if model is None else _selections(config, model)
+            selections, covered = (None, None) if model is None else _selections(config, model)
         finally:
             notices = list(dict.fromkeys(str(warning.message) for warning in caught))
             for notice in notices:
@@ -83,7 +95,7 @@ def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -
         entry["operators"] = found
     if as_json:
         result = {"config": config.to_dict(), "dialect": config.dialect, "entries": entries}
-        click.echo(to_json({**result, "warnings": notices}, indent=2))
+        click.echo(to_json({**result, "warnings": notices, "matrix_work": covered}, indent=2))
     else:
         # With a dialect, all but the config is a comment, so that the output can be saved as it is.
         comment = config.dialect is not None
@@ -94,6 +106,8 @@ def check(file: str, model: ModelSource | None, show_all: bool, as_json: bool) -
             click.echo(yaml.dump(config.to_dict(), Dumper=_Dumper, sort_keys=False, width=110), nl=False)
         for index, entry in enumerate(entries):
             _show(index, entry, show_all, comment=comment)
+        if covered is not None:
+            click.echo("# " * comment + f"fake_quant covers {percent(covered)} of the model's matrix work.")
     if selections and not all(selections):
         sys.exit(1)
 

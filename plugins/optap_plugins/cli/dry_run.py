@@ -1,6 +1,7 @@
 """A dry run of a config, for ``optap check``: find where each entry would act, and let none of them act."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -8,7 +9,7 @@ import torch
 
 import optap
 from optap.features import PARAMETER_TENSORS, Config, Site
-from optap.tracing import named_tensors
+from optap.tracing import Call, Run, named_tensors
 from optap_plugins.examples import Example, call_model
 
 
@@ -80,12 +81,19 @@ def _takes_parameters(config: Config, proxies: list[_FeatureProxy]) -> bool:
     )
 
 
-def dry_run(config: Config, model: torch.nn.Module, example: Example) -> list[dict[str, list[str]]]:
-    """For each entry, the addresses at which it acts on `example`, with the tensors there."""
+def dry_run(
+    config: Config, model: torch.nn.Module, example: Example, around: Callable[[Call, Run], Any] | None = None
+) -> list[dict[str, list[str]]]:
+    """For each entry, the addresses at which it acts on `example`, with the tensors there.
+
+    `around` is a further hook for every operator.
+    """
     proxies = [_FeatureProxy(entry.schedule == type(entry.schedule)()) for entry in config.entries]
     entries = tuple(entry.for_dry_run(p.wrap) for entry, p in zip(config.entries, proxies, strict=True))
     tap = optap.attach(model, attrs.evolve(config, entries=entries, sinks=()), group=False)
     try:
+        if around is not None:
+            tap.around("*", around)
         for entry, proxy in zip(config.entries, proxies, strict=True):
             if hasattr(proxy.feature, "attach") and not proxy.takes_tensors:
                 tap.before(entry.selector, proxy.note_call)

@@ -31,6 +31,7 @@ def _layers(self):
         def forward(self, x):
             x = self.norm(self.back(self.conv(x)))
             x = self.attention(x, x, x, need_weights=False)[0]
+            x = torch.einsum("bti,ij->btj", x, self.attention.out_proj.weight)
             return torch.addmm(x[0], x[0], x[1].T @ x[1]) @ x[0, 0]
 
     return Layers(), (torch.randn(2, 3, 8),)
@@ -87,7 +88,7 @@ suites(
 )
 suites(
     testing.OperatorRulesSuite,
-    [(name, {"model": _layers}) for name in ("roles", "gemms", "attention", "modules")],
+    [(name, {"model": _layers}) for name in ("roles", "gemms", "einsum", "attention", "modules")],
 )
 
 

@@ -114,3 +114,9 @@ def test_an_entry_on_parameters_lists_those_that_get_a_gradient(check):
     )
     assert result.exit_code == 0, result.output
     assert result.stdout.endswith("2 parameters\n    up.bias    grad state\n    down.bias  grad state\n")
+
+
+def test_it_says_what_share_of_the_matrix_work_is_rounded(check):
+    config = "features: [{use: fake_quant, format: int8}, {use: keep_precision, select: up}]"
+    assert "fake_quant covers 50% of the model's matrix work." in check(config, "checked_net.py:make").stdout
+    assert json.loads(check(config, "checked_net.py:make", "--json").stdout)["matrix_work"] == 0.5

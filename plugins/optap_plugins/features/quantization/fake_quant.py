@@ -8,6 +8,7 @@ import torch
 
 import optap
 from optap.provisional import is_capturing_graph
+from optap_plugins.features.quantization.coverage import Coverage
 from optap_plugins.features.quantization.format_states import FormatStates
 from optap_plugins.features.quantization.last_activation import LastActivation
 from optap_plugins.features.quantization.sharded_format import round_distributed
@@ -24,14 +25,15 @@ from optap_plugins.features.quantization.unrounded import send_unrounded
 from optap_plugins.features.quantization.weight_cache import WeightCache
 
 if TYPE_CHECKING:
-    from optap.features import Site
+    from optap.features import FeatureTap, Site
 
 
 @attrs.define(kw_only=True)
 class FakeQuant:
     """Rounds tensors through a number format, with a straight-through gradient. Parameters stay as they are.
 
-    It takes the GEMMs that have a weight, and any operator that the selector names.
+    It takes the GEMMs that have a weight, and any operator that the selector names. It warns of a weight in
+    any other product.
 
     Options:
         format: a name, as in ``mxfp4``, or a name with options, as in ``{name: int8, scaling: row}``.
@@ -41,6 +43,7 @@ class FakeQuant:
     """
 
     default_tensors: ClassVar[tuple[str, ...]] = INPUTS
+    hooks_only_watch: ClassVar[bool] = True
 
     format: FormatSpec
     all_ops: bool = False
@@ -49,6 +52,7 @@ class FakeQuant:
     _states: FormatStates = attrs.field(init=False, repr=False)
     _cache: WeightCache = attrs.field(init=False, repr=False)
     _last: LastActivation = attrs.field(init=False, factory=LastActivation, repr=False)
+    _coverage: Coverage | None = attrs.field(init=False, default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
         self._states = FormatStates(SiteFormat.create(self.format))
@@ -59,6 +63,11 @@ class FakeQuant:
     def gemms_only(self) -> bool:
         return not self.all_ops
 
+    def attach(self, tap: "FeatureTap") -> None:
+        if not tap.is_outside:
+            self._coverage = Coverage.of(tap.model)
+            self._coverage.watch(tap)
+
     def annotate(self, site: "Site") -> None:
         if self._takes(site) and not site.notes.get(EXEMPT):
             site.notes[IN_USE] = self._states.at(site)
@@ -66,7 +75,10 @@ class FakeQuant:
 
     def modify_tensor_enabled(self, site: "Site", step: int) -> bool:
         # The answer holds for one step: keep_precision has its own schedule, and a GEMM may appear later.
-        return self._takes(site) and not site.notes.get(EXEMPT)
+        enabled = self._takes(site) and not site.notes.get(EXEMPT)
+        if enabled and self._coverage is not None:
+            self._coverage.rounded.add(site.address)
+        return enabled
 
     def modify_tensor(self, site: "Site", tensor: torch.Tensor) -> torch.Tensor:
         format = self._states.at(site)
@@ -87,6 +99,7 @@ class FakeQuant:
         self._states.end_step()
 
     def detach(self) -> None:
+        self._coverage = None
         self._clear_caches()
 
     def state_dict(self) -> dict[str, Any]:
