@@ -148,7 +148,7 @@ class OnnxGraph:
     _calls: str = attrs.field(repr=False)
     _file: str | os.PathLike[str] | None
     _own: Mapping[str, Descriptor] = attrs.field(factory=dict, repr=False)
-    """The weights as a transform has left them."""
+    """The weights that a transform has changed or made."""
 
     @property
     def inputs(self) -> list[str]:
@@ -159,15 +159,10 @@ class OnnxGraph:
         return [value.name for value in self.model.graph.output]
 
     def _transformed(self, transform: Callable[[Any], Any], weights: Sequence[Descriptor]) -> "OnnxGraph":
-        """`transform` gets a standard model, with the `weights` as its initializers."""
-        from optap_plugins.backends import onnx_weights
+        from optap_plugins.backends.onnx_transform import transformed
 
-        # Without weights, as in a computation that the engine has not made, they stay inputs.
-        model = onnx_weights.with_weights(self.model, self.weights(weights) if weights else {})
-        names = {it.name for it in model.graph.initializer} - {it.name for it in self.model.graph.initializer}
-        result = transform(model)
-        model = onnx_weights.checked(model if result is None else result, self.inputs, len(self.outputs))
-        own = onnx_weights.take_weights(model, names)
+        # Without weights, as in a computation that the engine has not made, they have no initializers.
+        model, own = transformed(self.model, self.weights(weights) if weights else {}, transform, self.inputs)
         # A message keeps the memory of what has been deleted from it, and its copy does not.
         return attrs.evolve(self, model=type(model).FromString(model.SerializeToString()), own=own)
 

@@ -19,38 +19,68 @@ _SMALL = 1024  # bytes, up to which an initializer stays in the model in any cas
 
 
 def with_weights(model: onnx.ModelProto, weights: Mapping[str, Descriptor]) -> onnx.ModelProto:
-    """A copy of the model, in which these inputs are initializers.
-
-    A quantizer takes only a product whose factor is an initializer. So a weight's transpose is computed
-    here, as ``NAME.T``, and so is one expert's part of a stacked weight, as ``NAME.3``.
-    """
+    """A copy of the model, in which these inputs are initializers, and their views as `add_weights` makes."""
     model = copy.deepcopy(model)
-    graph = model.graph
+    add_weights(model.graph, weights, with_views=True)
+    _replace(model.graph.input, [it for it in model.graph.input if it.name not in weights])
+    remove_unused(model.graph)
+    return model
+
+
+def add_weights(
+    graph: onnx.GraphProto, weights: Mapping[str, Descriptor], *, with_views: bool
+) -> dict[str, str]:
+    """Give these inputs an initializer each. No input and no node is removed.
+
+    A quantizer takes only a product whose factor is an initializer. So `with_views`, a weight's transpose is
+    computed here, as ``NAME.T``, and so is one expert's part of a stacked weight, as ``NAME.3``. Other nodes
+    then read that. Returns for each such initializer the value that it stands for.
+    """
     tensors = {name: weight.to_tensor() for name, weight in weights.items()}
     outputs, indices = {it.name for it in graph.output}, dict(_scalar_indices(graph))
-    folded: dict[str, str] = {}
-    kept = []
-    for node in graph.node:
-        source = folded.get(node.input[0], node.input[0]) if node.input else ""
+    views: dict[str, str] = {}
+    for node in graph.node if with_views else ():
+        source = views.get(node.input[0], node.input[0]) if node.input else ""
         found = _folded(node, tensors[source], indices) if source in tensors else None
-        if found is None or node.output[0] in outputs:
-            kept.append(node)
-        else:
-            folded[node.output[0]] = name = f"{source}.{found[0]}"
+        if found is not None and node.output[0] not in outputs:
+            views[node.output[0]] = name = f"{source}.{found[0]}"
             tensors[name] = found[1]
-    _replace(graph.node, kept)
-    _replace(graph.input, [it for it in graph.input if it.name not in tensors])
     # A quantizer may transpose an initializer, and the old shape would then contradict it.
-    _replace(graph.value_info, [it for it in graph.value_info if it.name not in (*tensors, *folded)])
-    rename(graph, folded)
-    used = {name for it in _graphs(graph) for node in it.node for name in node.input}
+    _replace(graph.value_info, [it for it in graph.value_info if it.name not in tensors])
+    read = redirect(graph, views, but=views)
     for name, tensor in tensors.items():
-        if name in used:
+        if name in weights or name in read:
             data = tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
             graph.initializer.add(
                 name=name, data_type=ElementType.of(tensor.dtype), dims=tensor.shape, raw_data=data
             )
-    return model
+    return {name: value for value, name in reversed(views.items()) if name in read}
+
+
+def redirect(graph: onnx.GraphProto, names: Mapping[str, str], but: Collection[str] = ()) -> set[str]:
+    """Have the nodes read other values, `but` for those that make these. Returns all that they now read."""
+    nodes = [node for it in _graphs(graph) for node in it.node if not any(it in but for it in node.output)]
+    for node in nodes:
+        node.input[:] = [names.get(it, it) for it in node.input]
+    return {name for node in nodes for name in node.input}
+
+
+def remove_unused(graph: onnx.GraphProto) -> None:
+    """The nodes and the initializers that lead to no output."""
+    used = {it.name for it in graph.output}
+    makers = {name: node for node in graph.node for name in node.output if name}
+    waiting = list(used)
+    while waiting:
+        if (node := makers.get(waiting.pop())) is not None:
+            inner = [each for it in _bodies(node) for each in _graphs(it)]
+            read = {*node.input, *(name for it in inner for each in it.node for name in each.input)}
+            read |= {value.name for it in inner for value in it.output}
+            waiting += read - used
+            used |= read
+    used.discard("")
+    _replace(graph.node, [it for it in graph.node if not used.isdisjoint(it.output)])
+    _replace(graph.initializer, [it for it in graph.initializer if it.name in used])
+    _replace(graph.value_info, [it for it in graph.value_info if it.name in used])
 
 
 def _replace(field: "Sequence[object]", items: Sequence[object]) -> None:
@@ -121,7 +151,9 @@ def checked(result: object, inputs: Sequence[str], outputs: int) -> onnx.ModelPr
             "If it has written a file, return onnx.load(file)."
         )
     graph = result.graph
-    stored = {it.name for it in graph.initializer}
+    # A transform may have added an initializer for a weight, unaware that it has one.
+    stored = {it.name: it for it in graph.initializer}
+    _replace(graph.initializer, list(stored.values()))
     _replace(graph.input, [it for it in graph.input if it.name not in stored])
     if len(graph.input) < len(inputs) or len(graph.output) != outputs:
         raise optap.ConfigError(
@@ -138,9 +170,12 @@ def checked(result: object, inputs: Sequence[str], outputs: int) -> onnx.ModelPr
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """The graph and those within its nodes, which may read its values."""
     yield graph
-    for attribute in (it for node in graph.node for it in node.attribute):
-        for inner in (*attribute.graphs, *[attribute.g] * attribute.HasField("g")):
-            yield from _graphs(inner)
+    for inner in (it for node in graph.node for it in _bodies(node)):
+        yield from _graphs(inner)
+
+
+def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [inner for it in node.attribute for inner in (*it.graphs, *[it.g] * it.HasField("g"))]
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

@@ -161,6 +161,62 @@ def test_a_transform_can_change_a_weight_and_leaves_the_module_alone(offload):
     same(fast.original(tokens)["pooled"], expected)
 
 
+# Transforms for a graph whose weights are only inputs, as the first release had it. Each doubles `up.weight`.
+
+
+def double(graph, value):
+    """Multiply a value by 2, for all that read it."""
+    readers = [at for at, it in enumerate(graph.node) if value in it.input]
+    for node in (graph.node[at] for at in readers):
+        node.input[:] = ["doubled" if it == value else it for it in node.input]
+    graph.node.insert(readers[0], onnx.helper.make_node("Add", [value, value], ["doubled"]))
+
+
+def by_its_input(model):
+    shapes = {it.name: [dim.dim_value for dim in it.type.tensor_type.shape.dim] for it in model.graph.input}
+    for name in (name for name, shape in shapes.items() if shape == [64, 32]):
+        double(model.graph, name)
+
+
+def by_its_transpose(model):
+    double(model.graph, next(it for it in model.graph.node if it.op_type == "Transpose").output[0])
+
+
+def by_its_product(model):
+    transposed = {it.output[0] for it in model.graph.node if it.input[:1] == ["module.up.weight"]}
+    for product in [it for it in model.graph.node if it.op_type == "MatMul" and it.input[1] in transposed]:
+        double(model.graph, product.output[0])
+
+
+def by_a_constant(model):
+    torch.manual_seed(0)
+    weight = 2 * Net().up.weight.detach().numpy()
+    model.graph.input.remove(next(it for it in model.graph.input if it.name == "module.up.weight"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "module.up.weight"))
+
+
+@pytest.mark.parametrize("transform", [by_its_input, by_its_transpose, by_its_product, by_a_constant])
+def test_a_transform_for_the_first_release_has_its_effect(offload, transform):
+    fast, tokens = offload(transform=transform), torch.randint(50, (3, 4))
+    doubled = copy.deepcopy(fast.original)
+    doubled.up.weight.mul_(2)
+    same(fast(tokens), doubled(tokens))
+
+
+def test_a_transform_gets_a_valid_model_with_all_inputs_and_nodes(offload):
+    seen = []
+
+    def look(model):
+        onnx.checker.check_model(model, full_check=True)
+        seen.append(([it.name for it in model.graph.input], [it.op_type for it in model.graph.node]))
+        next(it for it in model.graph.node if it.op_type == "Relu").op_type = "Abs"
+
+    fast = offload(transform=look)
+    ((inputs, ops),) = seen
+    assert inputs[1:] == [f"module.{name}" for name, _ in fast.original.named_parameters()]
+    assert "Transpose" in ops
+
+
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
