@@ -16,7 +16,17 @@ from optap.plugins import _catalog
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The pages that start the most processes.
-GUIDES = ("frameworks", "precision", "distributed", "offload", "operators", "repro", "doctor", "compile")
+GUIDES = (
+    "frameworks",
+    "precision",
+    "distributed",
+    "offload",
+    "operators",
+    "repro",
+    "doctor",
+    "compile",
+    "ship",
+)
 LONG = {"docs/tutorial.md", *(f"docs/guides/{guide}.md" for guide in GUIDES)}
 
 
@@ -35,7 +45,7 @@ def pages_with_examples():
 
 @pytest.mark.parametrize(("page", "code"), list(pages_with_examples()))
 def test_the_examples_run(page, code, tmp_path, monkeypatch):
-    if 'backend="onnxruntime"' in code:
+    if 'backend="onnxruntime"' in code or 'target="onnxruntime"' in code:
         pytest.importorskip("onnxruntime")
     if " hf:" in code:
         pytest.importorskip("optap_huggingface")

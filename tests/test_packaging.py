@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-OPTIONAL = "onnx onnxruntime onnxscript openvino transformers tensorboard pandas pytest plotly jinja2 rich"
+OPTIONAL = (
+    "onnx onnxruntime onnxscript openvino transformers tensorboard torchao pandas pytest plotly jinja2 rich"
+)
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ MODULES = [
         for name in ("analysis", "capture", "report", "testing", "dtypes.affine", "dtypes.external")
     ),
     "optap_plugins.backends.onnx_graph",
+    "optap_plugins.targets",
 ]
 
 # Objects that the manual shows, of classes that are not exported: their attributes are promised, and their

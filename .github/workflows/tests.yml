@@ -26,8 +26,8 @@ jobs:
         include:
           - { python: "3.11", torch: pinned, env: "lint,check" }
           - { python: "3.11", torch: lowest, env: "lowest" }
-          - { python: "3.11", torch: contrib, env: "py311-huggingface,py311-openvino,py311-tensorboard" }
-          - { python: "3.13", torch: contrib, env: "py313-huggingface,py313-openvino,py313-tensorboard" }
+          - { python: "3.11", torch: contrib, env: "py311-huggingface,py311-openvino,py311-tensorboard,py311-torchao" }
+          - { python: "3.13", torch: contrib, env: "py313-huggingface,py313-openvino,py313-tensorboard,py313-torchao" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

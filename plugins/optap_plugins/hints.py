@@ -15,6 +15,11 @@ def optap_register_backends(register: Register) -> None:
 
 
 @optap.hookimpl
+def optap_register_targets(register: Register) -> None:
+    register("torchao", _contrib("optap-torchao"))
+
+
+@optap.hookimpl
 def optap_register_sinks(register: Register) -> None:
     register("tensorboard", _contrib("optap-tensorboard"))
 

@@ -17,6 +17,11 @@ def optap_add_kinds(register: RegisterKind) -> None:
         "Metrics, for ``tune``. ``factory()`` gives an object with ``of_rows(rows, reference)``.",
     )
     register(
+        "target",
+        "optap_register_targets",
+        "Runtimes, for ``tune``. ``factory()`` gives an object that makes a really quantized model.",
+    )
+    register(
         "report_section",
         "optap_register_report_sections",
         "Sections of the report. ``factory()`` gives an object that reads records and draws conclusions.",

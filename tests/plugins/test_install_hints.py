@@ -12,6 +12,7 @@ from optap_plugins.cli.factories import find_factory
 ASKS = [
     ("backend", "openvino", "optap-openvino"),
     ("sink", "tensorboard", "optap-tensorboard"),
+    ("target", "torchao", "optap-torchao"),
     ("model_loader", "hf", "optap-huggingface"),
 ]
 

@@ -46,6 +46,20 @@ def _runtime() -> Any:
     return runtime
 
 
+def _session_options(threads: int) -> Any:
+    options = _runtime().SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    # Threads that spin on after a run take the cores from the PyTorch code that follows.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def cpu_session(path: Path) -> Any:
+    """An ordinary session for an ONNX file, on as many threads as torch uses."""
+    return _runtime().InferenceSession(str(path), _session_options(torch.get_num_threads()), providers=[_CPU])
+
+
 def _providers(given: str | Sequence[Provider] | None) -> tuple[Provider, ...] | None:
     if given is None:
         return None
@@ -151,14 +165,10 @@ class _Executable:
                 tensor.external_data.add(key="location", value="weights")
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in exposed)
 
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = backend.threads
+        options = _session_options(backend.threads)
         options.graph_optimization_level = getattr(
             runtime.GraphOptimizationLevel, _LEVELS[backend.optimization]
         )
-        options.log_severity_level = _FATAL_ONLY
-        # Threads that spin on after a run take the cores from the PyTorch code that follows.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         filled = {name: weight for name, weight in weights.items() if weight.nbytes}
         values = [_ort_value(runtime, weight) for weight in filled.values()]
         if values:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -176,6 +176,14 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [inner for it in node.attribute for inner in (*it.graphs, *[it.g] * it.HasField("g"))]
+
+
+def names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    """The values that these nodes read, themselves or in the graphs within them."""
+    names: set[str] = set()
+    for node in nodes:
+        names.update(node.input, *(names_read(graph.node) for graph in _bodies(node)))
+    return names
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

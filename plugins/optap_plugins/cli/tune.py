@@ -5,20 +5,26 @@ import math
 import shlex
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import click
 import yaml
+from click.core import ParameterSource
 
 import optap
 from optap.features import to_json
 from optap_plugins.analysis import tuning
-from optap_plugins.analysis.tuning.arguments import goal_of
+from optap_plugins.analysis.tuning.arguments import Goal, goal_of
+from optap_plugins.analysis.tuning.building import NamedTarget, check_export_path
 from optap_plugins.analysis.tuning.display import footnote, table
 from optap_plugins.analysis.tuning.formats import candidates
 from optap_plugins.analysis.tuning.plan import check_folder
+from optap_plugins.analysis.tuning.plan_data import verdict_parts
+from optap_plugins.analysis.tuning.study import Settings
+from optap_plugins.analysis.tuning.targeted import remeasured
 from optap_plugins.cli.factories import find_factory
 from optap_plugins.cli.models import ModelSource, model_options
 from optap_plugins.cli.run import default_folder
@@ -26,6 +32,10 @@ from optap_plugins.examples import Example
 from optap_plugins.terminal import print_table, printable
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OF_THE_SEARCH = (
+    *("format", "target", "max_keep", "select", "exclude", "tensors", "rules"),
+    *("measure", "draws", "prune_runs"),
+)
 
 
 @click.command(short_help="Find the operators that must stay in high precision.")
@@ -34,9 +44,23 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "-f",
     "--format",
     multiple=True,
-    required=True,
     metavar="FORMAT",
-    help="Such as int8 or 'int8(scaling=row)'. Repeat it to pick one for each operator.",
+    help="Such as int8 or 'int8(scaling=row)'. Repeat it to pick one for each operator. With --target, it is "
+    "one of the target's own, and optional.",
+)
+@click.option("--target", metavar="NAME", help="Plan for a real runtime, such as onnxruntime or torchao.")
+@click.option(
+    "--export",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write the target's quantized model, unless it misses the budget.",
+)
+@click.option(
+    "--plan",
+    "saved",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Take the target and the formats from this saved plan, and measure them without a search.",
 )
 @click.option("--max-kl", type=float, help="The budget for the mean KL of the logits.")
 @click.option("--max-error", type=float, help="The budget for the relative error of the output.")
@@ -84,36 +108,51 @@ def tune(
     top: int,
     out: Path | None,
     as_json: bool,
+    export: Path | None,
+    saved: Path | None,
     **options: Any,
 ) -> None:
     """Rank the operators of MODEL by the harm that a format does, and find few to keep out of it.
 
-    It writes a config that `optap run` and `optap.attach` take as it is. Without a budget it only
-    ranks. The exit status is 1 if the budget is missed, on the batches or on the held-out ones.
+    It writes a config that `optap run` and `optap.attach` take as it is. With --target it plans for
+    the fewest bytes, and measures the really quantized model. Without a budget it only ranks. The
+    exit status is 1 if the budget is missed, on the batches or on the held-out ones.
     """
     if holdout is not None and holdout_text is not None:
         raise click.UsageError("Give --holdout or --holdout-text, not both.")
+    _check_flags(export, saved, options)
     try:
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
             found = None if metric is None else _find_metric(metric)
             # The options are checked first, since the model may take minutes to load.
-            goal_of(options["max_kl"], options["max_error"], found, options["max_metric"])
-            candidates(options["format"])
+            goal = goal_of(options["max_kl"], options["max_error"], found, options["max_metric"])
+            earlier = None if saved is None else tuning.TunePlan.load(saved)
+            if earlier is not None:
+                settings = _settings_for(earlier, goal, options)
+            elif options["target"] is not None:
+                NamedTarget(options["target"]).format_names(options["format"])
+            else:
+                candidates(options["format"])
+            if export is not None:
+                check_export_path(export)
             check_folder(out or default_folder("tune"))
             held = None if holdout_text is None else attrs.evolve(model, text=holdout_text).load().batches
             loaded = model.load()
             batches, held = (loaded.batches, held) if held else _split(loaded.batches, holdout)
-            plan = tuning.tune(
-                loaded.model,
-                batches,
-                holdout=held or None,
-                metric=found,
-                select=select or "*",
-                tensors=tensors or None,
-                method="measure" if measure else "estimate",
-                **options,
-            )
+            if earlier is not None:
+                plan = remeasured(earlier, loaded.model, batches, held or None, settings)
+            else:
+                plan = tuning.tune(
+                    loaded.model,
+                    batches,
+                    holdout=held or None,
+                    metric=found,
+                    select=select or "*",
+                    tensors=tensors or None,
+                    method="measure" if measure else "estimate",
+                    **options,
+                )
     except (optap.OptapError, click.ClickException):
         raise
     except Exception as error:  # the exit status 1 of a crash would claim a finding
@@ -123,13 +162,51 @@ def tune(
         path = plan.save(out or default_folder("tune"))
     except optap.OptapError as error:
         failure = error
+    exported = None
+    try:
+        exported = plan.export(export) if export is not None and plan.met is not False else None
+    except optap.OptapError as error:
+        failure = error
     if as_json:
-        click.echo(to_json({**plan.to_dict(), "config_file": path and str(path)}, indent=2))
+        files = {"config_file": path and str(path), "exported": exported and str(exported)}
+        click.echo(to_json({**plan.to_dict(), **files}, indent=2))
     else:
-        _show(plan, top, path)
+        _show(plan, top, path, exported)
+    if export is not None and plan.met is False:
+        click.echo(f"optap: {printable(str(export))} is not written, since the budget is missed.", err=True)
     if failure is not None:
         raise failure
     sys.exit(1 if False in (plan.met, plan.holdout_met) else 0)
+
+
+def _check_flags(export: Path | None, saved: Path | None, options: Mapping[str, Any]) -> None:
+    if saved is not None:
+        context = click.get_current_context()
+        for parameter in context.command.params:
+            is_given = context.get_parameter_source(parameter.name or "") is not ParameterSource.DEFAULT
+            if parameter.name in _OF_THE_SEARCH and is_given:
+                raise click.UsageError(f"--plan searches nothing, so it takes no {parameter.opts[-1]}.")
+    elif options["target"] is None and export is not None:
+        raise click.UsageError("--export needs a --target, such as onnxruntime, or a --plan.")
+    elif options["target"] is None and not options["format"]:
+        raise click.UsageError("Give a --format, such as int8, or a --target, such as onnxruntime.")
+
+
+def _settings_for(plan: tuning.TunePlan, goal: Goal, options: Mapping[str, Any]) -> Settings:
+    """A saved plan is judged as it was when it was made, but for what the command line says anew."""
+    plan._target()
+    if goal.own is None and goal.built_in is None:
+        try:
+            goal = goal_of(None, None, plan.metric, plan.budget)
+        except optap.OptapError as error:
+            raise optap.ConfigError(
+                f"The plan's metric is {plan.metric}. Give it again: --metric."
+            ) from error
+    elif (name := goal.built_in or (goal.own and goal.own.name)) != plan.metric:
+        raise optap.ConfigError(f"The plan's metric is {plan.metric}, not {name}. Tune again for that.")
+    elif goal.budget is None:
+        goal = attrs.evolve(goal, budget=plan.budget)
+    return Settings(goal=goal, output=options["output"] or plan.output, seed=options["seed"])
 
 
 def _find_metric(spec: str) -> Any:
@@ -157,17 +234,32 @@ def _split(batches: list[Example], count: int | None) -> tuple[list[Example], li
     return batches[: len(batches) - count], batches[len(batches) - count :]
 
 
-def _show(plan: tuning.TunePlan, top: int, path: Path | None) -> None:
+def _show(plan: tuning.TunePlan, top: int, path: Path | None, exported: Path | None) -> None:
     columns, rows = table(plan, top)
     if rows:
         print_table(columns, rows)
         click.echo(f"{footnote(plan, len(rows))}\n")
-    click.echo(click.wrap_text(printable(plan.verdict), width=100))
+    for part in verdict_parts(plan):
+        click.echo(click.wrap_text(printable(part), width=100))
+    if exported is not None:
+        click.echo(f"\nThe quantized model is {_near(exported)}")
     if path is None:
         click.echo("\nThe config, which could not be saved:\n")
         click.echo(yaml.safe_dump(plan.config, sort_keys=False), nl=False)
-    elif plan.met is not False:
-        near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        click.echo(f"\nTo apply it: optap run -c {printable(shlex.quote(str(near)))} script.py")
-    else:
+    elif plan.met is False:
         click.echo(f"\nThe ranking and the closest config are in {printable(str(path.parent))}")
+    elif plan.target is None:
+        click.echo(f"\nTo apply it: optap run -c {_near(path)} script.py")
+    elif exported is None:
+        click.echo(
+            f"\nTo write the model, give the same inputs and: --plan {_near(path.parent)} --export FILE"
+        )
+    else:
+        click.echo(f"Its plan is in {_near(path.parent)}")
+
+
+def _near(path: Path) -> str:
+    """The path as one would type it here."""
+    return printable(
+        shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    )

@@ -37,6 +37,7 @@ KINDS = {
     ),
     "statistic": KindTemplate("optap_plugins.testing.StatisticSuite", "`stats: [%s]` in a `stats` entry"),
     "metric": KindTemplate("optap_plugins.testing.MetricSuite", "`optap tune --metric %s`"),
+    "target": KindTemplate("optap_plugins.testing.TargetSuite", "`optap tune MODEL --target %s`"),
     "check": KindTemplate("optap_plugins.testing.CheckSuite", "`optap doctor --check %s train.py`"),
     "kernel": KindTemplate(
         "optap_plugins.testing.KernelSuite", "it is: optap asks `%s` once it is installed"
@@ -104,4 +105,6 @@ _IMPORTED = {
     "Site",
     "Cancellation",
     "Mapping",
+    "Offer",
+    "QuantizedModel",
 }

@@ -8,6 +8,7 @@ from optap_plugins.testing.kernels import KernelSuite
 from optap_plugins.testing.metrics import MetricSuite
 from optap_plugins.testing.sections import ReportSectionSuite
 from optap_plugins.testing.statistics import StatisticSuite
+from optap_plugins.testing.targets import TargetSuite
 
 __all__ = [
     "CheckSuite",
@@ -15,4 +16,5 @@ __all__ = [
     "MetricSuite",
     "ReportSectionSuite",
     "StatisticSuite",
+    "TargetSuite",
 ]

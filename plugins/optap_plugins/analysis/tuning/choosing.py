@@ -4,11 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from optap_plugins.analysis.tuning.formats import CandidateFormat
-from optap_plugins.analysis.tuning.plan import CurvePoint
-from optap_plugins.analysis.tuning.ranking import OperatorScore
+from optap_plugins.analysis.tuning.plan_data import CurvePoint
 from optap_plugins.analysis.tuning.search import Choice, FormatOption, MoveOrder, Search
-from optap_plugins.analysis.tuning.switchable_quant import RoundedOperator
 
 _CURVE_POINTS = 40
 
@@ -19,42 +16,44 @@ def count_kept(choice: Choice) -> int:
 
 @attrs.frozen
 class FormatChooser:
-    """Chooses a format for each operator, for `tune`. It gives `Search` the costs and the scores."""
+    """Chooses a format for each operator, or with a target for each weight. It drives `Search`."""
 
-    scored: Mapping[str, OperatorScore]
-    operators: Mapping[str, RoundedOperator]
-    formats: Sequence[CandidateFormat]
+    raw_losses: Mapping[str, Sequence[float]]
+    """Each one's score in each format."""
+    sizes: Mapping[str, Mapping[int | None, float]]
+    """Each one's bits at the levels that it has, the narrowest first, and last under None as it is."""
+    elements: int | None
+    """How many elements they have in all; None if the format does not tell its size."""
+    by_size: bool
+    """Whether the cost is the bits. If not, it is the number kept."""
     search: Search
 
     @property
     def untuned(self) -> Choice:
-        return dict.fromkeys(self.scored, 0)
-
-    def _size(self, address: str, level: int | None) -> float:
-        operator = self.operators[address]
-        return operator.elements * (operator.bits if level is None else self.formats[level].bits or 0)
+        return {name: next(iter(self.sizes[name])) for name in self.raw_losses}
 
     def bits(self, choice: Choice) -> float | None:
-        """The mean over all elements; None if the format does not tell its size."""
-        if self.formats[0].bits is None:
-            return None
-        elements = sum(operator.elements for operator in self.operators.values())
-        return sum(self._size(address, level) for address, level in choice.items()) / elements
+        """The mean over all elements."""
+        return (
+            self.elements and sum(self.sizes[name][level] for name, level in choice.items()) / self.elements
+        )
+
+    def _options(self, name: str, *, may_keep: bool) -> list[FormatOption]:
+        return [
+            FormatOption(
+                level,
+                size if self.by_size else float(level is None),
+                0.0 if level is None else self.raw_losses[name][level],
+            )
+            for level, size in self.sizes[name].items()
+            if may_keep or level is not None
+        ]
 
     def _move_order(self, may_keep: Collection[str]) -> MoveOrder:
-        """The cost is the number of operators kept if there is one format, and else the bits."""
+        return MoveOrder({name: self._options(name, may_keep=name in may_keep) for name in self.raw_losses})
 
-        def option(address: str, level: int | None) -> FormatOption:
-            cost = self._size(address, level) if len(self.formats) > 1 else float(level is None)
-            return FormatOption(level, cost, 0.0 if level is None else self.scored[address].raw_losses[level])
-
-        levels = range(len(self.formats))
-        return MoveOrder(
-            {
-                a: [option(a, level) for level in ([*levels, None] if a in may_keep else levels)]
-                for a in self.scored
-            }
-        )
+    def _least_raw_loss(self, name: str) -> float:
+        return min(option.raw_loss for option in self._options(name, may_keep=False))
 
     def _solve(self, order: MoveOrder) -> Choice | None:
         moves = self.search.shortest(order)
@@ -62,14 +61,14 @@ class FormatChooser:
 
     def choose(self, max_keep: int | None) -> Choice:
         """The cheapest choice found within the budget, or else the best that was tried."""
-        limit = len(self.scored) if max_keep is None else max_keep
-        choice = self._solve(self._move_order(self.scored))
-        if limit < (len(self.scored) if choice is None else count_kept(choice)):
-            most_harmed = sorted(self.scored, key=lambda address: -min(self.scored[address].raw_losses))
+        limit = len(self.raw_losses) if max_keep is None else max_keep
+        choice = self._solve(self._move_order(self.raw_losses))
+        if limit < (len(self.raw_losses) if choice is None else count_kept(choice)):
+            most_harmed = sorted(self.raw_losses, key=lambda name: -self._least_raw_loss(name))
             choice = self._solve(self._move_order(set(most_harmed[:limit])))
         # One format everywhere is the plan to beat, and estimates that are off can lose to it.
-        for level in range(len(self.formats)):
-            plain: Choice = dict.fromkeys(self.scored, level)
+        for level in range(max(map(len, self.raw_losses.values()))):
+            plain = {name: level if level in self.sizes[name] else it for name, it in self.untuned.items()}
             cheaper = choice is None or (self.bits(plain) or 0) < (self.bits(choice) or 0)
             if cheaper and self.search.reported_value(plain) <= self.search.budget:
                 return plain
@@ -78,7 +77,7 @@ class FormatChooser:
 
     def curve(self, chosen: Choice, value: float) -> list[CurvePoint]:
         """Every choice that was run, and estimates along the `MoveOrder`, most of them near its start."""
-        order = self._move_order(self.scored)
+        order = self._move_order(self.raw_losses)
         predict = self.search.reported_value_of if self.search.predicts else None
         lengths = {round((len(order.moves) + 1) ** (n / _CURVE_POINTS)) - 1 for n in range(_CURVE_POINTS + 1)}
         values: dict[tuple[int | None, ...], float | None] = {}
@@ -87,10 +86,8 @@ class FormatChooser:
         values |= {tuple(choice.values()): result for choice, result in (*self.search.tried, (chosen, value))}
         points = []
         for levels, measured in values.items():
-            choice = dict(zip(self.scored, levels, strict=True))
-            raw_loss = sum(
-                self.scored[a].raw_losses[level] for a, level in choice.items() if level is not None
-            )
+            choice = dict(zip(self.raw_losses, levels, strict=True))
+            raw_loss = sum(self.raw_losses[a][level] for a, level in choice.items() if level is not None)
             points.append(
                 CurvePoint(
                     kept=count_kept(choice),
@@ -100,6 +97,6 @@ class FormatChooser:
                     chosen=choice == chosen,
                 )
             )
-        if len(self.formats) == 1:
+        if not self.by_size:
             return sorted(points, key=lambda point: (point.kept, point.bits or 0))
         return sorted(points, key=lambda point: (point.bits or 0, point.kept))

@@ -4,14 +4,14 @@ import html
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from optap_plugins.analysis.tuning.plan_data import PlanData, metric_words
+from optap_plugins.analysis.tuning.plan_data import PlanData, metric_words, narrowest_words
 
 
 def table(plan: PlanData, top: int) -> tuple[list[str], list[list[str]]]:
     """The columns and rows for the `top` operators, and for as many of those kept further down."""
     ranked = list(enumerate(plan.operators, start=1))
     shown = ranked[:top] + [pair for pair in ranked[top:] if pair[1].format is None][:top]
-    harm = f"{metric_words(plan.score_metric)} in {plan.formats[0]}"
+    harm = f"{metric_words(plan.score_metric)} in {narrowest_words(plan.formats, plan.target)}"
     rows = [
         [
             str(rank),

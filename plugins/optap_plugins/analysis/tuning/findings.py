@@ -5,6 +5,7 @@ from typing import Any
 
 from optap import Finding
 from optap.provisional import Level
+from optap_plugins.analysis.tuning.plan_data import narrowest_words
 from optap_plugins.wording import listed
 
 _MOST_NAMED = 8
@@ -32,7 +33,8 @@ def conclusion(verdict: Mapping[str, Any], ranking: Sequence[Mapping[str, Any]])
         start = f"Keep {listed(kept, _MOST_NAMED)} in high precision. "
     elif ranking:
         named = [ranking[0]["address"]]
-        start = f"{verdict['formats'][0]} does the most harm at {named[0]} ({ranking[0]['why']}). "
+        narrowest = narrowest_words(verdict["formats"], verdict.get("target")).replace("the ", "The ")
+        start = f"{narrowest} does the most harm at {named[0]} ({ranking[0]['why']}). "
     falls_short = met is False or verdict["holdout_met"] is False
     is_unconfirmed = bool(met) and verdict["holdout"] is None
     level: Level = "warning" if falls_short or is_unconfirmed else "note" if met is None else "fine"

@@ -9,7 +9,7 @@ import attrs
 import optap
 from optap.tracing import Selector
 from optap_plugins.features.quantization.site_format import INPUTS, FormatSpec, SiteFormat
-from optap_plugins.plugin_specs import parse_spec
+from optap_plugins.plugin_specs import parse_spec, split_spec
 
 Levels: TypeAlias = Mapping[str, int | None]
 """For each address, the place of its format among the candidates, or None to keep it as it is."""
@@ -26,20 +26,33 @@ class CandidateFormat:
     bits: float | None
 
 
-def candidates(format: FormatSpec | Sequence[FormatSpec]) -> list[CandidateFormat]:
+def candidates(format: FormatSpec | Sequence[FormatSpec] | None) -> list[CandidateFormat]:
     """The formats, those with the fewest bits first."""
     found: dict[str, CandidateFormat] = {}
-    for given in format if isinstance(format, list | tuple) else [format]:
+    for given in format if isinstance(format, list | tuple) else [] if format is None else [format]:
         spec = parse_spec(given, "format")
         made = SiteFormat.create(spec)
         found.setdefault(made.label, CandidateFormat(spec, made.label, getattr(made.format, "bits", None)))
     if not found:
-        raise optap.ConfigError("tune needs a format, such as 'int8'. `optap plugins` lists them.")
+        raise optap.ConfigError(
+            "tune needs a format, such as 'int8', or a target. `optap plugins` lists them."
+        )
     if len(found) > 1 and (unknown := [label for label, one in found.items() if one.bits is None]):
         raise optap.ConfigError(
             f"To choose among formats, tune needs their sizes, and {unknown[0]} has no attribute `bits`."
         )
     return sorted(found.values(), key=lambda one: one.bits or 0)
+
+
+def with_finer_scales(format: CandidateFormat) -> list[CandidateFormat]:
+    """The same format with a scale for each row and for each block, as far as those are finer."""
+    scaling = getattr(SiteFormat.create(format.spec).format, "scaling", "")
+    finer = {"tensor": ["row", "block"], "row": ["block"]}.get(scaling, [])
+    name, options = split_spec(format.spec, "format")
+    try:
+        return [candidates({"name": name, **options, "scaling": it})[0] for it in finer]
+    except optap.OptapError:  # a plugin's format whose option of this name has other values
+        return []
 
 
 @attrs.frozen

@@ -1,12 +1,15 @@
 """The data of a plan: the ranked operators, the curve of quality against cost, and the verdict in words."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from optap.provisional import loads_old_fields
+from optap_plugins.wording import count, figure, listed
 
 _METRIC_WORDS = {"kl": "KL", "relative_error": "relative error"}
+_SAME_SPEED = 1.05  # timings that differ by less are within their noise
 
 
 @loads_old_fields()
@@ -30,6 +33,8 @@ class RankedOperator:
     tensors: dict[str, dict[str, float]]
     smoothed: bool = False
     """Whether the plan smooths its activation. Its scores and its reason are then those after smoothing."""
+    weight: str | None = None
+    """With a target, the name of the parameter that it reads."""
 
 
 @attrs.frozen(kw_only=True)
@@ -59,13 +64,33 @@ class PlanData:
     met: bool | None
     """Whether `value` is within the budget with something rounded; None without a budget."""
     value: float
-    """The metric on the batches, with `config` attached."""
+    """The metric on the batches, with `config` attached; or with a target, of the really quantized model."""
     untuned: float
     """The metric with every operator in the narrowest format."""
     holdout: float | None
     bits: float | None
     runs: int
     curve: list[CurvePoint]
+    kept_share: float | None = None
+    """The share of the weights that stays as it is: of the ranked operators', or with a target of all."""
+    remedy: dict[str, Any] | None = None
+    """What finer scales achieve: ``format``, ``met``, ``kept``, ``kept_share`` and ``value``."""
+    target: str | None = None
+    bytes_before: int | None = None
+    """The size of the target's model with nothing quantized."""
+    bytes_after: int | None = None
+    latency_before: float | None = None
+    """The seconds that the target's model takes for the first batch with nothing quantized."""
+    latency_after: float | None = None
+    left_out: list[str] = attrs.Factory(list)
+    """The weights for which the target has no format, the largest first."""
+    target_config: dict[str, Any] | None = None
+    """The plan as the runtime's own config, if it has such a thing."""
+
+    @property
+    def weights(self) -> dict[str, str]:
+        """With a target, the format of each parameter that is quantized."""
+        return {it.weight: it.format for it in self.operators if it.weight and it.format}
 
     @property
     def ranking(self) -> list[tuple[str, float]]:
@@ -85,11 +110,16 @@ class PlanData:
     @property
     def verdict(self) -> str:
         """The result in a few sentences, with what to do if it falls short."""
+        return " ".join(verdict_parts(self))
+
+    def _quality(self) -> str:
         metric, total, kept = metric_words(self.metric), len(self.operators), len(self.keep)
         if self.output and self.output != "logits" and self.metric in _METRIC_WORDS:
             metric += f" of output {self.output}"
         everything = f"all {total} operators" if total > 1 else "the one operator"
-        start = f"With {everything} in {self.formats[0]}, the {metric} is {self.untuned:.3g}."
+        narrowest = narrowest_words(self.formats, self.target)
+        where = f" on {self.target}" if self.target else ""
+        start = f"With {everything} in {narrowest}, the {metric}{where} is {self.untuned:.3g}."
         held = "" if self.holdout is None else f" On held-out batches it is {self.holdout:.3g}."
         if smoothed := sum(operator.smoothed for operator in self.operators):
             start += f" Smoothing changes the inputs of {smoothed}."
@@ -101,13 +131,14 @@ class PlanData:
             best = f"With {self._mix()}, it is {self.value:.3g}.{held}"
             if kept == total and self.value <= self.budget:
                 best = "No run that rounded an operator was within it."
+            finer = "" if self.target or self.remedy else ", scales for each row or block,"
             return (
                 f"The budget of {self.budget:g} cannot be met{limit}. {start} {best} "
-                "Try a wider format, scales for each row or block, or a larger budget."
+                f"Try a wider format{finer} or a larger budget."
             )
         if self.holdout_met is False:
             held += " That is over the budget: tune on more batches, or to a tighter budget."
-        if self.value == self.untuned and all(one.format == self.formats[0] for one in self.operators):
+        if self.value == self.untuned and all(one.format == next(iter(one.scores)) for one in self.operators):
             return f"{start} That meets the budget of {self.budget:g}, so nothing needs to be kept.{held}"
         return (
             f"{start} With {self._mix()}, it is {self.value:.3g}: within the budget of {self.budget:g}.{held}"
@@ -120,6 +151,61 @@ class PlanData:
         used = [operator.format for operator in self.operators]
         parts = [f"{used.count(label)} in {label}" for label in self.formats if label in used]
         return ", ".join([*parts, kept] if self.keep else parts) + f" ({self.bits:.2f} bits on average)"
+
+
+def verdict_parts(plan: PlanData) -> list[str]:
+    """The verdict by subject. The command begins a line for each."""
+    return list(filter(None, [plan._quality(), _size_words(plan), _speed_words(plan), _remedy_words(plan)]))
+
+
+def _size_words(plan: PlanData) -> str:
+    if plan.kept_share is None:
+        return ""
+    share = f"{_percent(plan.kept_share)} of the weights"
+    if plan.bytes_before is None or plan.bytes_after is None:
+        return f"The operators that are kept hold {share}." if plan.met and plan.keep else ""
+    text = f"The model goes from {_size(plan.bytes_before)} to {_size(plan.bytes_after)}, with {share} kept."
+    if plan.left_out:
+        text += f" Of those, {count(len(plan.left_out), 'weight')} had no format to choose from: "
+        text += f"{listed(plan.left_out, 3)}."
+    return text
+
+
+def _speed_words(plan: PlanData) -> str:
+    before, after = plan.latency_before, plan.latency_after
+    if not (before and after):
+        return ""
+    speed = "about as fast"
+    if max(before, after) > _SAME_SPEED * min(before, after):
+        speed = f"{before / after:.2f} times as fast" if after < before else "slower"
+    times = f"{figure(1000 * before)} ms to {figure(1000 * after)} ms"
+    return f"A batch goes from {times}: the quantized model is {speed}."
+
+
+def _remedy_words(plan: PlanData) -> str:
+    if (remedy := plan.remedy) is None:
+        return ""
+    kept, share = remedy["kept"], remedy["kept_share"]
+    result = f"in {remedy['format']} with {kept or 'none'} kept, it is {remedy['value']:.3g}."
+    if not remedy["met"]:
+        return f"Finer scales {'would keep no fewer' if plan.met else 'are not enough'}: {result}"
+    weights = f" Those kept hold {_percent(share)} of the weights." if kept and share is not None else ""
+    return f"Finer scales meet the budget{' too' if plan.met else ''}: {result}{weights}"
+
+
+def _percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def _size(nbytes: int) -> str:
+    unit, name = next((it for it in ((1e9, "GB"), (1e6, "MB")) if nbytes >= it[0]), (1e3, "kB"))
+    return f"{nbytes / unit:.{2 if nbytes < 10 * unit else 1}f} {name}"
+
+
+def narrowest_words(formats: Sequence[str], target: str | None) -> str:
+    """What the scores are for. A target need not have its first format for every operator."""
+    return "the narrowest format" if target and len(formats) > 1 else formats[0]
 
 
 def metric_words(metric: str) -> str:

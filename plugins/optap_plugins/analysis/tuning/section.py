@@ -9,7 +9,7 @@ import attrs
 from optap import Finding
 from optap_plugins.analysis.tuning.findings import conclusion, verdict_words
 from optap_plugins.analysis.tuning.plan import CONFIG_FILE
-from optap_plugins.analysis.tuning.plan_data import CurvePoint, metric_words
+from optap_plugins.analysis.tuning.plan_data import CurvePoint, metric_words, narrowest_words
 from optap_plugins.findings import UNKNOWN_FORM
 from optap_plugins.report import Bar, Chart, Operator, OperatorNote, RunData, Section, Series, Table, Text
 from optap_plugins.wording import count, figure, optional_number
@@ -44,6 +44,7 @@ class _Summary(NamedTuple):
     bits: float | None
     met: bool | None
     holdout_met: bool | None
+    target: str | None
 
 
 @attrs.define
@@ -79,6 +80,8 @@ class TuneSection:
             return []
         finding = conclusion(self._summary._asdict(), [one._asdict() for one in self._ranking])
         advice = f"{self._run.name}/{CONFIG_FILE} is the config that does it."
+        if self._summary.target:
+            advice = f"`optap tune MODEL --plan {self._run.name} --export FILE` writes the quantized model."
         if self._summary.holdout is None:
             advice += " To test it, tune with more batches, and hold some out: --holdout, or holdout=."
         return [attrs.evolve(finding, advice=advice) if self._summary.met else finding]
@@ -106,6 +109,7 @@ def _read_summary(values: Mapping[str, Any]) -> _Summary:
         bits=optional_number(values.get("bits")),
         met=values["met"],
         holdout_met=values["holdout_met"],
+        target=str(values["target"]) if values.get("target") else None,
     )
 
 
@@ -122,7 +126,8 @@ def _read_ranked(address: object, values: Mapping[str, Any]) -> _Ranked:
 
 def _describe(one: _Ranked, rank: int, summary: _Summary) -> str:
     plan = f"gets {one.format}" if one.format else "kept"
-    score = f"{one.method} {summary.score_metric} {figure(one.score)} in {summary.formats[0]}"
+    narrowest = narrowest_words(summary.formats, summary.target)
+    score = f"{one.method} {summary.score_metric} {figure(one.score)} in {narrowest}"
     return f"{plan}. Number {rank} by harm: {score} ({one.why})."
 
 
@@ -133,7 +138,13 @@ def _table(ranking: Sequence[_Ranked], summary: _Summary) -> Table:
         bar = Bar((one.score or 0) / top, f"{'~' if one.method == 'estimated' else ''}{figure(one.score)}")
         rows.append([rank, one.operator, one.format or "keep", bar, one.why])
     return Table(
-        ["#", "operator", "plan", f"{summary.score_metric} in {summary.formats[0]}", "why"],
+        [
+            "#",
+            "operator",
+            "plan",
+            f"{summary.score_metric} in {narrowest_words(summary.formats, summary.target)}",
+            "why",
+        ],
         rows,
         levels=["fine" if one.format is None else None for one in ranking],
         caption=f"{count(len(ranking), 'operator')}, {sum(one.format is None for one in ranking):,} kept. "
@@ -149,7 +160,9 @@ def _cost_words(curve: Sequence[CurvePoint]) -> str:
 
 
 def _chart(curve: Sequence[CurvePoint], summary: _Summary) -> Chart:
-    by_bits = len(summary.formats) > 1 and all(point.bits is not None for point in curve)
+    by_bits = (len(summary.formats) > 1 or bool(summary.target)) and all(
+        point.bits is not None for point in curve
+    )
     costs = [point.bits or 0 if by_bits else point.kept for point in curve]
     # Pruning tries several choices of one cost. The line follows the best of them.
     best: dict[float, tuple[float, int]] = {}

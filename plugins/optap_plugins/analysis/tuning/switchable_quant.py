@@ -33,6 +33,8 @@ class RoundedOperator:
     """The size of an element in the model's own precision."""
     visits: set[int] = attrs.Factory(set)
     source: str | None = None
+    weights: dict[int, torch.Tensor] = attrs.Factory(dict)
+    """The parameters that its weight came from, by `id`."""
 
     @property
     def elements(self) -> int:
@@ -80,16 +82,21 @@ class SwitchableQuant:
             operator = self.found.setdefault(site.address, RoundedOperator())
             operator.sizes[site.tensor] = max(operator.sizes.get(site.tensor, 0), tensor.numel())
             operator.visits.add(site.visit)
+            if site.parameter is not None:
+                operator.weights[id(site.parameter)] = site.parameter
             if site.tensor == "weight" or not operator.bits:
                 operator.bits = 8 * tensor.itemsize
         usual = self.levels.get(site.address, self.unlisted), (site.tensor,), None
         level, tensors, observer = self._override.value or usual
         if level is None or site.tensor not in tensors:
             return tensor
-        rounded = self._formats[level].modify_tensor(site, tensor)
+        rounded = self.rounded(level, site, tensor)
         if observer is not None:
             observer(site.tensor, tensor, rounded)
         return rounded
+
+    def rounded(self, level: int, site: Site, tensor: torch.Tensor) -> torch.Tensor:
+        return self._formats[level].modify_tensor(site, tensor)
 
     def detach(self) -> None:
         for format in self._formats:

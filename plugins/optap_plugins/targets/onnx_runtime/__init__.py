@@ -1,0 +1,1 @@
+"""The ``onnxruntime`` target. Only `target` can be imported without ONNX Runtime."""
