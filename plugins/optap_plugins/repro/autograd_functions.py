@@ -36,6 +36,7 @@ class _Function:
     saved: tuple[str, ...]
     backward: tuple[Step, ...]
     gradients: tuple[Variable | None, ...]
+    keeps_sizes = False
 
     def resized(self, resize: Resize) -> Self:
         forward, backward = (
@@ -111,8 +112,12 @@ def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _opaque(what: str) -> NotReproducibleError:
-    return NotReproducibleError(
+class OpaqueFunctionError(NotReproducibleError):
+    """The Function's operators do not do all its work. `step_of_copy` can then bring it into a script."""
+
+
+def _opaque(what: str) -> OpaqueFunctionError:
+    return OpaqueFunctionError(
         f"{what} computes outside torch's operators, as in NumPy, so it needs the model's code"
     )
 

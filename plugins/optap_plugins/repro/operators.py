@@ -56,6 +56,10 @@ def fp32_precision(switch, value):
 class Definition(Protocol):
     """Code at the top level of a script that a `Step` calls, such as an ``autograd.Function``."""
 
+    @property
+    def keeps_sizes(self) -> bool:
+        """See `Source.keeps_sizes`."""
+
     def text(self) -> str: ...
 
     def resized(self, resize: Resize) -> Self: ...
@@ -264,4 +268,5 @@ class Operators:
         else:
             lines = [*self.gradients.before(), *lines, self.gradients.after(results)]
             definitions.append(_GRADIENTS)
-        return Source(lines, definitions=tuple(definitions))
+        keeps_sizes = any(it.definition.keeps_sizes for it in self.steps if it.definition)
+        return Source(lines, definitions=tuple(definitions), keeps_sizes=keeps_sizes)

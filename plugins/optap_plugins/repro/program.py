@@ -56,6 +56,8 @@ class Source:
     """Import statements beyond that of torch."""
     definitions: tuple[str, ...] = ()
     """Functions and classes that the body uses."""
+    keeps_sizes: bool = False
+    """It calls native code that may trust its sizes, and crash on others. Its inputs are not shrunk."""
 
 
 class Program(Protocol):

@@ -1,9 +1,11 @@
 """`Reproducer`: what the result of an analysis keeps of its fault, and how that is saved as a script."""
 
+import codecs
 import contextlib
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from subprocess import DEVNULL, TimeoutExpired
@@ -146,7 +148,7 @@ def check_target(path: Path) -> None:
 def _is_ours(file: Path, is_script: bool) -> bool:
     if is_script:
         with file.open("rb") as text:
-            return text.readline(200).rstrip() == script.FIRST_LINE.encode()
+            return text.read(200).removeprefix(codecs.BOM_UTF8).startswith(script.FIRST_LINE.encode())
     with safetensors.safe_open(file, "pt") as data:  # type: ignore[no-untyped-call,unused-ignore]
         return bool(data.metadata() == _MARK)
 
@@ -158,12 +160,15 @@ def _publish(trial: Trial, target: Path) -> str | None:
     try:
         with temporary_folder("optap-repro-") as folder:
             draft = folder / target.name
-            draft.write_text(script.script_of(trial.repro, trial.tensors, trial.tolerance), encoding="utf-8")
-            safetensors.torch.save_file(tensors, draft.with_suffix(".safetensors"), _MARK)
+            safetensors.torch.save_file(tensors, data := draft.with_suffix(".safetensors"), _MARK)
+            text = script.script_of(
+                trial.repro, trial.tensors, trial.tolerance, zlib.crc32(data.read_bytes())
+            )
+            draft.write_text(text, encoding="utf-8")
             if (reason := _run(draft)) is not None:
                 return reason
             target.parent.mkdir(parents=True, exist_ok=True)
-            for file in (draft.with_suffix(".safetensors"), draft):
+            for file in (data, draft):
                 with atomic_write(target.with_name(file.name)) as copy:
                     shutil.copyfile(file, copy)
     except (OSError, safetensors.SafetensorError) as error:

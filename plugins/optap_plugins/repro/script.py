@@ -53,7 +53,9 @@ _FINITE = """def is_faulty(tensors):
 
 _MAIN = f"""if __name__ == "__main__":
     try:
-        faulty = is_faulty(load_file(Path(__file__).with_suffix(".safetensors")))
+        faulty = is_faulty(load_file(data := Path(__file__).with_suffix(".safetensors")))
+        if zlib.crc32(data.read_bytes()) != CHECKSUM:
+            print(f"{{data.name}} has been changed or damaged since this script was written.")
     except Exception:
         traceback.print_exc()
         sys.exit(2)  # not 1, which means that the fault is there
@@ -116,7 +118,7 @@ def definitions(programs: Mapping[str, Program], tensors: Mapping[str, torch.Ten
     imports = {it for source in sources.values() for it in source.imports} | {"import torch"}
     imports |= {line for name, line in _IMPORTS.items() if re.search(rf"(?<![\w.]){name}\.", code)}
     if is_script := _MAIN in more:
-        imports |= {"from pathlib import Path", "from safetensors.torch import load_file"}
+        imports |= {"import zlib", "from pathlib import Path", "from safetensors.torch import load_file"}
     head = "\n".join(sorted(imports, key=lambda it: (it.startswith("from"), it)))
     return (_GUARDED.format(textwrap.indent(head, "    ")) if is_script else head) + "\n\n\n" + code
 
@@ -128,7 +130,7 @@ def measure(repro: Repro) -> str:
     return f"def is_wrong(result):\n    return result.is{repro.nonfinite}()"
 
 
-def script_of(repro: Repro, tensors: Mapping[str, torch.Tensor], tolerance: float) -> str:
+def script_of(repro: Repro, tensors: Mapping[str, torch.Tensor], tolerance: float, checksum: int) -> str:
     if repro.expected is None:
         programs = {"got": repro.got}
         check = [_FINITE.format(words="NaN" if repro.nonfinite == "nan" else "infinite")]
@@ -137,4 +139,10 @@ def script_of(repro: Repro, tensors: Mapping[str, torch.Tensor], tolerance: floa
         check = [f"TOLERANCE = {literal(tolerance)}", _COMPARE]
     # Python looks for an encoding in comments on the first two lines, so no note stands there.
     head = [FIRST_LINE, "", *map(comment, repro.notes), comment(f"Seen with torch {torch.__version__}."), ""]
-    return "\n".join([*head, definitions(programs, tensors, measure(repro), _SHOW, *check, _MAIN), ""])
+    return "\n".join(
+        [
+            *head,
+            definitions(programs, tensors, measure(repro), _SHOW, *check, f"CHECKSUM = {checksum}", _MAIN),
+            "",
+        ]
+    )

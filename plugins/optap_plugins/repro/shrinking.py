@@ -73,6 +73,8 @@ class _Cut:
 
 def shrink(trial: Trial) -> list[Trial]:
     """Trials that show the fault of `trial`, from the smallest up. The last is `trial` itself."""
+    if any(it.source().keeps_sizes for it in trial.repro.programs):
+        return [trial]
     if trial.repro.got.is_slow:
         return [*itertools.islice(_all_at_once(trial), 1), trial]
     small = _Shrinker(trial).run()

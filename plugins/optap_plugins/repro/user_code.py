@@ -1,4 +1,4 @@
-"""Bring a compiler's backend or pass into a script: by an import if it is installed, else as its source."""
+"""Bring a backend, a pass or a Function into a script: imported if it is installed, else as its source."""
 
 import ast
 import inspect
@@ -18,7 +18,7 @@ _TAKEN = frozenset({"expected", "got", "control", "error_of", "gradients", "show
 
 
 class UserCode:
-    """The imports and definitions that some functions need. `Compiled.of` makes one."""
+    """The imports and definitions that some functions need. Each program has its own."""
 
     def __init__(self) -> None:
         self.imports: dict[str, None] = {}
@@ -88,9 +88,7 @@ class UserCode:
     def _claim(self, name: str, value: Any) -> bool:
         """Reserve a name of the script for `value`. False if it has that name already."""
         if not is_name(name) or name in _TAKEN or self._named.get(name, value) is not value:
-            raise NotReproducibleError(
-                f"the compiler is given {name}, which a script cannot define by that name"
-            )
+            raise NotReproducibleError(f"it uses {name}, which a script cannot define by that name")
         is_new = name not in self._named
         self._named[name] = value
         return is_new
@@ -99,7 +97,7 @@ class UserCode:
         is_namespace = getattr(value, "__name__", "") == "torch.ops.aten"
         if isinstance(value, types.ModuleType) and not is_namespace:
             if not _is_installed(value.__name__):
-                raise NotReproducibleError(f"the compiler's code needs the module {value.__name__}")
+                raise NotReproducibleError(f"it uses the module {value.__name__}, which is not installed")
             self.imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
             return
         expression = "torch.ops.aten" if is_namespace else literal(self.spell(value))

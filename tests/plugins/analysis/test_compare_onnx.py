@@ -397,6 +397,28 @@ def test_external_data_are_read_and_a_missing_or_short_file_is_named(encoder, tm
         compare(encoder.model, path, encoder.example)
 
 
+def test_external_data_are_found_by_a_windows_path_and_beside_a_links_target(convnet, tmp_path):
+    (tmp_path / "real" / "weights").mkdir(parents=True)
+    path, link = tmp_path / "real" / "model.onnx", tmp_path / "link.onnx"
+    onnx.save(convnet.graph(), path, save_as_external_data=True, location="weights/all.bin")
+    path.write_bytes(path.read_bytes().replace(b"weights/all.bin", b"weights\\all.bin"))
+    link.symlink_to(path)
+    assert compare(convnet.model, link, convnet.example).ok
+    (tmp_path / "real" / "weights" / "all.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(optap.OptapError, match="all.bin is a Git LFS pointer"):
+        compare(convnet.model, path, convnet.example)
+
+
+def test_a_model_in_another_format_and_an_unknown_type_are_refused(convnet, tmp_path):
+    (packed := tmp_path / "model.onnx.gz").write_bytes(b"\x1f\x8b")
+    with pytest.raises(optap.ConfigError, match="ends in .onnx"):
+        compare(convnet.model, packed, convnet.example)
+    graph = convnet.graph()
+    graph.graph.input[0].type.tensor_type.elem_type = 99
+    with pytest.raises(optap.ConfigError, match="an unknown type"):
+        convnet.compare(graph)
+
+
 def test_a_file_that_is_cut_anywhere_is_called_damaged(encoder):
     whole = encoder.source.read_bytes()
     for size in (0, 1, 2, 20, len(whole) // 2, *range(len(whole) - 6, len(whole))):

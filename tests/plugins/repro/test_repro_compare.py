@@ -1,5 +1,8 @@
 """Each kind of culprit gets a script that exits with 1, and with 0 once the fault is edited out of it."""
 
+import threading
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -180,6 +183,51 @@ class FillsUnseen(Swish):
         return result, None
 
 
+def numpy_silu(x):
+    return x / (2 + np.exp(-x))
+
+
+class NumpyForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(numpy_silu(x.detach().numpy()))
+
+
+STATE = threading.Lock()
+
+
+class WithState(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with STATE:
+            return torch.from_numpy(numpy_silu(x.detach().numpy()))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "text"),
+    [
+        (lambda x: ThroughNumpy.apply(x, 1.0), "class ThroughNumpy(Swish)"),
+        (lambda x: FillsUnseen.apply(x, 1.0), "DisableTorchFunction"),
+    ],
+    ids=["numpy", "kernel"],
+)
+def test_a_function_whose_backward_leaves_torch_is_copied(script, wrong, text):
+    between(functional.silu, wrong, gradients=True).save_repro(script)
+    assert text in script.read_text() and run(script)[0] == 1
+
+
+def test_a_function_whose_forward_leaves_torch_is_copied_with_what_it_calls(script):
+    result = between(functional.silu, NumpyForward.apply)
+    assert_shows(result, script, ("2 + np.exp", "1 + np.exp"))
+
+
+def test_tensors_that_are_damaged_do_not_pass_for_a_fix_in_silence(script):
+    between(functional.silu, functional.gelu).save_repro(script)
+    assert "damaged" not in run(script)[1]
+    save_file({key: it * 0 for key, it in stored(script).items()}, script.with_suffix(".safetensors"))
+    assert "repro.safetensors has been changed or damaged" in run(script)[1]
+
+
 def hooked(x):
     y = functional.silu(x)
     y.register_hook(lambda gradient: 2 * gradient)
@@ -194,13 +242,12 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.parametrize(
     ("wrong", "gradients", "reason"),
     [
-        (lambda x: ThroughNumpy.apply(x, 1.0), True, "ThroughNumpy computes outside torch's operators"),
-        (lambda x: FillsUnseen.apply(x, 1.0), True, "FillsUnseen computes outside torch's operators"),
+        (lambda x: WithState.apply(x), False, "WithState computes outside torch's operators, and cannot be"),
         (hooked, True, "as in a hook"),
         (lambda x: torch.from_numpy(2 * x.numpy()) * 1, False, "where no operator was seen"),
         (doubled, False, "not one of torch's own operators"),
     ],
-    ids=["numpy backward", "kernel", "hook", "numpy", "custom operator"],
+    ids=["no source", "hook", "numpy", "custom operator"],
 )
 def test_what_needs_the_models_code_is_an_error_and_no_script(script, wrong, gradients, reason):
     result = between(functional.silu, wrong, gradients=gradients)

@@ -32,6 +32,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 ConfigLike: TypeAlias = PathLike | Mapping[str, Any] | Config
 Loss: TypeAlias = Callable[[Any], torch.Tensor]
 
+_NO_CONFIGS = frozenset(".ort .pb .data .onnx_data .gz .zip .pt .pth .pt2 .bin .safetensors".split())  # noqa: SIM905
+
 
 def compare(
     reference: nn.Module,
@@ -213,6 +215,10 @@ def _resolve(
             return RunFolder(path), config
         if not path.exists():
             raise optap.ConfigError(f"There is no config file and no saved run at {path}.")
+        if path.suffix.lower() in _NO_CONFIGS:
+            raise optap.ConfigError(
+                f"{path} is no config. As a model, give a module or an unpacked file that ends in .onnx."
+            )
     elif not isinstance(candidate, Mapping | Config):
         raise optap.ConfigError(
             "The candidate is a torch.nn.Module, an ONNX file, a config or the folder of a saved run, "

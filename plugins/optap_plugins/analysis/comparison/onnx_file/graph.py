@@ -173,6 +173,8 @@ def to_tensor(proto: TensorProto) -> torch.Tensor | None:
 
 def type_name(element: int) -> str:
     """The name of an ONNX element type, such as ``int4``, or torch's name where that is another."""
+    if element not in TensorProto.DataType.values():  # the file is damaged, or newer than onnx
+        return "an unknown type"
     name = TensorProto.DataType.Name(element).lower()
     return {"float": "float32", "double": "float64"}.get(name, name)
 

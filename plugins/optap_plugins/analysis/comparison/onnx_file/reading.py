@@ -15,6 +15,7 @@ import optap
 from optap_plugins.analysis.comparison.onnx_file.graph import Graph, Node, is_torch_type, to_tensor
 
 _LARGE = 1 << 18  # elements
+_LFS = b"version https://git-lfs"
 _M = TypeVar("_M", bound=Message)
 
 
@@ -48,8 +49,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         data = path.read_bytes()
     except OSError as error:
         raise optap.ConfigError(f"The ONNX file {path} cannot be read: {error.strerror}.") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise optap.OptapError(f"{path} is a Git LFS pointer, and not the model. Run: git lfs pull")
+    _check_is_no_pointer(path, data)
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -59,6 +59,11 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not model.opset_import:
         raise _damaged(path, "it names no operator set")
     return model
+
+
+def _check_is_no_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS):
+        raise optap.OptapError(f"{path} is a Git LFS pointer, and not the file itself. Run: git lfs pull")
 
 
 def _damaged(path: Path, why: str) -> optap.OptapError:
@@ -97,20 +102,31 @@ def _load_attributes(node: onnx.NodeProto, path: Path) -> None:
 def _load_external(tensor: TensorProto, path: Path) -> None:
     if not external_data_helper.uses_external_data(tensor):
         return
-    location = next((it.value for it in tensor.external_data if it.key == "location"), "")
-    file, folder = path.parent / location, path.parent
-    if not file.is_file():
+    location = next((it for it in tensor.external_data if it.key == "location" and it.value), None)
+    if location is None:
+        raise _damaged(path, f"it names no file for the external data of {tensor.name!r}")
+    if not (path.parent / location.value).is_file():
+        location.value = location.value.replace("\\", "/")  # as written on Windows
+    folders = [it for it in (path.parent, path.resolve().parent) if (it / location.value).is_file()]
+    if not folders:
         raise optap.OptapError(
-            f"{path} keeps {tensor.name!r} in the external data file {file}, which is missing. "
-            "Copy that file too, under the same name."
+            f"{path} keeps {tensor.name!r} in the external data file {path.parent / location.value}, which "
+            "is missing. Copy that file too, under the same name."
         )
+    file = (folder := folders[0]) / location.value
     # The cache of the Hugging Face Hub links both files into one other folder, and onnx follows no link.
     if file.is_symlink() and path.is_symlink() and file.resolve().parent == path.resolve().parent:
-        folder = file.resolve().parent
-        next(it for it in tensor.external_data if it.key == "location").value = file.resolve().name
+        folder, location.value = file.resolve().parent, file.resolve().name
     try:
+        with file.open("rb") as data:
+            _check_is_no_pointer(file, data.read(len(_LFS)))
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except onnx.checker.ValidationError as error:
+        raise optap.OptapError(
+            f"onnx refuses the external data file {file}. It takes only a plain file in or below the "
+            f"model's folder, under a relative name, so copy it there. {error}"
+        ) from error
+    except (OSError, ValueError) as error:
         raise optap.OptapError(
             f"The external data file {file} is truncated or cannot be read, at {tensor.name!r}: {error}"
         ) from error

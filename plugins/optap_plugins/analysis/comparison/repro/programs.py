@@ -19,7 +19,8 @@ from optap_plugins.repro import (
     Variable,
     step_of,
 )
-from optap_plugins.repro.autograd_functions import step_of_function
+from optap_plugins.repro.autograd_functions import OpaqueFunctionError, step_of_function
+from optap_plugins.repro.copied_functions import step_of_copy
 
 _MOST_STEPS = 300
 
@@ -74,7 +75,9 @@ class TapeProgram:
             raise NotReproducibleError(
                 f"the fault is not narrowed down to fewer than {_MOST_STEPS} operators"
             )
-        if call.captured is None:
+        # What a Function's kernel has made is taken for its result. `Repro.recorded` puts that to the test.
+        captured = call.captured or (tape.kernel_calls.get(call) if len(call.outputs) == 1 else None)
+        if captured is None:
             raise NotReproducibleError(
                 f"{call.address} computes outside torch's operators, so it needs the model's code"
                 if call in tape.kernels.values()
@@ -83,21 +86,20 @@ class TapeProgram:
         inputs = list(map(self.variable, call.inputs)) if inputs is None else inputs
         stem, count = f"v{len(self._steps)}", len(call.outputs)
         results = [stem] if count == 1 else [f"{stem}_{at}" for at in range(count)]
-        if isinstance(function := call.captured.func, FunctionResults):
-            step = step_of_function(
-                function.cls,
-                call.captured,
-                tape.tensors(call.inputs),
-                function.places,
-                name=f"{self._role.title()}Function{sum(bool(it.definition) for it in self._steps)}",
-                inputs=inputs,
-                results=results,
-                comment=call.address,
-            )
+        if isinstance(function := captured.func, FunctionResults):
+            given = function.cls, captured, tape.tensors(call.inputs), function.places
+            name = f"{self._role.title()}Function{sum(bool(it.definition) for it in self._steps)}"
+            options: dict[str, Any] = {
+                "name": name,
+                "inputs": inputs,
+                "results": results,
+                "comment": call.address,
+            }
+            step = (step_of_copy if call.captured is None else _step_of_function)(*given, **options)
         else:
             values = [tape.values[number] for number in (*call.inputs, *call.outputs)]
             step = step_of(
-                call.captured,
+                captured,
                 inputs,
                 results,
                 device=values[-1].device,
@@ -126,6 +128,13 @@ class TapeProgram:
         return Operators(
             tuple(self._operands), tuple(self._steps), tuple(results), gradients, self._is_random
         )
+
+
+def _step_of_function(*args: Any, **options: Any) -> Step:
+    try:
+        return step_of_function(*args, **options)
+    except OpaqueFunctionError:
+        return step_of_copy(*args, **options)
 
 
 def _has_sizes(step: Step) -> bool:

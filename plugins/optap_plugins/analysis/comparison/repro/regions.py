@@ -199,7 +199,9 @@ def gradient_sides(case: Case, checks: Sequence[Check], tensors: Tensors) -> Sid
     reference, candidate = case.reference, case.candidate
     links = dict(link for check in checks for link in check.replay.links)
     ends = {check.replay.outputs[0]: check.got[0] for check in checks}
-    links = {a: b for a, b in links.items() if a not in ends and b not in ends.values()}
+    links = {
+        a: _laid_out_as(case, a, b) for a, b in links.items() if a not in ends and b not in ends.values()
+    }
     ours, theirs = TapeProgram(reference, tensors, "expected"), TapeProgram(candidate, tensors, "got")
     calls = [
         _from_starts(reference, list(ends), set(links)),
@@ -241,6 +243,24 @@ def gradient_sides(case: Case, checks: Sequence[Check], tensors: Tensors) -> Sid
     left, right = (Gradients(names, weights) for names in zip(*wanted, strict=True))
     got = list(map(theirs.variable, ends.values()))
     return Sides(ours.operators(expected, left), theirs.operators(got, right))
+
+
+def _laid_out_as(case: Case, ours: int, theirs: int) -> int:
+    """The candidate's value `theirs`, or if that has other axes, a later view of it that is like `ours`."""
+    reference, candidate, views = case.reference, case.candidate, {theirs}
+    shape = reference.values[ours].shape
+    for call in candidate.calls if candidate.values[theirs].shape != shape else ():
+        if not (call.computes or call.detaches) and not views.isdisjoint(call.inputs[:1]):
+            views.add(view := call.outputs[0])
+            if (
+                candidate.values[view].shape == shape
+                and reference.has_plain([ours])
+                and candidate.has_plain([view])
+            ):
+                error = distance(candidate.store.get(view), reference.store.get(ours))
+                if error is not None and error.rel_l2 < HARMFUL:
+                    return view
+    return theirs
 
 
 def _from_starts(tape: Tape, ends: list[int], starts: set[int]) -> list[TapeCall]:

@@ -85,6 +85,7 @@ class FunctionWatch:
             self._latest = TapeCall(
                 len(self._tape.calls), address, call.visit, _source_of(cls.forward), inputs, []
             )
+            self._tape.kernel_calls[self._latest] = CapturedCall(FunctionResults(cls, [0]), args, {}, address)
         elif frame is None and self._frame is None:  # what a Function returns is read by the very next call
             self._latest = None
         self._frame = frame

@@ -156,6 +156,8 @@ class Tape:
     """The calls such as ``torch.empty``, whose floats were set to zero."""
     kernels: dict[int, TapeCall] = attrs.Factory(dict)
     """For a value that no operator made, the Function in whose forward it appeared. It is not saved."""
+    kernel_calls: dict[TapeCall, CapturedCall] = attrs.Factory(dict)
+    """How each of those Functions was called, for a script. It is not saved."""
     writers: dict[int, TapeCall] = attrs.Factory(dict)
     """For a value that a write through another view has changed, the call that wrote. It is not saved."""
     numbers: dict[str, object] = attrs.Factory(dict)
