@@ -168,6 +168,18 @@ def test_a_frozen_weight(script):
     assert_shows(result, script, (".detach()  #", "  #"))
 
 
+class TimeFirst(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1)).transpose(0, 1).contiguous()
+
+
+def test_a_detach_after_a_layer_that_works_in_another_layout(script):
+    right, wrong = (mlp(it) for it in (functional.silu, lambda x: functional.silu(x.detach())))
+    wrong[0].__class__ = TimeFirst
+    result = compare(right, wrong, torch.randn(3, 5, 16), gradients=True)
+    assert_shows(result, script, (".detach()  #", "  #"))
+
+
 class ThroughNumpy(Swish):
     @staticmethod
     def backward(ctx, gradient):
