@@ -122,9 +122,19 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def compiled_backends() -> dict[int, Any]:
-    """By their ids, the backends of all calls of ``torch.compile`` so far."""
+    """By their ids, the backends of the calls of ``torch.compile`` since the compiler was last reset.
+
+    The eager ones are left out, as torch itself compiles `cond` and `flex_attention` with those.
+    """
     known = getattr(sys.modules.get(_EVAL_FRAME), "cached_backends", {})
-    return {key: it for key, it in known.items() if type(it).__name__.startswith("_TorchCompile")}
+    return {
+        key: it
+        for key, it in known.items()
+        if type(it).__name__.startswith("_TorchCompile")
+        if not getattr(getattr(it, "compiler_fn", None), "__qualname__", "").startswith(
+            ("eager", "make_eager_")
+        )
+    }
 
 
 def _asking_region() -> Any:

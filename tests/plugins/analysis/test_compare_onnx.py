@@ -108,6 +108,7 @@ def test_zeros_in_a_fused_node_are_named_with_that_node(encoder, name, address, 
     assert f"initializer {name!r}" in result.suspects[0].detail
 
 
+@pytest.mark.long
 def test_a_result_that_is_like_nothing_is_not_taken_for_a_later_layers(encoder):
     shuffled = np.random.default_rng(0).permutation
     for layer in (0, 1):

@@ -222,6 +222,11 @@ def test_resetting_the_compiler_does_not_hide_that_it_was_used(what):
     assert result.exit_code == 2 and "the script calls torch.compile" in result.stdout
 
 
+def test_what_torch_compiles_by_itself_is_not_the_scripts():
+    script = "    x = torch.ones(2)\n    torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))\n"
+    assert nan(script).exit_code == 0
+
+
 CHILDREN = """
     import multiprocessing
 

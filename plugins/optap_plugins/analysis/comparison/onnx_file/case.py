@@ -17,9 +17,10 @@ from optap_plugins.analysis.comparison.experiments.noise import Noise, Rounding
 from optap_plugins.analysis.comparison.experiments.scores import Errors, Scorer
 from optap_plugins.analysis.comparison.onnx_file import binding, constants
 from optap_plugins.analysis.comparison.onnx_file.graph import Graph
-from optap_plugins.analysis.comparison.onnx_file.linking import Linker, replayed, varying_values
+from optap_plugins.analysis.comparison.onnx_file.linking import Linker
 from optap_plugins.analysis.comparison.onnx_file.lowering import Lowered, lower
 from optap_plugins.analysis.comparison.onnx_file.outputs import pair_outputs
+from optap_plugins.analysis.comparison.onnx_file.reference import replayed, varying_values
 from optap_plugins.analysis.comparison.onnx_file.running import GraphRunner, Tensors, exposable
 from optap_plugins.analysis.comparison.onnx_file.segments import Checker, Reader, Segment
 from optap_plugins.analysis.comparison.onnx_file.values import GraphValues, Match

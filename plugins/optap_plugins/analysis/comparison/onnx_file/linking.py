@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 import attrs
 import torch
 
-from optap_plugins.analysis.comparison.checks.replay_builder import own_replay
 from optap_plugins.analysis.comparison.distance import is_same, sample_of
 from optap_plugins.analysis.comparison.onnx_file.constants import Substitutes
 from optap_plugins.analysis.comparison.onnx_file.graph import Node
 from optap_plugins.analysis.comparison.onnx_file.likeness import comes_too_early, share_a_vector
+from optap_plugins.analysis.comparison.onnx_file.reference import is_view_of, replayed
 from optap_plugins.analysis.comparison.onnx_file.values import (
     GraphValues,
     Match,
@@ -40,28 +40,6 @@ class Link:
     """Against the reference's calls since the links before, on those links' values."""
     is_pinned: bool = False
     """It holds whatever its error is: for a result, and where a split has put it."""
-
-
-def replayed(
-    tape: Tape, call: TapeCall, read: Callable[[int], torch.Tensor | None]
-) -> list[torch.Tensor] | None:
-    """The call's results on what `read` gives for its inputs, or on the recorded ones where that is None."""
-    if not tape.has_plain(call.inputs):
-        return None
-    try:
-        results = own_replay(tape, call).run("reference", substitute=lambda it: read(it.ours))
-    except Exception:  # as for a value of another shape. Whoever asked goes on without this call.
-        return None
-    return results if len(results) == len(call.outputs) else None
-
-
-def varying_values(tape: Tape) -> set[int]:
-    """The values that depend on the example, or may."""
-    found = {number for number, it in enumerate(tape.values) if it.origin in ("example", "unseen")}
-    for call in tape.calls:
-        if not found.isdisjoint(call.inputs):
-            found.update(call.outputs)
-    return found
 
 
 @attrs.define(eq=False)
@@ -125,23 +103,13 @@ class Linker:
     def nodes_of(self, number: int) -> list[Node]:
         """The nodes that lead to a link's value from the links before it."""
         name = self.links[number].match.name
+        # A graph may make a view of the value first, and the value from that.
         others = {
             it.match.name
             for n, it in self.links.items()
-            if n < number or (it.match.name != name and self._before_moves(n, number) != number)
+            if n < number or (it.match.name != name and not is_view_of(self.reference, n, number))
         }
         return self.values.graph.ancestors([name], others.__contains__, shapes=False)
-
-    def _before_moves(self, number: int, earliest: int) -> int:
-        """The value that this one is a view of. A graph may make the two the other way round."""
-        while (
-            number > earliest
-            and (call := self.reference.producer(number))
-            and call.inputs
-            and not call.computes
-        ):
-            number = call.inputs[0]
-        return number
 
     def current(self, number: int) -> torch.Tensor:
         if number in self.links:
