@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from timing import best_times, show
+from timing import cpu_times, show
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -50,12 +50,12 @@ def trainer(model, tokens):
 
 
 def training(label, wrap, folder, say):
-    """Each of a period's ten steps counts with its best time. The two models take turns."""
+    """A round is a period of ten steps, of which the first is due. The two models take turns."""
     model = wrap(llama(256, 2))
     tokens = torch.randint(2048, (4, 128), generator=torch.Generator().manual_seed(dist.get_rank()))
     plain, tapped = trainer(wrap(llama(256, 2)), tokens), trainer(model, tokens)
     with optap.attach(model, CONFIG, out=f"{folder}/{label}") as tap:
-        times = torch.empty(6, 10, 2, 2, dtype=torch.float64)  # period, step, model, clock
+        times = torch.empty(10, 10, 2, 2, dtype=torch.float64)  # period, step, model, clock
         for slot in times.view(-1, 2, 2):
             for at, step in enumerate([plain, lambda: (tapped(), tap.step())]):
                 dist.barrier()
@@ -63,12 +63,11 @@ def training(label, wrap, folder, say):
                 step()
                 slot[at] = torch.tensor([time.perf_counter() - wall, time.process_time() - processor])
     dist.all_reduce(times, dist.ReduceOp.MAX)  # a step takes as long as its slowest rank
-    best, busy = times[1:].amin(0).unbind(-1)
-    say(f"{label}: plain step", best[:, 0].mean() * 1e3, unit="ms")
-    say(f"{label}: due step / plain", best[0, 1] / best[:, 0].mean())
-    say(f"{label}: ten steps / plain", best[:, 1].sum() / best[:, 0].sum(), at_most=1.05)
-    say(f"{label}: due step / plain, in processor time", busy[0, 1] / busy[:, 0].mean())
-    say(f"{label}: ten steps / plain, in processor time", busy[:, 1].sum() / busy[:, 0].sum())
+    for clock, name in enumerate(["wall-clock time", "CPU time"]):
+        without, with_tap = times[1:, :, :, clock].permute(2, 0, 1).numpy()
+        say(f"{label}: plain step, in {name}", without.mean(1) * 1e3, unit="ms")
+        say(f"{label}: due step / plain, in {name}", with_tap[:, 0] / without.mean(1))
+        say(f"{label}: ten steps / plain, in {name}", with_tap.sum(1) / without.sum(1), at_most=1.05)
 
 
 def traffic(say):
@@ -88,7 +87,7 @@ def traffic(say):
         messages = [pack.call_args and pack.call_args.args[0]]
         dist.broadcast_object_list(messages, src=1)
         data, total = channel.pack(messages[0]), copy.deepcopy(messages[0])
-        merging = best_times({"merge": lambda: total.add(channel.unpack(data))}, rounds=10)["merge"]  # noqa: B023
+        merging = cpu_times({"merge": lambda: total.add(channel.unpack(data))}, rounds=10)["merge"]  # noqa: B023
         say(f"{label}: message of one rank, {count} records", len(data) / 1e3, unit="kB")
         say(f"{label}: for each record", len(data) / count, unit="B")
         say(f"{label}: to unpack and merge one message", merging * 1e3, unit="ms")

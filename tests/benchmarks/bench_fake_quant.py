@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 from transformers import AutoModelForCausalLM
 
 import optap
@@ -21,7 +21,7 @@ if __name__ == "__main__":
             "reused": lambda: tapped(tokens),
             "anew": lambda: (stepped(tokens), tap.step()),
         }
-        times = best_times(contestants, rounds=10, warmup=1)
+        times = cpu_times(contestants, rounds=11)
     show("SmolLM2, 128 tokens: plain", times["plain"] * 1e3, unit=" ms")
     show("MXFP4 / plain", times["reused"] / times["plain"], at_most=1.3)
     show("MXFP4 / plain, first forward of a step (rounds the weights)", times["anew"] / times["plain"])

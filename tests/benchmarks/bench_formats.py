@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 from torch.profiler import ProfilerActivity, profile
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -40,7 +40,7 @@ def measure(name, x, rounds):
     ours = lambda: optap.fake_quantize(x, name)  # noqa: E731
     # NVFP4 may differ at a near tie: torchao multiplies by a rounded reciprocal where optap divides.
     assert (ours() != peer(x)).float().mean() < 1e-5
-    times = best_times({"optap": ours, "torchao": lambda: peer(x)}, rounds)
+    times = cpu_times({"optap": ours, "torchao": lambda: peer(x)}, rounds)
     show(f"{label}: optap", times["optap"] * 1e3, unit=" ms")
     show(f"{label}: torchao / optap", times["torchao"] / times["optap"], at_least=target)
 
@@ -49,8 +49,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     small, large = torch.randn(128, 768), torch.randn(4096, 1024)
     for name in PEERS:
-        measure(name, small, rounds=300)
-        measure(name, large, rounds=10)
+        measure(name, small, rounds=101)
+        measure(name, large, rounds=15)
     for name, x in itertools.product(PEERS, [large, large.bfloat16()]):
         peak = peak_bytes(lambda x=x, name=name: optap.fake_quantize(x, name))
         show(f"{name} 4096 x 1024 {x.dtype}: peak memory / tensor", peak / x.nbytes, at_most=1.5)

@@ -1,21 +1,17 @@
 """optap-kernels beside the torch path: over one pass through memory, beside torchao, and in a training step.
 
-Each figure is the median of a ratio of CPU times within one round, with its quartiles. The argument
-``tensors`` or ``step`` runs only that part.
+The argument ``tensors`` or ``step`` runs only that part.
 """
 
 import contextlib
 import copy
-import ctypes
 import functools
 import os
-import statistics
 import sys
-import time
 
 import torch
 from bench_formats import PEERS
-from timing import show
+from timing import cpu_times, keep_freed_memory, show
 
 import optap
 from optap_plugins.features.stats.measure import summarize
@@ -36,27 +32,11 @@ def on_path(path):
         optap.plugins.unblock("optap-kernels")
 
 
-def cpu_times(contestants, rounds, calls=1, warmup=1):
-    """Each contestant's time in each round. It first runs `warmup` times, to fill the caches."""
-    times = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, function in contestants.items():
-            for _ in range(warmup):
-                function()
-            start = time.process_time()
-            for _ in range(calls):
-                function()
-            times[name].append((time.process_time() - start) / calls)
-    return times
-
-
 def show_paths(label, times, base, *, is_speedup=False, **target):
     for path in PATHS:
-        pairs = zip(times[path], times[base], strict=True)
-        ratios = [other / ours if is_speedup else ours / other for ours, other in pairs]
-        low, median, high = statistics.quantiles(ratios, method="inclusive")
-        spread = f"{statistics.median(times[path]) * 1e3:.3f} ms, {low:.2f} to {high:.2f}"
-        show(f"{label}, {path} ({spread})", median, **(target if path == "fused" else {}))
+        ratios = times[base] / times[path] if is_speedup else times[path] / times[base]
+        show(f"{label}, {path}", ratios, **(target if path == "fused" else {}))
+    show(f"{label}, {base} alone", times[base] * 1e3, unit=" ms")
 
 
 def summarizers(x, stats):
@@ -73,17 +53,6 @@ def rounders(x, name):
             found[path] = functools.partial(optap.fake_quantize, x, optap.plugins.create("dtype", name))
     assert torch.equal(found["torch"](), found["fused"]())
     return found
-
-
-def keep_freed_memory():
-    """Else glibc gives some results' pages back to the system, and their faults cost more than a copy.
-
-    Which ones depends on the holes in the heap, so a step's time would vary by a quarter.
-    """
-    if sys.platform == "linux":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def tensors():

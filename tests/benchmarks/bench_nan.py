@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 from transformers import AutoModelForCausalLM
 
 import optap
@@ -27,7 +27,7 @@ def main():
 
     with optap.attach(tapped, CONFIG) as tap:
         with torch.no_grad():
-            times = best_times({"plain": lambda: model(ids), "optap": lambda: (tapped(ids), tap.step())}, 12)
+            times = cpu_times({"plain": lambda: model(ids), "optap": lambda: (tapped(ids), tap.step())}, 11)
         show(
             "nonfinite on every operator / SmolLM2 forward, 128 tokens",
             times["optap"] / times["plain"],
@@ -38,7 +38,7 @@ def main():
             "optap": lambda: (train(tapped), tap.step()),
             "anomaly": anomaly,
         }
-        times = best_times(contestants, 4, warmup=1)
+        times = cpu_times(contestants, rounds=5)
         show("nonfinite / forward and backward", times["optap"] / times["plain"])
         show("torch's anomaly detection (NaN in backward only) / the same", times["anomaly"] / times["plain"])
     assert not tap.records

@@ -5,9 +5,10 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 import torch
 import transformers
-from timing import best_times, show
+from timing import cpu_times, show
 
 import optap
 
@@ -50,27 +51,24 @@ RAW = {"onnxruntime": raw_onnxruntime, "openvino": raw_openvino}
 
 
 def contest(backend, content, model, example, *, calls, rounds):
-    """The seconds for one call, offloaded and raw."""
+    """The seconds for one call in each round, offloaded and raw."""
     fast = optap.offload(model, example, backend=backend, max_batch=16)
     raw, feed = RAW[backend](content), {name: tensor.numpy() for name, tensor in example.items()}
-
-    def offloaded():
-        for _ in range(calls):
-            fast(**example)
-
-    def by_hand():
-        for _ in range(calls):
-            raw(feed)
-
-    best = best_times({"optap": offloaded, "raw": by_hand}, rounds)
-    return best["optap"] / calls, best["raw"] / calls
+    contestants = {"optap": lambda: fast(**example), "raw": lambda: raw(feed)}
+    return cpu_times(contestants, rounds, calls).values()
 
 
 def start(folder):
     model = transformers.AutoModel.from_pretrained(MINILM)
-    began = time.perf_counter()
+    began = time.process_time()
     optap.offload(model, tokens(2), backend="onnxruntime", max_batch=16, cache=folder)(**tokens(1))
-    print(time.perf_counter() - began)
+    print(time.process_time() - began)
+
+
+def two_starts():
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, folder]
+        return [float(subprocess.check_output(command, stderr=subprocess.DEVNULL)) for _ in range(2)]
 
 
 def main():
@@ -81,26 +79,20 @@ def main():
         for rows, rounds, target in ((16, 20, 1.03), (1, 150, 1.05)):
             ours, raw = contest(backend, large, minilm, tokens(rows), calls=1, rounds=rounds)
             show(
-                f"{backend}: MiniLM at batch {rows}, over raw ({raw * 1e3:.1f} ms)",
+                f"{backend}: MiniLM at batch {rows}, over raw ({np.median(raw) * 1e3:.1f} ms)",
                 ours / raw,
                 at_most=target,
             )
         ours, raw = contest(backend, tiny, linear, row, calls=50, rounds=300)
         show(
-            f"{backend}: added to a tiny linear (raw: {raw * 1e6:.1f} us)",
+            f"{backend}: added to a tiny linear (raw: {np.median(raw) * 1e6:.1f} us)",
             (ours - raw) * 1e6,
             at_most=25,
             unit=" us",
         )
 
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, folder]
-        first, cached = (float(subprocess.check_output(command, stderr=subprocess.DEVNULL)) for _ in range(2))
-    show(
-        f"first start ({first:.1f} s) over a start from the cache ({cached:.2f} s)",
-        first / cached,
-        at_least=5,
-    )
+    first, cached = np.array([two_starts() for _ in range(3)]).T
+    show(f"first start ({np.median(first):.1f} s) over a start from the cache", first / cached, at_least=5)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import tempfile
 from collections import deque
 from pathlib import Path
 
-from timing import best_times, show
+from timing import cpu_times, show
 
 import optap
 from optap.features import RunFolder
@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as name:
         "optap": lambda: deque(optap.read_records(run.path), 0),
         "selected": lambda: deque(optap.read_records(run.path, select="*.7.mlp"), 0),
     }
-    times = best_times(readers, rounds=2, warmup=0)
+    times = cpu_times(readers, rounds=3, warmup=0)
     show("read 1,000,000 records", times["optap"], unit=" s")
     show("  against json.loads on each line", times["optap"] / times["plain"], at_most=1)
     show("  with a selector", times["selected"], unit=" s")
@@ -51,6 +51,6 @@ with tempfile.TemporaryDirectory() as name:
             "optap": lambda: small.write(0, RECORDS),
             "idle": lambda: [small.write(step, []) for step in range(1000)],
         }
-        times = best_times(writers)
+        times = cpu_times(writers)
     show("write 1,000 records, against json.dumps on each", times["optap"] / times["plain"])
     show("end a step without records", times["idle"] * 1e3, unit=" us")

@@ -1,7 +1,8 @@
 """What the global hooks of ``optap run`` cost a model on which nothing is due."""
 
+import numpy as np
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 from torch import nn
 
 import optap
@@ -16,17 +17,17 @@ def main():
     x = torch.ones(1)
 
     def timed():
-        return best_times({"forward": lambda: model(x)}, rounds=20)["forward"]
+        return cpu_times({"forward": lambda: model(x)}, rounds=1, calls=10)["forward"][0]
 
     plain, empty, followed = [], [], []
-    for _ in range(10):
+    for _ in range(21):
         plain.append(timed())
         with nn.modules.module.register_module_forward_pre_hook(lambda module, args: None):
             empty.append(timed())
         with optap.Tap() as tap, ScriptObserver(tap):
             followed.append(timed())
     for label, times in (("an empty global pre-hook", empty), ("optap run", followed)):
-        show(f"added to a module's call by {label}", (min(times) - min(plain)) / MODULES * 1e6, unit="us")
+        show(f"added to a module's call by {label}", np.subtract(times, plain) / MODULES * 1e6, unit="us")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 
 import optap
 from optap_plugins.features.stats.measure import summarize
@@ -27,11 +27,11 @@ def speed(shape, target, dtype=torch.float32):
         "six": lambda: summarize(x, SIX).result(),
         "all": lambda: summarize(x, get_args(Stat)).result(),
     }
-    best = best_times(contestants, rounds=40 if x.numel() > 1e6 else 400)
+    times = cpu_times(contestants, calls=1 if x.numel() > 1e6 else 10)
     label = f"{shape[0]} x {shape[1]}, {str(dtype).removeprefix('torch.')}"
-    show(f"{label}: six statistics", best["six"] * 1e3, unit="ms")
-    show(f"{label}: six torch calls / six statistics", best["torch"] / best["six"], at_least=target)
-    show(f"{label}: all thirteen statistics", best["all"] * 1e3, unit="ms")
+    show(f"{label}: six statistics", times["six"] * 1e3, unit="ms")
+    show(f"{label}: six torch calls / six statistics", times["torch"] / times["six"], at_least=target)
+    show(f"{label}: all thirteen statistics", times["all"] * 1e3, unit="ms")
 
 
 def resident_mb():

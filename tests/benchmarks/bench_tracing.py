@@ -7,8 +7,9 @@ import gc
 import importlib.util
 import warnings
 
+import numpy as np
 import torch
-from timing import best_times, show
+from timing import cpu_times, show
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -83,13 +84,13 @@ def overhead(title, model, x, address, targets, rounds):
     if importlib.util.find_spec("nncf"):
         peer = nncf_twin(model, address)
         contestants["NNCF with one hook"] = as_it_is(lambda: peer(x))
-    times = dict.fromkeys(contestants, float("inf"))
-    for _ in range(rounds):
+    times = {name: np.empty(rounds) for name in contestants}
+    for turn in range(rounds):
         for name, contestant in contestants.items():
             with contestant() as function:
-                times |= {name: min(times[name], best_times({name: function}, 4, 1)[name])}
+                [times[name][turn]] = cpu_times({name: function}, rounds=1, calls=3)[name]
     plain = times.pop("plain")
-    print(f"{title}: {plain * 1e3:.2f} ms")
+    show(title, plain * 1e3, unit=" ms")
     for name, time in times.items():
         show(f"  {name}", time / plain, at_most=targets.get(name))
 
@@ -109,8 +110,8 @@ def growth():
         switch()
         for name, function in work.items():
             gc.collect()
-            small, large = best_times({m: functools.partial(function, m) for m in models}, 4, 1).values()
-            show(f"  {name}: {small * 1e3:.0f} ms, then {large * 1e3:.0f} ms", large / small)
+            small, large = cpu_times({m: functools.partial(function, m) for m in models}, 5).values()
+            show(f"  {name}, {np.median(small) * 1e3:.0f} ms at first", large / small)
     gc.enable()
 
 
@@ -119,7 +120,7 @@ def main():
     names = ("attached, nothing due", "one operator hooked", "an empty hook on every operator")
     names += ("trace, with source lines",)
     targets = dict(zip(names, (1.02, 1.05, 2.0, 10), strict=True))
-    overhead("Tiny-op stack", Stack(50), torch.randn(4, 32), "blocks.25.fc1/linear/0", targets, 60)
+    overhead("Tiny-op stack", Stack(50), torch.randn(4, 32), "blocks.25.fc1/linear/0", targets, 101)
     growth()
 
     from transformers import AutoModelForCausalLM
@@ -127,7 +128,7 @@ def main():
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
     targets = dict(zip(names, (1.01, 1.02, 1.25, 3), strict=True))
     address = "model.layers.3.mlp.down_proj/linear/0"
-    overhead("SmolLM2, one token", model.eval(), torch.tensor([[42]]), address, targets, 12)
+    overhead("SmolLM2, one token", model.eval(), torch.tensor([[42]]), address, targets, 21)
 
 
 if __name__ == "__main__":
