@@ -55,6 +55,11 @@ def test_a_run_folder_reads_its_run():
     assert (type(folder), folder.steps) == (RunFolder, 3)
 
 
+def test_a_function_and_a_protocol_are_found_under_their_first_names():
+    assert pickle.loads(b"coptap.features._records\nread_records\n.") is optap.read_records
+    assert pickle.loads(b"coptap.features._recorder\nSink\n.") is optap.features.Sink
+
+
 def test_the_results_of_analyses_can_be_read_and_printed():
     comparison, nan_report, plan = load("comparison"), load("nan_report"), load("plan")
     assert (comparison.ok, comparison.culprit) == (False, "/linear/0")

@@ -49,6 +49,8 @@ moved_classes(
     Places="optap.features.config._source_map:SourceMap",
     _UnusableName="optap.features.config._source_map:_UnusableName",
 )
+moved_classes("optap.features._recorder", Sink="optap.features:Sink")
+moved_classes("optap.features._records", read_records="optap:read_records")
 moved_classes("optap.features._run_folder", RunFolder="optap.features:RunFolder")
 moved_classes("optap.features._schedule", Schedule="optap.features.config._schedule:Schedule")
 moved_classes("optap.features._shards", Shard="optap.features:Shard")

@@ -106,7 +106,9 @@ class LocalReducer:
             raise ConfigError(errors)
         if out is not None or resume or self._config.sinks:
             ranks = () if self.buffer.rank is None else [self.buffer.rank]
-            self._recorder = find_store().recorder(self._config, out, resume, ranks)
+            with self._config.plugin_scope():
+                store = find_store()
+            self._recorder = store.recorder(self._config, out, resume, ranks)
             self.folder = self._recorder.folder
             self.first_step = self._current_step = self._recorder.first_step
             atexit.register(self._at_exit)

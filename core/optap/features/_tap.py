@@ -73,7 +73,7 @@ class Tap:
         self._config = load_config(config)
         with self._config.plugin_scope():
             self._rules = Rules(self._config.rules)
-        self._reducer = reducer_for(self._config, group, out)
+            self._reducer = reducer_for(self._config, group, out)
         self._unused = UnusedEntryReport(self._config)
         self._models: dict[str | None, ModelSession] = {}
         self._hooks: dict[Handle, tuple[Selector, list[tuple[Tracer, Hook]]]] = {}

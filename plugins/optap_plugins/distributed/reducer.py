@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from optap import ConfigError, OptapError, untraced
+from optap import ConfigError, OptapError, PluginError, plugins, untraced
 from optap.features import Config
 from optap.provisional import (
     RECENT,
@@ -93,6 +93,7 @@ class StoreReducer:
                 raise ConfigError(unused.errors())
             unused.clear_unmatched()
             if self._group.index == 0:
+                self._check_run_store(out)
                 self._recorder = Recorder(self._config, out, resume, self._group.ranks)
                 self.folder, self.first_step = self._recorder.folder, self._recorder.first_step
         except BaseException as error:
@@ -106,6 +107,15 @@ class StoreReducer:
             warn(
                 f"Rank {self._group.rank} writes no run to {out}: one folder serves the job, and rank "
                 f"{self._group.ranks[0]} has {self.folder or 'none'}. `per_rank: true` keeps the ranks apart."
+            )
+
+    def _check_run_store(self, out: Folder) -> None:
+        """The ranks keep unmerged steps in the built-in run store's own files, so no other can serve."""
+        with self._config.plugin_scope():
+            first = plugins.names("run_store")[:1]
+        if (out is not None or self._config.sinks) and first not in (["json_lines"], ["optap:json_lines"]):
+            raise PluginError(
+                "The rank transport 'store' writes with the run store 'json_lines' only, which is blocked."
             )
 
     @contextlib.contextmanager

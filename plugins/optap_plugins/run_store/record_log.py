@@ -51,7 +51,7 @@ class _AppendOnly:
 
 
 class RecordLog:
-    """The open files of a `RunFolder` that is being written, and the lock on it.
+    """The open files of a `StoredRun` that is being written, and the lock on it.
 
     It appends whole steps, unbuffered, so that a killed process loses none that it finished. What it fails to
     write, it notes as lost: in the index if there is room, and until then in progress.json.

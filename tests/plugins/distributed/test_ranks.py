@@ -567,3 +567,13 @@ def test_a_job_of_many_ranks_without_a_transport_fails_loudly(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(optap.PluginError, match="no plugin merges their results"):
         optap.attach(layer(), stats())
+
+
+@on_ranks(2)
+def blocked_store(me):
+    return error_of(optap.attach, layer(), {**stats(), "block": "optap:json_lines"}, out=me.folder)
+
+
+def test_a_job_of_many_ranks_does_not_write_with_a_blocked_run_store(blocked_store):
+    assert all("'json_lines' only, which is blocked" in error for error in blocked_store.results)
+    assert not blocked_store.folder.exists()

@@ -208,8 +208,11 @@ def test_without_a_run_store_a_tap_works_and_a_run_folder_is_refused(tmp_path, m
     ) as tap:
         model(torch.tensor([3.0]))
     assert [found["values"] for found in tap.records] == [{"max": 3.0}]
-    with pytest.raises(optap.PluginError, match="No plugin reads and writes runs"):
+    with pytest.raises(optap.PluginError, match="need a run_store plugin"):
         optap.attach(model, out=tmp_path / "run")
+    monkeypatch.delenv("OPTAP_BLOCK")
+    with pytest.raises(optap.PluginError, match="need a run_store plugin"):
+        optap.attach(model, {"block": ["essential-run-store"]}, out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 

@@ -144,8 +144,9 @@ def _count_exponents(exponents: int, count: int, normal: int, top: int, bins: An
         # The subtraction wraps the field of zeros and subnormals around. That of inf and NaN is 255.
         mask = bit_mask(load(BYTES, exponents, index) - 1 < min(top, 254))
         while mask:
-            bins[load(uint8, exponents, index + lowest_bit(mask)) + _BIN_OF_EXPONENT] += 1
-            mask &= mask - 1
+            lane = lowest_bit(mask)
+            bins[load(uint8, exponents, index + lane) + _BIN_OF_EXPONENT] += 1
+            mask ^= 1 << lane  # `mask - 1` would overflow with only the sign bit left
 
 
 @helper

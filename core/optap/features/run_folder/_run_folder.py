@@ -70,44 +70,44 @@ class RunFolder:
         find_store().check_free(_absolute(path))
 
     @property
-    def _files(self) -> RunFiles:
+    def _run_files(self) -> RunFiles:
         return self._writing or find_store().open(self.path, self.manifest)
 
     @property
     def steps(self) -> int:
         """How many steps have finished, which is also the number of the next."""
-        return self._files.steps
+        return self._run_files.steps
 
     def coverage(self) -> Coverage:
         """Which steps and ranks the folder holds now, and which it lacks. This reads all of the records."""
-        return self._files.coverage()
+        return self._run_files.coverage()
 
     def records(self) -> Iterator[dict[str, Any]]:
         """All records, lazily. Unlike `optap.read_records`, it leaves it to the caller to speak of losses."""
-        return self._files.records()
+        return self._run_files.records()
 
     def unmerged(self) -> Iterator[dict[str, Any]]:
         """The last of `records`: those that single ranks have kept of steps that were never merged."""
-        return self._files.unmerged()
+        return self._run_files.unmerged()
 
     def by_step(self) -> Mapping[int, Sequence[dict[str, Any]]]:
         """The records of each step that has some, read on demand. The step written last comes last."""
-        return self._files.by_step()
+        return self._run_files.by_step()
 
     def write(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         """Append records, flush them, and count `step` as finished. A record without a step gets this one.
 
         A full disk raises `OSError`, and leaves none of these records behind. The folder then notes the loss.
         """
-        self._files.write(step, records)
+        self._run_files.write(step, records)
 
     def add_operators(self, operators: Iterable[Mapping[str, Any]]) -> None:
         """Append to ``operators.jsonl``: each has an ``address``, a ``source`` and perhaps a ``model``."""
-        self._files.add_operators(operators)
+        self._run_files.add_operators(operators)
 
     def operators(self) -> list[dict[str, Any]]:
         """The operators that features have worked on, in the order of their first calls."""
-        return self._files.operators()
+        return self._run_files.operators()
 
     def close(self) -> None:
         files, self._writing = self._writing, None

@@ -61,4 +61,4 @@ def find_store() -> RunStore:
     for name in plugins.names("run_store"):
         store: RunStore = plugins.create("run_store", name)
         return store
-    raise PluginError("No plugin reads and writes runs. `optap plugins` shows what is blocked.")
+    raise PluginError("Run folders and sinks need a run_store plugin. `optap plugins` shows what is blocked.")
