@@ -16,5 +16,7 @@ def optap_register_commands(register: Register) -> None:
     register("tune", "optap_plugins.cli.tune:tune")
     register("nan", "optap_plugins.cli.nan:nan")
     register("doctor", "optap_plugins.cli.doctor:doctor")
+    register("record", "optap_plugins.cli.record:record")
+    register("diff", "optap_plugins.cli.diff:diff")
     register("report", "optap_plugins.cli.report:report")
     register("new-plugin", "optap_plugins.cli.new_plugin:new_plugin")

@@ -27,6 +27,7 @@ def optap_register_features(register: Register) -> None:
     register("nonfinite", "optap_plugins.features.nonfinite.feature:NonFinite")
     register("training", "optap_plugins.features.training.feature:Training")
     register("doctor", "optap_plugins.doctor.feature:Doctor")
+    register("record", "optap_plugins.features.record.feature:Record")
 
 
 @optap.hookimpl

@@ -69,15 +69,15 @@ class LossWatch:
         """Watch a sample of `parameters`, and return the handles."""
         weights = [w for w in parameters if not nn.parameter.is_lazy(w) and w.requires_grad and w.is_leaf]
         chosen = dict.fromkeys(weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:])
-        return [weight.register_post_accumulate_grad_hook(self._on_gradient) for weight in chosen]
+        return [weight.register_post_accumulate_grad_hook(self.notice) for weight in chosen]
 
     def take(self) -> list[Backward]:
         taken, self.pending = self.pending, []
         return taken
 
     @eager_unless_inlined
-    def _on_gradient(self, weight: torch.Tensor) -> None:
-        """Only the first call in each backward pass counts."""
+    def notice(self, weight: torch.Tensor | None = None) -> None:
+        """Call it inside a backward pass, as the hooks on weights do. Only the first call in each counts."""
         if (task := _torch.backward_id()) == self._task or torch.compiler.is_compiling():
             return
         self._task = task

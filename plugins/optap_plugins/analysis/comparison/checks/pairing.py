@@ -35,14 +35,24 @@ class Pair:
     """Both come from one source line, or use one weight."""
 
 
-def pair_calls(reference: Tape, candidate: Tape, outputs: Iterable[tuple[int, int]]) -> list[Pair]:
-    """In the reference's order. `outputs` are the results of both models that correspond."""
+def pair_calls(
+    reference: Tape,
+    candidate: Tape,
+    outputs: Iterable[tuple[int, int]],
+    weights: dict[int, int] | None = None,
+) -> list[Pair]:
+    """In the reference's order. `outputs` are the results of both models that correspond.
+
+    `weights` has the candidate's value for each weight of the reference. Default: found by their elements.
+    """
     if _run_alike(reference, candidate):
         return [
             Pair(ours, theirs, list(range(len(ours.inputs))))
             for ours, theirs in zip(reference.calls, candidate.calls, strict=True)
         ]
-    pairer = _Pairer(reference, candidate)
+    pairer = _Pairer(
+        reference, candidate, match_weights(reference, candidate) if weights is None else weights
+    )
     pairer.sweep(by_name_alone=False)
     pairer.go_up(outputs)
     pairer.sweep(by_name_alone=True)
@@ -123,12 +133,12 @@ def _options(call: TapeCall) -> Hashable:
 class _Pairer:
     """Pairs calls whose inputs correspond, and starts anew at a weight or a name where that chain breaks."""
 
-    def __init__(self, reference: Tape, candidate: Tape) -> None:
+    def __init__(self, reference: Tape, candidate: Tape, weights: dict[int, int]) -> None:
         prefixes = prefix_lengths(*([call.module for call in it.calls] for it in (reference, candidate)))
         self.ours, self.theirs = _Side(reference, prefixes[0]), _Side(candidate, prefixes[1])
         self.pairs: dict[TapeCall, Pair] = {}
         self._taken: set[TapeCall] = set()
-        self._weights = match_weights(reference, candidate)
+        self._weights = weights
         self._matched = set(self._weights.values())
         self._links = dict(zip(reference.example, candidate.example, strict=False))  # of roots
         self._named = {self.theirs.name(call): call for call in candidate.calls}

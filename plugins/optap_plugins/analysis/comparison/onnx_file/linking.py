@@ -22,8 +22,9 @@ from optap_plugins.analysis.comparison.onnx_file.values import (
     relative_error,
     without_masks,
 )
-from optap_plugins.analysis.comparison.runs.tape import RESHAPES, Tape, TapeCall
+from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
 from optap_plugins.capture import TensorStore
+from optap_plugins.operator_names import RESHAPES
 
 _FALL = 4  # by how much a link must divide the error of a later value, to count as its explanation
 _MOST_CANDIDATES = 48  # on each side, for one split

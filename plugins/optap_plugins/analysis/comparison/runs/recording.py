@@ -27,11 +27,12 @@ from optap_plugins.analysis.comparison.runs.runner import (
     zero_uninitialised,
 )
 from optap_plugins.analysis.comparison.runs.shortcuts import shortcut_of
-from optap_plugins.analysis.comparison.runs.tape import RESHAPES, Results, Tape, TapeCall, is_cast, unit
+from optap_plugins.analysis.comparison.runs.tape import Results, Tape, TapeCall, is_cast, unit
 from optap_plugins.capture import CapturedCall
 from optap_plugins.capture.generators import default_generators
 from optap_plugins.capture.saved_tensor import storage_address
 from optap_plugins.capture.tensors import is_plain, written_tensors
+from optap_plugins.operator_names import RESHAPES
 
 # A custom kernel is often given the result of one of these to fill, which no version counter shows.
 _FILLED = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"})

@@ -9,24 +9,12 @@ import torch
 from optap.tracing import Call
 from optap_plugins.analysis.comparison.formats.reading import QuantizedWeight
 from optap_plugins.capture import CapturedCall, TensorStore
+from optap_plugins.operator_names import CASTS, MOVES
 
 Origin = Literal["op", "example", "parameter", "buffer", "unseen", "gradient"]
 Scalar = bool | int | float | str | None
 CallKey: TypeAlias = tuple[str, int, int]
 """The address, the forward and the visit: what names one call in every run of a model."""
-
-_CASTS = frozenset(
-    "to type type_as float double half bfloat16 cpu cuda contiguous clone detach data".split()  # noqa: SIM905
-)
-RESHAPES = frozenset(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as".split()  # noqa: SIM905
-)
-_MOVES = RESHAPES | frozenset(
-    """
-    t T mT transpose permute movedim getitem narrow select split split_with_sizes tensor_split chunk unbind
-    repeat repeat_interleave flip roll embedding index_select gather
-    """.split()  # noqa: SIM905
-)
 
 
 @attrs.define
@@ -102,7 +90,7 @@ class TapeCall:
     @property
     def computes(self) -> bool:
         """Whether it does more than cast, copy or pick elements."""
-        return not self.is_cast and self.op not in _MOVES and self.category not in ("view", "move")
+        return not self.is_cast and self.op not in MOVES and self.category not in ("view", "move")
 
     @property
     def is_random(self) -> bool:
@@ -264,7 +252,7 @@ def key_of(call: Call) -> CallKey:
 
 def is_cast(call: Call, before: torch.dtype, after: torch.dtype) -> bool:
     """Whether the operator gives the same numbers, but for rounding."""
-    converts = call.op in _CASTS or call.category == "cast"
+    converts = call.op in CASTS or call.category == "cast"
     return converts and (before == after or (before.is_floating_point and after.is_floating_point))
 
 

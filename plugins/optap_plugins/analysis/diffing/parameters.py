@@ -1,0 +1,376 @@
+"""Judge the weights, the gradients and the updates. These decide the verdict; operators mostly explain it."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from optap_plugins.analysis.diffing.gaps import Gap, limit_of, overall, parameter_gap, unit_of
+from optap_plugins.analysis.diffing.parting import Parting, Phase, alone, times
+from optap_plugins.features.record.stored import Parameter, Update
+from optap_plugins.wording import count, figure
+
+# The options that decide an update, and those of them that have no effect on the first.
+_LATER_OPTIONS = ("betas[0]", "betas[1]", "momentum", "dampening", "amsgrad")
+_OPTIONS = (
+    "lr",
+    "weight_decay",
+    "eps",
+    "maximize",
+    "nesterov",
+    "alpha",
+    "decoupled_weight_decay",
+    *_LATER_OPTIONS,
+)
+_ELEMENTWISE = ("adam", "adagrad", "adadelta", "rmsprop", "lion", "zeroredundancy")
+
+
+@attrs.define
+class History:
+    """What the earlier steps have shown of one parameter."""
+
+    allowance: float = 0.0
+    """How far apart its values may be by now: as far as they were, and as the updates were since."""
+    gradient: float = 0.0
+    """The largest distance of its gradients. An optimizer's state remembers them."""
+    signs: float = 0.0
+
+
+@attrs.define(eq=False)
+class ParameterPair:
+    """One parameter of both runs, in one update."""
+
+    ours: Parameter
+    theirs: Parameter
+    groups: tuple[dict[str, Any], dict[str, Any]]
+    history: History
+    gaps: dict[str, Gap] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.gaps = {name: gap for name in self.theirs.tensors if (gap := self.gap(name)) is not None}
+
+    def gap(self, tensor: str, factor: float = 1.0) -> Gap | None:
+        return parameter_gap(self.ours.tensors.get(tensor), self.theirs.tensors.get(tensor), factor)
+
+    @property
+    def unit(self) -> float:
+        values = (one.tensors.get("value") for one in (self.ours, self.theirs))
+        return max((unit_of(one.mean.dtype) for one in values if one is not None), default=0.0)
+
+    def parting(self, phase: Phase, cause: str, tensor: str, limit: float | None = None) -> Parting:
+        gap, line = self.gaps.get(tensor), self.groups[1].get("line") if phase != "weights" else None
+        if {self.ours.name, *self.ours.aliases} != {self.theirs.name, *self.theirs.aliases} and (
+            bool(self.ours.aliases) != bool(self.theirs.aliases)
+        ):
+            tied, run = (self.ours, "reference") if self.ours.aliases else (self.theirs, "candidate")
+            cause += f" {' and '.join((tied.name, *tied.aliases))} are one tied weight in the {run} only."
+        source = line if isinstance(line, str) else None
+        return Parting(
+            phase=phase,
+            cause=cause,
+            theirs=self.theirs,
+            ours=self.ours,
+            source=source,
+            distance=gap and gap.distance,
+            limit=limit,
+        )
+
+
+def _median(values: Iterable[float], default: float = 0.0) -> float:
+    return (
+        statistics.median(values or [default]) if isinstance(values, list) else _median(list(values), default)
+    )
+
+
+def _more(wrong: list[ParameterPair], pairs: list[ParameterPair]) -> str:
+    return f" So it is with {len(wrong):,} of {count(len(pairs), 'parameter')}." if len(wrong) > 1 else ""
+
+
+def _how(gap: Gap, rest: Gap | None, limit: float) -> str:
+    """`rest` is the gap after dividing by the ratio."""
+    if math.isinf(gap.distance):
+        return "has NaN or infinity in one run only"
+    if gap.ratio in (0, math.inf):
+        return f"is zero in the {'reference' if gap.ratio else 'candidate'} only"
+    is_factor = rest is not None and not gap.by_norm and rest.distance < min(limit, gap.distance / 3)
+    return f"is {times(gap.ratio)} times as large" if is_factor else "differs"
+
+
+def _rest(pair: ParameterPair, tensor: str) -> Gap | None:
+    ratio = pair.gaps[tensor].ratio
+    return pair.gap(tensor, ratio) if 0 < ratio < math.inf else None
+
+
+def replicas_differ(pairs: list[ParameterPair], phase: Phase, tensor: str, limit: float) -> Parting | None:
+    """Ranks that hold different values where the other run has one."""
+    found = []
+    for pair in pairs:
+        a, b = pair.ours.tensors.get(tensor), pair.theirs.tensors.get(tensor)
+        if a and b and a.mean.shape == b.mean.shape and (a.spread > limit) != (b.spread > limit):
+            if min(a.spread, b.spread) < limit / 10:
+                found.append(
+                    (
+                        pair,
+                        "candidate" if b.spread > limit else "reference",
+                        max(a, b, key=lambda one: one.spread),
+                    )
+                )
+    if not found:
+        return None
+    pair, run, copies = found[0]
+    what, why = {
+        "value": ("weights", "They were not initialised alike, or not broadcast."),
+        "grad": ("gradients", "An all-reduce is missing, or a rank has changed its gradient after it."),
+        "update": ("updates", "Their optimizers' options or states differ."),
+    }[tensor]
+    cause = f"The ranks of the {run} have different {what} for it.{alone(tuple(copies.odd_ranks))}"
+    parting = pair.parting(phase, f"{cause}{_more([one[0] for one in found], pairs)} {why}", tensor, limit)
+    return attrs.evolve(parting, ranks=tuple(copies.odd_ranks), distance=copies.spread)
+
+
+def check_weights(
+    pairs: list[ParameterPair], is_first: bool, measured: Callable[[ParameterPair], float]
+) -> Parting | None:
+    """In the first step they must agree, and later be no further apart than the updates have taken them."""
+    drift = max(
+        (pair.gaps["value"].distance for pair in pairs if "value" in pair.gaps and "update" in pair.gaps),
+        default=0.0,
+    )
+    wrong, limits = [], {}
+    for pair in pairs:
+        if (gap := pair.gaps.get("value")) is not None and not gap.is_exact:
+            limit = 1e-5 + 4 * pair.unit + 4 * measured(pair)
+            if not is_first:
+                limit += 3 * pair.history.allowance / (gap.norm or 1.0)
+                # A moving average, or a copy of a master weight, has no update of its own.
+                limit += 10 * drift * ("update" not in pair.gaps) + 0.1 * gap.by_norm
+            if gap.distance > limit:
+                wrong.append(pair)
+                limits[pair] = limit
+    if not wrong:
+        return None
+    pair = wrong[0]
+    how = _how(pair.gaps["value"], _rest(pair, "value"), limits[pair])
+    if is_first:
+        why = "Both runs must start from the same weights: check the seed and the checkpoint."
+    else:
+        why = "No update explains that: it was changed outside the optimizer, or not restored on resuming."
+    return pair.parting("weights", f"Its value {how}.{_more(wrong, pairs)} {why}", "value", limits[pair])
+
+
+def other_shape(pairs: list[ParameterPair]) -> Parting | None:
+    """For two runs in one process each, where no shape can be a shard's."""
+    for pair in pairs:
+        a, b = pair.ours.tensors.get("value"), pair.theirs.tensors.get("value")
+        if a and b and a.mean.count != b.mean.count:
+            cause = f"It has the shape {list(b.mean.shape)}, and {list(a.mean.shape)} in the reference."
+            return pair.parting("weights", cause, "")
+    return None
+
+
+@attrs.frozen
+class GradientCheck:
+    """What `check_gradients` has found."""
+
+    wrong: list[ParameterPair]
+    parting: Parting | None
+    factor: float | None
+    """By which all gradients are larger, if that is the whole difference."""
+    excess: float
+    """The largest distance, as a multiple of its limit."""
+
+
+def check_gradients(
+    pairs: list[ParameterPair], noise: float, own_noise: Callable[[ParameterPair], float]
+) -> GradientCheck:
+    compared = [pair for pair in pairs if "grad" in pair.gaps]
+    sizes = {pair: _rms(pair) for pair in compared}
+    typical = _median(size for size in sizes.values() if size)
+    by_module: dict[str, float] = {}
+    for pair, size in sizes.items():
+        module = pair.theirs.name.rpartition(".")[0]
+        by_module[module] = max(size, by_module.get(module, 0.0))
+
+    def limit(pair: ParameterPair) -> float:
+        own = max(noise, own_noise(pair))
+        # A gradient whose terms cancel, as that of a key's bias, is made of their rounding errors.
+        is_sum = sum(length != 1 for length in pair.theirs.tensors["grad"].mean.shape) < 2
+        terms = 2 * max(typical, by_module[pair.theirs.name.rpartition(".")[0]]) if is_sum else 0.1 * typical
+        return limit_of(own) + (own * terms / sizes[pair] if sizes[pair] else 0.0)
+
+    limits = {pair: limit(pair) for pair in compared}
+
+    def excess(pair: ParameterPair, gap: Gap | None) -> float:
+        if gap is None:
+            return 0.0
+        # The norm of few elements changes as much as they do.
+        is_small = pair.theirs.tensors["grad"].mean.count < 64
+        return max(gap.distance, 2 * gap.change * (not is_small)) / limits[pair]
+
+    wrong = [pair for pair in compared if excess(pair, pair.gaps["grad"]) > 1]
+    largest = max((excess(pair, pair.gaps["grad"]) for pair in compared), default=0.0)
+    ratios = [
+        pair.gaps["grad"].ratio for pair in compared if sizes[pair] and limits[pair] < 3 * limit_of(noise)
+    ]
+    factor = _median(ratios, 1.0)
+    if 0 < factor < math.inf and abs(math.log(factor)) > limit_of(noise) / 3:
+        left = [pair for pair in compared if excess(pair, pair.gap("grad", factor)) > 1]
+        spread = _median(abs(ratio / factor - 1) for ratio in ratios)
+        if not left and (wrong or (len(ratios) > 3 and spread < abs(factor - 1) / 10)):
+            wrong = wrong or compared
+            cause = f"Every gradient is {times(factor)} times as large."
+            largest = max(largest, 3 * abs(math.log(factor)) / limit_of(noise))
+            return GradientCheck(
+                wrong, wrong[0].parting("gradients", cause, "grad", limits[wrong[0]]), factor, largest
+            )
+    for pair in pairs:
+        has = [
+            "grad" in one.tensors and one.tensors["grad"].mean.norm > 0 for one in (pair.ours, pair.theirs)
+        ]
+        if (
+            has[0] != has[1]
+            and "grad" not in pair.gaps
+            and not ("grad" in pair.ours.tensors and "grad" in pair.theirs.tensors)
+        ):
+            run, group = ("candidate", pair.groups[1]) if has[0] else ("reference", pair.groups[0])
+            why = "it is frozen, unused or cut off" if group else "no optimizer holds it"
+            parting = pair.parting(
+                "gradients" if group else "update", f"The {run} does not train it: {why}.", "grad"
+            )
+            return GradientCheck([pair, *wrong], parting, None, math.inf)
+    if not wrong:
+        return GradientCheck([], None, None, largest)
+    # Clipping passes the fault of one gradient on to all the others, as a factor.
+    own = [pair for pair in wrong if not 0 < factor < math.inf or excess(pair, pair.gap("grad", factor)) > 1]
+    pair = (own or wrong)[0]
+    how = _how(pair.gaps["grad"], _rest(pair, "grad"), limits[pair])
+    return GradientCheck(
+        wrong,
+        pair.parting("gradients", f"Its gradient {how}.{_more(wrong, pairs)}", "grad", limits[pair]),
+        None,
+        largest,
+    )
+
+
+def _rms(pair: ParameterPair) -> float:
+    count = pair.ours.tensors["grad"].mean.count
+    return pair.gaps["grad"].norm / math.sqrt(count)
+
+
+def differing_options(pair: ParameterPair, names: Iterable[str] = _OPTIONS) -> list[str]:
+    """In words, those of `names` in which the two optimizers differ for this parameter."""
+    ours, theirs = pair.groups
+    is_fresh = ours.get("state_step") == theirs.get("state_step") == 0
+    words = []
+    for name in names:
+        a, b = ours.get(name), theirs.get(name)
+        is_idle = (is_fresh and name in _LATER_OPTIONS) or (
+            name.startswith("decoupled") and not ours.get("weight_decay")
+        )
+        if (
+            isinstance(a, int | float)
+            and isinstance(b, int | float)
+            and not is_idle
+            and not math.isclose(a, b, rel_tol=1e-5)
+        ):
+            show = repr if isinstance(a, bool) else "{:.6g}".format
+            words.append(f"{name} is {show(b)}, and {show(a)} in the reference")
+    return words
+
+
+def state_words(pair: ParameterPair) -> str:
+    ours, theirs = (group.get("state_step") for group in pair.groups)
+    if ours == theirs or pair.groups[0].get("optimizer") != pair.groups[1].get("optimizer"):
+        return ""
+    if 0 in (ours, theirs):
+        return f"the optimizer has no state in the {'reference' if theirs else 'candidate' if ours is not None or theirs == 0 else 'reference'}, as after resuming without it"
+    return f"the optimizer's state has seen {figure(theirs)} steps, and {figure(ours)} in the reference"
+
+
+def check_updates(pairs: list[ParameterPair], measured: Callable[[ParameterPair], float]) -> Parting | None:
+    """For gradients that agree. Adam divides by their size, so it makes more of their noise."""
+    compared = [pair for pair in pairs if "update" in pair.gaps and not pair.gaps["update"].is_exact]
+    limits, wrong, with_options = {}, [], []
+    for pair in compared:
+        gap = pair.gaps["update"]
+        limits[pair] = 1e-4 + 4 * _weight_rounding(pair) + 3 * _update_noise(pair) + 4 * measured(pair)
+        if gap.distance > limits[pair]:
+            wrong.append(pair)
+        # Options are exact, so they count even where rounding would hide their effect.
+        if differing_options(pair, ["lr"]) or (
+            differing_options(pair) and gap.distance > 1e-5 + _weight_rounding(pair)
+        ):
+            with_options.append(pair)
+    head = "The update differs though the gradients agree"
+    if with_options:
+        pair = with_options[0]
+        why = "; ".join(filter(None, (*differing_options(pair), state_words(pair))))
+        return pair.parting("update", f"{head}: {why}.{_more(with_options, pairs)}", "update")
+    factor = _median((pair.gaps["update"].ratio for pair in compared), 1.0)
+    slack = _median(
+        _weight_rounding(one) ** 2 + _update_noise(one) ** 2 + 2 * one.history.gradient + 4 * measured(one)
+        for one in compared
+    )
+    is_scaled = len(compared) > 3 and abs(factor - 1) > 1e-3 + 2 * slack
+    if not (wrong or is_scaled):
+        return None
+    pair = (wrong or compared)[0]
+    ours, theirs = pair.groups
+    others = differing_options(
+        pair, [name for name in theirs if name not in ("foreach", "fused", "state_step")]
+    )
+    if ours.get("optimizer") != theirs.get("optimizer"):
+        others.insert(
+            0, f"the optimizer is {theirs.get('optimizer')}, and {ours.get('optimizer')} in the reference"
+        )
+    how = f"it {_how(pair.gaps['update'], _rest(pair, 'update'), limits[pair])}"
+    if not wrong:
+        how = f"most are {times(factor)} times as large"
+    why = (
+        state_words(pair)
+        or "; ".join(others)
+        or f"{how}, with the same options. The optimizer's state or its code differs"
+    )
+    return pair.parting("update", f"{head}: {why}.{_more(wrong, pairs)}", "update", limits[pair])
+
+
+def _weight_rounding(pair: ParameterPair) -> float:
+    """An update is the difference of two rounded weights."""
+    value, update = pair.gaps.get("value"), pair.gaps["update"]
+    return pair.unit * (1 + value.norm / update.norm) if value and update.norm else pair.unit
+
+
+def _update_noise(pair: ParameterPair) -> float:
+    history, names = pair.history, [str(group.get("optimizer")).lower() for group in pair.groups]
+    if all(name == "sgd" for name in names):
+        return 2 * history.gradient
+    # Where an element is within noise of zero, its sign flips, and with it all of Adam's step.
+    noise = max(math.sqrt(history.gradient), history.signs)
+    is_known = all(any(word in name for word in _ELEMENTWISE) for name in names)
+    # Others may orthogonalise, quantize or round at random.
+    return noise if is_known or not noise else max(2 * noise, 0.05)
+
+
+def remember(pairs: list[ParameterPair]) -> None:
+    """Before the updates are checked: note what they may inherit, and what the next weights may."""
+    for pair in pairs:
+        history, gaps = pair.history, pair.gaps
+        history.allowance = sum(gaps[name].error for name in ("value", "update") if name in gaps)
+        if (gradient := gaps.get("grad")) is not None:
+            # A norm alone shows too little of the noise.
+            history.gradient = max(
+                history.gradient, gradient.distance if not gradient.by_norm else math.sqrt(gradient.distance)
+            )
+        if (signs := gaps.get("signs")) is not None:
+            history.signs = max(history.signs, signs.distance if not signs.by_norm else 0.5)
+
+
+def overall_of(pairs: list[ParameterPair], tensor: str) -> float | None:
+    gaps = [pair.gaps[tensor] for pair in pairs if tensor in pair.gaps]
+    return overall(gaps) if gaps else None
+
+
+def groups_of(update: Update, parameter: Parameter) -> dict[str, Any]:
+    return {} if parameter.group is None else update.groups[parameter.group]

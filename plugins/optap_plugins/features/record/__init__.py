@@ -1,0 +1,1 @@
+"""The ``record`` feature: sketches of a training run, for ``optap diff`` to compare with another's."""
