@@ -24,6 +24,7 @@ GUIDES = (
     "operators",
     "repro",
     "doctor",
+    "diff",
     "compile",
     "ship",
 )

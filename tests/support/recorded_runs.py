@@ -14,6 +14,7 @@ import torch
 import torch._dynamo  # An optimizer imports it, which takes seconds: do that once, before the forks.
 
 import optap_plugins.cli.record
+import optap_plugins.distributed.reducer
 import optap_plugins.features.record.feature  # noqa: F401
 from optap._cli import main
 

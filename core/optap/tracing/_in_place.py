@@ -86,6 +86,8 @@ def write_back(call: Call, target: Any, result: Any, kind: type) -> Any:
     if isinstance(target, torch.Tensor):
         _write(call, target, result)
         return None if call._op.name == "setitem" else target
+    if result is None:  # a custom operator may fill its ``out`` and return nothing
+        return None
     for tensor, value in zip(target, result, strict=True):
         _write(call, tensor, value)
     return kind(target)

@@ -40,6 +40,7 @@ class StepDetector:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
         # The optimizers that have once not stepped while another stepped twice.
         self._irregular: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have ever stepped
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._any_weights = False  # the script has made a parameter
         self._any_backward = False
@@ -160,6 +161,12 @@ class StepDetector:
         if optimizer not in self._optimizers:
             self.scan_heap()
             self._optimizers[optimizer] = _weights(optimizer)
+        if optimizer not in self._seen:
+            # A script that resumes may have made its model and optimizer anew, and still hold the old ones.
+            called = set().union(*(model.weights for model in self._models))
+            idle = (one for one in self._seen if called.isdisjoint(self._optimizers[one]))
+            self._irregular.update(idle if called else ())
+            self._seen.add(optimizer)
         had_work, self._has_new_work = self._has_new_work or not self._any_backward, False
         if not (had_work or self._stepped):
             return  # it belongs to the step that has just ended

@@ -176,6 +176,18 @@ def test_replacing_the_target_of_an_in_place_operator_reaches_the_caller_and_spa
     assert_same(ones, torch.ones(2, 4))
 
 
+def test_an_operator_may_fill_its_out_arguments_and_return_nothing():
+    def forward(_, x):
+        halves = [torch.empty(1, 4), torch.empty(1, 4)]
+        assert torch.split_with_sizes_copy(x, [1, 1], out=halves) is None
+        return torch.cat(halves)
+
+    model = Lambda(forward)
+    with optap.attach(model) as tap:
+        tap.around("*", lambda _call, run: run())
+        assert_same(model(X), X)
+
+
 def test_replacements_reach_out_arguments():
     def forward(_, x):
         total, values, places = torch.empty(0), torch.empty(0), torch.empty(0, dtype=torch.long)

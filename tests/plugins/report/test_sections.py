@@ -11,7 +11,7 @@ import torch
 import optap
 from optap import Finding
 from optap_plugins import testing
-from optap_plugins.analysis import compare, find_nan, tune
+from optap_plugins.analysis import compare, diff, find_nan, tune
 from optap_plugins.report import Chart, Operator, Section, Series, Table, Text, report
 from report_runs import facts, points, stat, write_run
 
@@ -191,7 +191,16 @@ def trained(entry, model, example, folder):
             tap.step()
 
 
+def diffed(model, example, folder):
+    runs = [folder.with_name(f"{folder.name}-{name}") for name in "ab"]
+    for scale, run in enumerate(runs, start=1):
+        trained({"use": "record"}, copy.deepcopy(model), scale * example, run)
+    diff(*runs).save(folder)
+
+
 ANALYSES = {
+    "record": lambda *args: trained({"use": "record"}, *args),
+    "diff": diffed,
     "doctor": lambda *args: trained({"use": "doctor"}, *args),
     "training": lambda *args: trained({"use": "training"}, *args),
     "nonfinite": lambda model, x, out: find_nan(model, x.log(), out=out),

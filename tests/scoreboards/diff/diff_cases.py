@@ -42,6 +42,7 @@ HARMLESS = {
     "checkpointing": Case("checkpoint"),
     "reentrant checkpointing": Case("checkpoint=reentrant"),
     "checkpointing with dropout": Case("checkpoint dropout=0.1", reference="dropout=0.1"),
+    "bfloat16 against float32": Case("bf16 accumulate=2", reference="float32"),
     "fused AdamW": Case("fused"),
     "sdpa against eager": Case("eager"),
     "a right autograd.Function": Case("function"),
@@ -131,4 +132,16 @@ UNKNOWN = {
     "dropout with another split": Case(
         "dropout=0.1 accumulate=2", 0, "forward", "blocks.0.drop/dropout/0", "masks", "dropout=0.1", "unknown"
     ),
+}
+
+# The part that the tests run, each in one precision.
+QUICK = {
+    "DDP with accumulation": "bf16",
+    "tensor parallel": "",
+    "a tied weight come untied": "bf16",
+    "a skipped all-reduce": "",
+    "another eps in a norm": "bf16",
+    "a loss not divided": "bf16",
+    "a wrong backward": "",
+    "a resume without optimizer state": "bf16",
 }

@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[2] / "support"))
 
 import torch.distributed.fsdp  # Imported once, before the forks.
 import torch.distributed.tensor.parallel  # noqa: F401
-from diff_cases import FAULTS, HARMLESS, UNKNOWN
+from diff_cases import FAULTS, HARMLESS, QUICK, UNKNOWN
 
 from optap_plugins.analysis import diff
 from recorded_runs import record
@@ -63,6 +63,8 @@ def score(root, options):
         for name, case in cases.items():
             is_chosen = not options.parts or any(part in name for part in options.parts)
             for seed, precision in ((s, p) for s in options.seeds for p in ("", "bf16") if is_chosen):
+                if options.quick and QUICK.get(name) != precision:
+                    continue
                 found = judged(root, case, precision, seed)
                 wrong = mistakes(case, found)
                 right[title].append(not wrong)
@@ -79,6 +81,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("parts", nargs="*", help="run only the cases whose name has one of these")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--quick", action="store_true", help="run only a few, as the tests do")
     parser.add_argument("--show", action="store_true", help="print what diff says")
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the runs there, and use those that are"

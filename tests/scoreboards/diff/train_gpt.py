@@ -199,7 +199,7 @@ def accumulate(model, scaler, ids, labels):
         if "fsdp" in WORDS:
             model.set_requires_gradient_sync(is_last)
         with model.no_sync() if "ddp" in WORDS and not is_last else contextlib.nullcontext():
-            with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in WORDS):
+            with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in WORDS and "float32" not in WORDS):
                 logits = model(x).flatten(0, 1).float()
             smoothing = float(WORDS.get("smoothing", 0))
             reduction = "mean" if "mean_of_means" in WORDS else "sum"

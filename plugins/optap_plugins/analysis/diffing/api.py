@@ -7,11 +7,12 @@ from typing import Any
 
 import attrs
 
-from optap_plugins.analysis.diffing.judge import Judge, UpdatePair
+from optap_plugins.analysis.diffing.judge import Judge
 from optap_plugins.analysis.diffing.parameters import overall_of
 from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.reading import RecordedRun, find_offset
 from optap_plugins.analysis.diffing.result import Diff
+from optap_plugins.analysis.diffing.update_pair import UpdatePair
 from optap_plugins.features.record.stored import Node, Parameter, Update
 from optap_plugins.wording import count, listed
 

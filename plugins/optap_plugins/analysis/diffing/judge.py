@@ -6,112 +6,17 @@ from collections.abc import Hashable, Mapping
 
 import attrs
 
-from optap_plugins.analysis.diffing import blame, parameters
+from optap_plugins.analysis.diffing import blame, parameters, updates
 from optap_plugins.analysis.diffing.exact import first_unequal
-from optap_plugins.analysis.diffing.gaps import FLOOR, MOST_LIMIT, limit_of, unit_of
-from optap_plugins.analysis.diffing.pairing import Side, pair
-from optap_plugins.analysis.diffing.parameters import GradientCheck, History, ParameterPair, overall_of
+from optap_plugins.analysis.diffing.gaps import MOST_LIMIT, limit_of
+from optap_plugins.analysis.diffing.parameters import GradientCheck, History, overall_of
 from optap_plugins.analysis.diffing.parting import Parting, times
-from optap_plugins.analysis.diffing.sweeps import Sweeps, is_scalar, shortcut_unit, unit_at
+from optap_plugins.analysis.diffing.sweeps import is_scalar
+from optap_plugins.analysis.diffing.update_pair import UpdatePair
 from optap_plugins.features.record.stored import Update
-from optap_plugins.wording import figure
+from optap_plugins.wording import figure, listed
 
 _TIGHT = 1e-4  # gradients that are this close have come from the same computation
-
-
-class UpdatePair:
-    """One update of both runs, with all of its distances.
-
-    `measured` has the distances between the reference and a second one, as `distances` gives them.
-    """
-
-    def __init__(
-        self,
-        a: Update,
-        b: Update,
-        histories: dict[Hashable, History],
-        drift: float,
-        measured: Mapping[Hashable, float],
-    ) -> None:
-        self.a, self.b, self.is_full = a, b, a.is_full and b.is_full
-        self._measured = measured
-        sides = Side(a), Side(b)
-        pairing = pair(*sides)
-        self.pairs = [
-            ParameterPair(
-                x, y, (parameters.groups_of(a, x), parameters.groups_of(b, y)), histories[_key(a, x), y.name]
-            )
-            for x, y in pairing.parameters
-        ]
-        weights = {one.theirs: one.gaps["value"] for one in self.pairs if "value" in one.gaps}
-        self.sweeps = sweeps = Sweeps(
-            *sides, pairing, weights, lambda phase, place: self.measured(phase, place)
-        )
-        sweeps.run_forward(drift)
-        self.shares = b.ranks / a.ranks / sweeps.repeats
-        """Each rank differentiates the mean over its own data, so its gradients are this many times as large."""
-        self.loss_ratio = b.loss / a.loss if a.loss and b.loss and math.isfinite(b.loss / a.loss) else None
-        scale = (b.loss_scale or 1.0) / (a.loss_scale or 1.0)
-        factors = self.shares, 1.0, self.shares * abs(self.loss_ratio or 1.0)
-        self._factors = [scale * factor for factor in factors]
-        sweeps.run_backward(self._factors[:2])
-
-    def measured(self, phase: str, key: Hashable) -> float:
-        return max(self._measured.get((phase, key), 0.0), self._measured.get(phase, 0.0))
-
-    def measured_at(self, tensor: str, one: ParameterPair) -> float:
-        return self.measured(tensor, _key(self.a, one.ours))
-
-    def distances(self) -> dict[Hashable, float]:
-        """By phase or tensor and the reference's node or parameter; and by phase or tensor alone, the median."""
-        found: dict[str, dict[Hashable, float]] = defaultdict(dict)
-        for phase, readings in (("forward", self.sweeps.forward), ("backward", self.sweeps.backward)):
-            for place, reading in enumerate(readings):
-                if reading.gap is not None and self.sweeps.b.nodes[place].origin == "op":
-                    found[phase][self.sweeps.partners[place]] = reading.gap.distance
-        for one in self.pairs:
-            for tensor, gap in one.gaps.items():
-                found[tensor][_key(self.a, one.ours)] = gap.distance
-        each = {(name, key): value for name, values in found.items() for key, value in values.items()}
-        medians = {name: sorted(values.values())[len(values) // 2] for name, values in found.items()}
-        return {key: value for key, value in (*each.items(), *medians.items()) if math.isfinite(value)}
-
-    def coarsest_unit(self) -> float:
-        units = [FLOOR, *(one.unit for one in self.pairs)]
-        for side in (self.sweeps.a, self.sweeps.b):
-            units += (unit_at(side, place) for place in side.calls)
-            if not side.calls:
-                settings = side.update.settings
-                units += (
-                    unit_of(settings.get("autocast")),
-                    *(shortcut_unit(settings, kind) for kind in ("matmul", "conv")),
-                )
-        return max(units)
-
-    def explain_with_loss(self, limit: float, factor: float | None) -> Parting | None:
-        """The loss, if it differs by more than convention and the gradients follow it."""
-        ratio = self.loss_ratio
-        if ratio is None or any(abs(ratio * by - 1) <= limit for by in (1, self.shares)):
-            return None
-        is_uniform = factor is not None and abs(factor / ratio - 1) <= limit
-        self.sweeps.backward = [type(one)() for one in self.sweeps.backward]
-        self.sweeps.run_backward(self._factors)
-        # A script may scale its loss as it likes, if it scales the gradients back.
-        is_factor = self.sweeps.factor == self._factors[2] and not any(
-            one.is_suspect for one in self.sweeps.backward
-        )
-        if (
-            is_factor
-            and not is_uniform
-            and any(one.gap for one in self.sweeps.backward)
-            and abs(ratio - 1) > 0.2
-        ):
-            return None
-        return blame.loss_parting(self.sweeps, ratio, limit, is_uniform)
-
-
-def _key(update: Update, parameter: object) -> Hashable:
-    return update.number, getattr(parameter, "model", None), getattr(parameter, "name", None)
 
 
 @attrs.define
@@ -178,7 +83,7 @@ class Judge:
             if is_certain and both.b.nodes[place].address not in self._harmless:
                 return parting
         for one in both.pairs:
-            words = [*parameters.differing_options(one, ["lr"]), parameters.state_words(one)]
+            words = [*updates.differing_options(one, ["lr"]), updates.state_words(one)]
             if any(words) and "update" not in self._harmless:
                 return one.parting(
                     "update", f"The update differs: {'; '.join(filter(None, words))}.", "update"
@@ -235,7 +140,7 @@ class Judge:
         local: dict[object, float] = defaultdict(float)
         for place in sweeps.b.calls:
             for parameter in sweeps.b.parameters_of(place):
-                if (reading := sweeps.backward[place]).gap is not None and not reading.is_tainted:
+                if (reading := sweeps.backward[place]).gap is not None and not reading.is_shadowed:
                     local[parameter] = max(local[parameter], reading.gap.noise)
         check = parameters.check_gradients(
             pairs, noise, lambda one: max(local[one.theirs], both.measured_at("grad", one))
@@ -259,8 +164,8 @@ class Judge:
         self._note_conventions(both, noise)
         parameters.remember(pairs)
         found = parameters.replicas_differ(pairs, "update", "update", 1e-3)
-        found = found or parameters.check_updates(pairs, lambda one: both.measured_at("update", one))
-        if found is None and any(parameters.state_words(one) for one in pairs):
+        found = found or updates.check_updates(pairs, lambda one: both.measured_at("update", one))
+        if found is None and any(updates.state_words(one) for one in pairs):
             self._harmless.add("update")
         return found
 
@@ -308,14 +213,7 @@ class Judge:
             if reading.is_suspect and reading.gap is not None and sweeps.b.nodes[place].origin != "data":
                 if is_wrong and not is_later and sweeps.reaches_the_loss(place):
                     return blame.forward_parting(sweeps, place)
-                is_clear = sweeps.is_sure(place) and (
-                    sweeps.options(place) or reading.limit <= limit_of(10 * FLOOR)
-                )
-                if (
-                    is_clear
-                    and distance > min(reading.gap.size, 1) / 30
-                    and sweeps.reaches_the_loss(place, is_alone=True)
-                ):
+                if sweeps.is_beyond_doubt(place, distance):
                     return blame.forward_parting(sweeps, place)
         if drawn is not None:
             return blame.draws_parting(sweeps, drawn)
@@ -358,7 +256,7 @@ class Judge:
                 if is_share
                 else "clipping, unscaling, or averaging over ranks."
             )
-        elif check.parting.phase == "gradients" and "tied" not in cause:
+        elif cause.startswith("Its gradient") and "tied" not in cause:
             cause += " Those of the operators' results agree, so look at how it is accumulated, zeroed, reduced or clipped."
         return attrs.evolve(check.parting, cause=cause)
 
@@ -381,7 +279,7 @@ class Judge:
             one.theirs.name for one in both.pairs if "grad" in one.gaps and one.gaps["grad"].by_norm
         ]:
             self.notes[
-                f"{len(by_norm):,} parameters, such as {by_norm[0]}, are laid out differently: only their norms are compared."
+                f"Only the norms of {listed(by_norm, 2)} are compared, since the runs lay them out differently."
             ] = None
 
 

@@ -11,6 +11,7 @@ from optap_plugins.analysis.comparison.checks.pairing import pair_calls, prefix_
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall, Value
 from optap_plugins.analysis.diffing.data import is_same_data
 from optap_plugins.capture import TensorStore
+from optap_plugins.features.record.sketch import Sketch
 from optap_plugins.features.record.stored import Node, Parameter, Update
 from optap_plugins.operator_names import CASTS
 
@@ -48,6 +49,15 @@ class Side:
 
     def sources(self, place: int) -> list[int]:
         return list(dict.fromkeys(source for source, _ in self.nodes[place].inputs if source >= 0))
+
+    def results(self, place: int) -> dict[int, Sketch]:
+        """Those of a node; for one that has only passed its input on, as dropout does that is off, that input."""
+        node, index = self.nodes[place], 0
+        if node.results or "drop" not in node.op:
+            return node.results
+        while not node.results and len(node.inputs) == 1 and node.inputs[0][0] >= 0:
+            node, index = self.nodes[node.inputs[0][0]], node.inputs[0][1]
+        return {0: node.results[index]} if index in node.results else {}
 
     def parameter(self, node: Node, name: str) -> Parameter | None:
         return self._named.get((node.model, name)) or self._named.get((None, name))

@@ -1,4 +1,4 @@
-"""Judge the weights, the gradients and the updates. These decide the verdict; operators mostly explain it."""
+"""Judge the weights and the gradients. They decide the verdict; operators mostly explain it."""
 
 import math
 import statistics
@@ -10,21 +10,7 @@ import attrs
 from optap_plugins.analysis.diffing.gaps import Gap, limit_of, overall, parameter_gap, unit_of
 from optap_plugins.analysis.diffing.parting import Parting, Phase, alone, times
 from optap_plugins.features.record.stored import Parameter, Update
-from optap_plugins.wording import count, figure
-
-# The options that decide an update, and those of them that have no effect on the first.
-_LATER_OPTIONS = ("betas[0]", "betas[1]", "momentum", "dampening", "amsgrad")
-_OPTIONS = (
-    "lr",
-    "weight_decay",
-    "eps",
-    "maximize",
-    "nesterov",
-    "alpha",
-    "decoupled_weight_decay",
-    *_LATER_OPTIONS,
-)
-_ELEMENTWISE = ("adam", "adagrad", "adadelta", "rmsprop", "lion", "zeroredundancy")
+from optap_plugins.wording import count
 
 
 @attrs.define
@@ -78,17 +64,15 @@ class ParameterPair:
         )
 
 
-def _median(values: Iterable[float], default: float = 0.0) -> float:
-    return (
-        statistics.median(values or [default]) if isinstance(values, list) else _median(list(values), default)
-    )
+def median(values: Iterable[float], default: float = 0.0) -> float:
+    return statistics.median(list(values) or [default])
 
 
-def _more(wrong: list[ParameterPair], pairs: list[ParameterPair]) -> str:
+def how_many(wrong: list[ParameterPair], pairs: list[ParameterPair]) -> str:
     return f" So it is with {len(wrong):,} of {count(len(pairs), 'parameter')}." if len(wrong) > 1 else ""
 
 
-def _how(gap: Gap, rest: Gap | None, limit: float) -> str:
+def in_words(gap: Gap, rest: Gap | None, limit: float) -> str:
     """`rest` is the gap after dividing by the ratio."""
     if math.isinf(gap.distance):
         return "has NaN or infinity in one run only"
@@ -98,7 +82,7 @@ def _how(gap: Gap, rest: Gap | None, limit: float) -> str:
     return f"is {times(gap.ratio)} times as large" if is_factor else "differs"
 
 
-def _rest(pair: ParameterPair, tensor: str) -> Gap | None:
+def without_factor(pair: ParameterPair, tensor: str) -> Gap | None:
     ratio = pair.gaps[tensor].ratio
     return pair.gap(tensor, ratio) if 0 < ratio < math.inf else None
 
@@ -126,7 +110,7 @@ def replicas_differ(pairs: list[ParameterPair], phase: Phase, tensor: str, limit
         "update": ("updates", "Their optimizers' options or states differ."),
     }[tensor]
     cause = f"The ranks of the {run} have different {what} for it.{alone(tuple(copies.odd_ranks))}"
-    parting = pair.parting(phase, f"{cause}{_more([one[0] for one in found], pairs)} {why}", tensor, limit)
+    parting = pair.parting(phase, f"{cause}{how_many([one[0] for one in found], pairs)} {why}", tensor, limit)
     return attrs.evolve(parting, ranks=tuple(copies.odd_ranks), distance=copies.spread)
 
 
@@ -152,12 +136,12 @@ def check_weights(
     if not wrong:
         return None
     pair = wrong[0]
-    how = _how(pair.gaps["value"], _rest(pair, "value"), limits[pair])
+    how = in_words(pair.gaps["value"], without_factor(pair, "value"), limits[pair])
     if is_first:
         why = "Both runs must start from the same weights: check the seed and the checkpoint."
     else:
         why = "No update explains that: it was changed outside the optimizer, or not restored on resuming."
-    return pair.parting("weights", f"Its value {how}.{_more(wrong, pairs)} {why}", "value", limits[pair])
+    return pair.parting("weights", f"Its value {how}.{how_many(wrong, pairs)} {why}", "value", limits[pair])
 
 
 def other_shape(pairs: list[ParameterPair]) -> Parting | None:
@@ -187,7 +171,7 @@ def check_gradients(
 ) -> GradientCheck:
     compared = [pair for pair in pairs if "grad" in pair.gaps]
     sizes = {pair: _rms(pair) for pair in compared}
-    typical = _median(size for size in sizes.values() if size)
+    typical = median(size for size in sizes.values() if size)
     by_module: dict[str, float] = {}
     for pair, size in sizes.items():
         module = pair.theirs.name.rpartition(".")[0]
@@ -214,10 +198,10 @@ def check_gradients(
     ratios = [
         pair.gaps["grad"].ratio for pair in compared if sizes[pair] and limits[pair] < 3 * limit_of(noise)
     ]
-    factor = _median(ratios, 1.0)
+    factor = median(ratios, 1.0)
     if 0 < factor < math.inf and abs(math.log(factor)) > limit_of(noise) / 3:
         left = [pair for pair in compared if excess(pair, pair.gap("grad", factor)) > 1]
-        spread = _median(abs(ratio / factor - 1) for ratio in ratios)
+        spread = median(abs(ratio / factor - 1) for ratio in ratios)
         if not left and (wrong or (len(ratios) > 3 and spread < abs(factor - 1) / 10)):
             wrong = wrong or compared
             cause = f"Every gradient is {times(factor)} times as large."
@@ -245,10 +229,10 @@ def check_gradients(
     # Clipping passes the fault of one gradient on to all the others, as a factor.
     own = [pair for pair in wrong if not 0 < factor < math.inf or excess(pair, pair.gap("grad", factor)) > 1]
     pair = (own or wrong)[0]
-    how = _how(pair.gaps["grad"], _rest(pair, "grad"), limits[pair])
+    how = in_words(pair.gaps["grad"], without_factor(pair, "grad"), limits[pair])
     return GradientCheck(
         wrong,
-        pair.parting("gradients", f"Its gradient {how}.{_more(wrong, pairs)}", "grad", limits[pair]),
+        pair.parting("gradients", f"Its gradient {how}.{how_many(wrong, pairs)}", "grad", limits[pair]),
         None,
         largest,
     )
@@ -257,100 +241,6 @@ def check_gradients(
 def _rms(pair: ParameterPair) -> float:
     count = pair.ours.tensors["grad"].mean.count
     return pair.gaps["grad"].norm / math.sqrt(count)
-
-
-def differing_options(pair: ParameterPair, names: Iterable[str] = _OPTIONS) -> list[str]:
-    """In words, those of `names` in which the two optimizers differ for this parameter."""
-    ours, theirs = pair.groups
-    is_fresh = ours.get("state_step") == theirs.get("state_step") == 0
-    words = []
-    for name in names:
-        a, b = ours.get(name), theirs.get(name)
-        is_idle = (is_fresh and name in _LATER_OPTIONS) or (
-            name.startswith("decoupled") and not ours.get("weight_decay")
-        )
-        if (
-            isinstance(a, int | float)
-            and isinstance(b, int | float)
-            and not is_idle
-            and not math.isclose(a, b, rel_tol=1e-5)
-        ):
-            show = repr if isinstance(a, bool) else "{:.6g}".format
-            words.append(f"{name} is {show(b)}, and {show(a)} in the reference")
-    return words
-
-
-def state_words(pair: ParameterPair) -> str:
-    ours, theirs = (group.get("state_step") for group in pair.groups)
-    if ours == theirs or pair.groups[0].get("optimizer") != pair.groups[1].get("optimizer"):
-        return ""
-    if 0 in (ours, theirs):
-        return f"the optimizer has no state in the {'reference' if theirs else 'candidate' if ours is not None or theirs == 0 else 'reference'}, as after resuming without it"
-    return f"the optimizer's state has seen {figure(theirs)} steps, and {figure(ours)} in the reference"
-
-
-def check_updates(pairs: list[ParameterPair], measured: Callable[[ParameterPair], float]) -> Parting | None:
-    """For gradients that agree. Adam divides by their size, so it makes more of their noise."""
-    compared = [pair for pair in pairs if "update" in pair.gaps and not pair.gaps["update"].is_exact]
-    limits, wrong, with_options = {}, [], []
-    for pair in compared:
-        gap = pair.gaps["update"]
-        limits[pair] = 1e-4 + 4 * _weight_rounding(pair) + 3 * _update_noise(pair) + 4 * measured(pair)
-        if gap.distance > limits[pair]:
-            wrong.append(pair)
-        # Options are exact, so they count even where rounding would hide their effect.
-        if differing_options(pair, ["lr"]) or (
-            differing_options(pair) and gap.distance > 1e-5 + _weight_rounding(pair)
-        ):
-            with_options.append(pair)
-    head = "The update differs though the gradients agree"
-    if with_options:
-        pair = with_options[0]
-        why = "; ".join(filter(None, (*differing_options(pair), state_words(pair))))
-        return pair.parting("update", f"{head}: {why}.{_more(with_options, pairs)}", "update")
-    factor = _median((pair.gaps["update"].ratio for pair in compared), 1.0)
-    slack = _median(
-        _weight_rounding(one) ** 2 + _update_noise(one) ** 2 + 2 * one.history.gradient + 4 * measured(one)
-        for one in compared
-    )
-    is_scaled = len(compared) > 3 and abs(factor - 1) > 1e-3 + 2 * slack
-    if not (wrong or is_scaled):
-        return None
-    pair = (wrong or compared)[0]
-    ours, theirs = pair.groups
-    others = differing_options(
-        pair, [name for name in theirs if name not in ("foreach", "fused", "state_step")]
-    )
-    if ours.get("optimizer") != theirs.get("optimizer"):
-        others.insert(
-            0, f"the optimizer is {theirs.get('optimizer')}, and {ours.get('optimizer')} in the reference"
-        )
-    how = f"it {_how(pair.gaps['update'], _rest(pair, 'update'), limits[pair])}"
-    if not wrong:
-        how = f"most are {times(factor)} times as large"
-    why = (
-        state_words(pair)
-        or "; ".join(others)
-        or f"{how}, with the same options. The optimizer's state or its code differs"
-    )
-    return pair.parting("update", f"{head}: {why}.{_more(wrong, pairs)}", "update", limits[pair])
-
-
-def _weight_rounding(pair: ParameterPair) -> float:
-    """An update is the difference of two rounded weights."""
-    value, update = pair.gaps.get("value"), pair.gaps["update"]
-    return pair.unit * (1 + value.norm / update.norm) if value and update.norm else pair.unit
-
-
-def _update_noise(pair: ParameterPair) -> float:
-    history, names = pair.history, [str(group.get("optimizer")).lower() for group in pair.groups]
-    if all(name == "sgd" for name in names):
-        return 2 * history.gradient
-    # Where an element is within noise of zero, its sign flips, and with it all of Adam's step.
-    noise = max(math.sqrt(history.gradient), history.signs)
-    is_known = all(any(word in name for word in _ELEMENTWISE) for name in names)
-    # Others may orthogonalise, quantize or round at random.
-    return noise if is_known or not noise else max(2 * noise, 0.05)
 
 
 def remember(pairs: list[ParameterPair]) -> None:

@@ -18,6 +18,7 @@ from optap_plugins.analysis.diffing.pairing import Pairing, Side
 from optap_plugins.features.record.sketch import Sketch
 from optap_plugins.features.record.stored import Node, Parameter
 
+_GROWTH = 4  # the most that one operator may multiply the noise by, whatever its distance
 _DECAY = 0.7  # of the inputs' noise, at each operator whose own distance is known
 # Where an input is within rounding of a step, the result jumps; or at a kink, the gradient does.
 _STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign", "floor_divide", "remainder", "fmod"})
@@ -37,6 +38,10 @@ class Reading:
     noise: float = 0.0
     is_tainted: bool = False
     is_suspect: bool = False
+    is_shadowed: bool = False
+    """It follows a suspect, so its distance may be that one's, diluted, and says nothing of rounding."""
+    inherited: float = 0.0
+    """The noise of its inputs."""
     sketches: tuple[Sketch, Sketch] | None = None
 
     @property
@@ -80,6 +85,7 @@ class Sweeps:
             self._of_data.append(
                 node.origin in ("data", "unseen") or any(self._of_data[at] for at in b.sources(place))
             )
+        self._checked = {at for place, at in self.partners.items() if self.sketches(place)}
         self._our_units = self._unchecked_units()
         self.forward: list[Reading] = []
         self.backward = [Reading() for _ in b.nodes]
@@ -88,8 +94,10 @@ class Sweeps:
         return self.a.nodes[self.partners[place]] if place in self.partners else None
 
     def sketches(self, place: int, kind: str = "results") -> list[tuple[Sketch, Sketch]]:
-        ours = getattr(self.partner(place), kind, {})
-        return [(ours[at], sketch) for at, sketch in getattr(self.b.nodes[place], kind).items() if at in ours]
+        ours, theirs = getattr(self.partner(place), kind, {}), getattr(self.b.nodes[place], kind)
+        if kind == "results" and place in self.partners and bool(ours) != bool(theirs):
+            ours, theirs = self.a.results(self.partners[place]), self.b.results(place)
+        return [(ours[at], sketch) for at, sketch in theirs.items() if at in ours]
 
     def computes(self, place: int) -> bool:
         call = self.b.calls.get(place)
@@ -110,17 +118,19 @@ class Sweeps:
         if not self.computes(place) or place not in self.partners:
             return False
         ours, theirs = self.a.calls[self.partners[place]], self.b.calls[place]
-        has_shapes = all(x.shape == y.shape and x.count == y.count for x, y in self.sketches(place))
+        has_shapes = all(
+            x.shape == y.shape and y.count in (x.count, x.count * self.repeats)
+            for x, y in self.sketches(place)
+        )
         return has_shapes and (
             ours.key == theirs.key or is_same_line(ours, theirs) or bool(self.b.nodes[place].weights)
         )
 
     def _unchecked_units(self) -> list[float]:
         """For each node of the reference, the coarsest rounding since the last one that is compared."""
-        checked = {at for place, at in self.partners.items() if self.sketches(place)}
         units: list[float] = []
         for place in range(len(self.a.nodes)):
-            inherited = (units[at] for at in self.a.sources(place) if at not in checked)
+            inherited = (units[at] for at in self.a.sources(place) if at not in self._checked)
             units.append(max((unit_at(self.a, place), *inherited)))
         return units
 
@@ -133,16 +143,26 @@ class Sweeps:
         """`drift` is the noise to expect in data that the model itself has made in an earlier step."""
         for place, node in enumerate(self.b.nodes):
             inputs = [self.forward[at] for at in self.b.sources(place)]
-            weights = overall(filter(None, map(self._weights.get, self.b.parameters_of(place))))
+            gaps = list(filter(None, map(self._weights.get, self.b.parameters_of(place))))
+            weights = overall(gaps)
+            if "embedding" in node.op and gaps and node.results:
+                # The rows that it looks up are also those that the updates have moved.
+                weights = max(weights, min(gaps[0].error / (node.results[0].norm or 1.0), 100 * weights))
             inherited = max((weights, drift * (node.origin != "op"), *(one.noise for one in inputs)))
             reading = Reading(noise=max(inherited, self._unit(place)))
             reading.is_tainted = any(one.is_tainted for one in inputs)
+            reading.is_shadowed = any(one.is_shadowed for one in inputs)
             self.forward.append(reading)
             pairs = [] if is_scalar(node) and self._of_data[place] else self.sketches(place)
             if node.origin == "data" and pairs and (pairs[0][1].bag or is_same_data(*pairs[0])):
                 self._read_data(reading, *pairs[0])
                 continue
             limit = limit_of(max(reading.noise, self._measured("forward", self.partners.get(place, -1))))
+            if not inherited and self._is_one_rounding(place, pairs):
+                limit = min(
+                    limit,
+                    max(limit_of(0), 5 * reading.noise, 4 * self._measured("forward", self.partners[place])),
+                )
             for x, y in pairs:
                 gap = activation_gap(x, y, repeats=self.repeats)
                 if gap is None or (gap.size > limit and not self._is_comparable(place, x, y)):
@@ -155,12 +175,20 @@ class Sweeps:
                     reading.gap, reading.sketches = gap, (x, y)
             self._settle(reading, limit, inherited, self._unit(place))
 
+    def _is_one_rounding(self, place: int, pairs: list[tuple[Sketch, Sketch]]) -> bool:
+        """Whether, given equal inputs, both runs' results can differ only in how they are rounded."""
+        if not self.is_sure(place) or any(x.dtype != y.dtype or x.is_term or y.is_term for x, y in pairs):
+            return False
+        return not any(
+            self._our_units[at] for at in self.a.sources(self.partners[place]) if at not in self._checked
+        )
+
     def _read_data(self, reading: Reading, x: Sketch, y: Sketch) -> None:
         is_same = is_same_data(x, y)
         is_exact = is_same and (y.bag is not None or bool((gap := activation_gap(x, y)) and gap.is_exact))
         reading.gap, reading.sketches = Gap(float(not is_same), 1.0, is_exact=is_exact), (x, y)
         reading.limit, reading.noise = limit_of(0), 0.0 if is_exact or not is_same else self._data_noise(x, y)
-        reading.is_suspect = reading.is_tainted = not is_same
+        reading.is_suspect = reading.is_tainted = reading.is_shadowed = not is_same
 
     def _data_noise(self, x: Sketch, y: Sketch) -> float:
         return max(FLOOR, unit_of(x.dtype), unit_of(y.dtype))
@@ -190,13 +218,15 @@ class Sweeps:
     def _settle(self, reading: Reading, limit: float, inherited: float, unit: float) -> None:
         if (gap := reading.gap) is None:
             return
-        reading.limit = limit
+        reading.limit, reading.inherited = limit, inherited
         if reading.exceeds:
-            reading.is_suspect, reading.is_tainted = not reading.is_tainted, True
+            reading.is_suspect, reading.is_tainted, reading.is_shadowed = not reading.is_tainted, True, True
         elif gap.is_exact:
-            reading.noise, reading.is_tainted = 0.0, False
+            reading.noise, reading.is_tainted, reading.is_shadowed = 0.0, False, False
         elif math.isfinite(limit) and not gap.by_norm:
-            reading.noise, reading.is_tainted = max(gap.noise, unit, _DECAY * inherited), False
+            reading.is_shadowed &= gap.distance > max(reading.noise, FLOOR)
+            found = min(gap.noise, max(reading.noise, FLOOR) * (1 if reading.is_shadowed else _GROWTH))
+            reading.noise, reading.is_tainted = max(found, unit, _DECAY * inherited), False
 
     def run_backward(self, factors: Iterable[float]) -> None:
         """`factors` are those by which the candidate's gradients may be larger as a matter of convention."""
@@ -210,6 +240,9 @@ class Sweeps:
             inherited = max(noises, default=self.forward[place].noise)
             reading.noise = max(inherited, self._unit(place))
             reading.is_tainted = any(self.backward[at].is_tainted for at in readers)
+            reading.is_shadowed = any(
+                one.is_shadowed for one in (*used, *(self.backward[at] for at in readers))
+            )
             pairs = [] if is_scalar(self.b.nodes[place]) else self.sketches(place, "gradients")
             for x, y in pairs:
                 gap = activation_gap(x, y, self.factor, self.repeats)
@@ -264,6 +297,26 @@ class Sweeps:
             seen.update(self.b.readers[at])
         return False
 
+    def is_beyond_doubt(self, place: int, distance: float) -> bool:
+        """Whether a suspect is a fault although the gradients, which are `distance` apart, may be right.
+
+        It takes a call that is surely the same, and differs with no noise to explain it or with other
+        arguments. A difference so large that the gradients would show it is rather one of layout.
+        """
+        waiting = [place]
+        for at in waiting:
+            reading = self.forward[at]
+            if reading.gap and reading.exceeds and self.is_sure(at) and reading.gap.size < 30 * distance:
+                is_clear = reading.inherited <= 10 * FLOOR and reading.gap.size < max(0.3, 5 * distance)
+                if (is_clear or self.options(at)) and self.reaches_the_loss(at, is_alone=True):
+                    return True
+            waiting += (
+                one
+                for one in self.b.readers[at]
+                if self.forward[one].is_tainted and one not in waiting and len(waiting) < 64
+            )
+        return False
+
     def typical_noise(self) -> float | None:
         """That of the results and gradients which agree. None if too few could be compared to tell."""
         found = []
@@ -274,7 +327,7 @@ class Sweeps:
             noises = sorted(
                 one.gap.noise
                 for one in compared
-                if one.gap and not one.is_tainted and math.isfinite(one.limit)
+                if one.gap and not one.is_shadowed and math.isfinite(one.limit)
             )
             found.append(noises[int(0.9 * len(noises))] if noises else 0.0)
         return max(found)

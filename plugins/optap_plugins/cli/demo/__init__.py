@@ -13,6 +13,7 @@ from optap_plugins.cli.run import default_folder
 STAGES = [
     "training",
     "doctor",
+    "diff",
     "nan",
     "compare",
     "offload",

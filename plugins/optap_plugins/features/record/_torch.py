@@ -5,6 +5,11 @@ from typing import Any
 import torch
 
 
+def modes_off() -> Any:
+    """A block whose operators pass no TorchFunctionMode, which would double the cost of small ones."""
+    return torch._C.DisableTorchFunction()
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

@@ -7,10 +7,12 @@ so does everything that it was computed from.
 
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import attrs
@@ -20,7 +22,7 @@ from torch import nn
 import optap
 from optap.features import FeatureTap
 from optap.tracing import Call, GradientWatch, named_tensors, tensors_in
-from optap_plugins._torch import backward_id, function_of
+from optap_plugins._torch import WRAPPER_PACKAGES, backward_id, function_of
 from optap_plugins.features.record import _torch
 from optap_plugins.features.record.partial import NodeSums, UpdatePartial
 from optap_plugins.features.record.sketching import DeviceSketch, part_of, sketch_activation
@@ -30,6 +32,14 @@ from optap_plugins.operator_names import CASTS, MOVES, RESHAPES
 _KEY = "optap.record"  # in the metadata of autograd's nodes
 _MOST_WITHOUT_GRADIENTS = 4  # calls of one module between two backward passes; more are taken for evaluation
 _MOST_HOPS = 6  # through autograd nodes that no recorded call has made
+_PASSED_BY = (
+    "optap.",
+    "optap_plugins.",
+    "torch._ops",
+    "torch._tensor",
+    "torch.overrides",
+    "torch.functional",
+)
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 
 
@@ -125,6 +135,9 @@ class CallRecorder:
         else:
             group = None  # it loads data, or is the optimizer's
         if group is None:
+            return None
+        is_fed = any(id(one) in self._made or id(one) in group.arguments for one in tensors)
+        if not is_fed and _is_called_by_wrapper():
             return None
         source = call.source
         node = Node(address=call.address, model=tap.name, source=source, options=_options(call))
@@ -251,6 +264,14 @@ class CallRecorder:
                 seen.sums = update.nodes.setdefault(seen.key, sums)
                 if seen.sums is not sums:
                     seen.sums.add(sums)
+
+
+def _is_called_by_wrapper() -> bool:
+    """Whether DDP or FSDP makes the running call, as to gather weights, and not the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (name := frame.f_globals.get("__name__", "")).startswith(_PASSED_BY):
+        frame = frame.f_back
+    return frame is not None and name.startswith(WRAPPER_PACKAGES)
 
 
 def arguments_of(args: Any, kwargs: Any) -> list[tuple[str, torch.Tensor]]:

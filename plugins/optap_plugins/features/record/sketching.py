@@ -121,6 +121,16 @@ def _mixed(values: torch.Tensor) -> torch.Tensor:
 
 
 def _sketch(part: Part, split: int, shape: tuple[int | None, ...], *, is_activation: bool) -> DeviceSketch:
+    kind = part.values.device.type
+    with _torch.modes_off():
+        is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        with torch.autocast(kind, enabled=False) if is_autocast else contextlib.nullcontext():
+            numbers, checksum = _reduce(part, split, is_activation)
+        name = str(part.values.dtype).removeprefix("torch.")
+        return DeviceSketch(numbers, checksum, shape, name, part.values.numel(), part.is_term)
+
+
+def _reduce(part: Part, split: int, is_activation: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The axes before `split` make the rows of the matrix, and the others its columns."""
     values, device = part.values, part.values.device
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
@@ -134,25 +144,19 @@ def _sketch(part: Part, split: int, shape: tuple[int | None, ...], *, is_activat
     columns = torch.zeros(2, weights.width, dtype=dtype, device=device)
     used = columns[:, weights.start : weights.start + matrix.shape[1]].unbind()
     norms, hashes = [], []
-    is_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    with torch.autocast(device.type, enabled=False) if is_autocast else contextlib.nullcontext():
-        for start in range(0, len(matrix), height):
-            chunk = matrix[start : start + height].to(dtype).contiguous()
-            # Unlike a product of matrices, one with a vector never uses TF32.
-            for total, rows in zip(used, weights.rows, strict=False):
-                total.addmv_(chunk.T, rows[start : start + height])
-            norms.append(torch.linalg.vector_norm(chunk, dim=1))
-            bits = chunk.view(torch.int32)
-            if dtype is torch.float64:
-                bits = bits[:, ::2] + bits[:, 1::2]
-            hashes.append((bits * weights.column_keys).sum(1, dtype=torch.int32))
-        sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
-        squares = _joined(norms).square().sum(0, keepdim=True)
-    checksum = (_joined(hashes) * weights.row_keys).sum(0, keepdim=True)
-    name = str(values.dtype).removeprefix("torch.")
-    return DeviceSketch(
-        torch.cat([sums.view(-1), squares]), checksum, shape, name, values.numel(), part.is_term
-    )
+    for start in range(0, len(matrix), height):
+        chunk = matrix[start : start + height].to(dtype).contiguous()
+        # Unlike a product of matrices, one with a vector never uses TF32.
+        for total, rows in zip(used, weights.rows, strict=False):
+            total.addmv_(chunk.T, rows[start : start + height])
+        norms.append(torch.linalg.vector_norm(chunk, dim=1))
+        bits = chunk.view(torch.int32)
+        if dtype is torch.float64:
+            bits = bits[:, ::2] + bits[:, 1::2]
+        hashes.append((bits * weights.column_keys).sum(1, dtype=torch.int32))
+    sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
+    squares = _joined(norms).square().sum(0, keepdim=True)
+    return torch.cat([sums.view(-1), squares]), (_joined(hashes) * weights.row_keys).sum(0, keepdim=True)
 
 
 def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
