@@ -20,7 +20,8 @@ import sys, torch
 from torch import nn
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16, eps=float(sys.argv[1])), nn.Dropout(), nn.Linear(16, 1))
+norm = nn.LayerNorm(16, eps=float(sys.argv[1]))
+model = nn.Sequential(nn.Linear(8, 16), norm, nn.Dropout(), nn.Linear(16, 1))
 optimizer = torch.optim.AdamW(model.parameters())
 call = torch.compile(model, backend="aot_eager") if "compiled" in sys.argv else model
 for step in range(6):
@@ -51,7 +52,8 @@ def mean_of_each(outputs, labels, num_items_in_batch):
 parts = int(words.get("parts", 1))
 arguments = transformers.TrainingArguments(
     tempfile.mkdtemp(dir="."), per_device_train_batch_size=8 // parts, gradient_accumulation_steps=parts,
-    max_steps=4, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, remove_unused_columns=False,
+    max_steps=4, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True,
+    remove_unused_columns=False,
     eval_strategy=words.get("evaluate", "no"), eval_steps=2, weight_decay=float(words.get("decay", 0)),
 )
 loss = mean_of_each if "mean" in words else None

@@ -34,7 +34,7 @@ def diff(
     Args:
         reference: A folder that ``optap record``, or the feature ``record``, has written.
         candidate: Another.
-        exact: Name the first tensor that is not bitwise equal, and not the first that rounding cannot explain.
+        exact: Name the first tensor that is not bitwise equal, even if rounding explains it.
         noise: A second run of the reference. Differences like those between the two count as rounding.
         offset: The reference's step that is the candidate's step 0, as after resuming from a checkpoint.
             Default: found from the weights and the optimizer's state.
@@ -49,7 +49,10 @@ def diff(
             measured = second_judge.measure(a, others[number], {}).distances() if number < len(others) else {}
             walk.add(step, walk.judge.measure(a, b, measured))
         if ours and theirs and len(ours) != len(theirs):
-            cause = f"Backward passes and optimizers take {count(len(theirs), 'turn')}, and {len(ours)} in the reference."
+            cause = (
+                f"Backward passes and optimizers take {count(len(theirs), 'turn')}, and {len(ours)} "
+                "in the reference."
+            )
             walk.note(step, Parting(phase="update", cause=cause, verdict="unknown"))
     return walk.conclude()
 
@@ -209,14 +212,16 @@ class _Walk:
         a, b = self.first.a, self.first.b
         if any(one.settings.get("torch.compile") and one.settings.get("operators") for one in (a, b)):
             return (
-                "Nothing was found, but a script uses torch.compile, which was off so that its operators could be "
+                "Nothing was found, but a script uses torch.compile, which was off so that its "
+                "operators could be "
                 "recorded. To judge the compiled run, record only the parameters.",
                 "--no-operators",
             )
         lone = self._unpaired()
         if lone and (len(self.judged) < 2 or len(lone) > 2 * len(self.first.pairs)):
             return (
-                f"Nothing was found, but only one run has {listed(lone, 3)}, and too little else shows their effect.",
+                f"Nothing was found, but only one run has {listed(lone, 3)}, and too little "
+                "else shows their effect.",
                 "",
             )
         return None
@@ -224,7 +229,8 @@ class _Walk:
     def _why_nothing_was_judged(self) -> tuple[str, str]:
         if self.lost is not None:
             return (
-                f"Rounding is too large to judge even step {self.lost[0]}. {self.lost[1].cause} Record both in float32.",
+                f"Rounding is too large to judge even step {self.lost[0]}. {self.lost[1].cause} "
+                "Record both in float32.",
                 "",
             )
         for run in (self.reference, self.candidate):
@@ -235,7 +241,8 @@ class _Walk:
             where = f" Record the reference with --full {first}:{first + 3}." if self.offset >= 0 else ""
             return f"The runs have no step in common that both have recorded in full.{where}", ""
         return (
-            "Nothing was found, but no gradient could be compared: no torch.optim optimizer has stepped parameters "
+            "Nothing was found, but no gradient could be compared: no torch.optim optimizer "
+            "has stepped parameters "
             "that both runs' models have.",
             "",
         )
@@ -257,16 +264,23 @@ class _Walk:
                 else ""
             )
             yield (
-                f"In {_steps_in_words(self.judged)} the runs agree: {count(len(self.first.pairs), 'parameter')} and "
+                f"In {_steps_in_words(self.judged)} the runs agree: "
+                f"{count(len(self.first.pairs), 'parameter')} and "
                 f"{count(operators, 'operator')} were compared.{light}"
             )
         if self.lost is not None and (self.found or self.lost[1].verdict == "drifted"):
             yield f"From step {self.lost[0]} on, the runs can no longer be judged. {self.lost[1].cause}"
         if self.offset:
             later, run = ("candidate", "reference") if self.offset > 0 else ("reference", "candidate")
-            yield f"The {later} begins at the {run}'s step {abs(self.offset)}. Steps are counted as in the reference."
+            yield (
+                f"The {later} begins at the {run}'s step {abs(self.offset)}. Steps are counted as "
+                "in the reference."
+            )
         if lone := self._unpaired():
-            yield f"Only one run has {listed(lone, 4)} in this form, so only their effect on the others is judged."
+            yield (
+                f"Only one run has {listed(lone, 4)} in this form, so only their effect on the "
+                "others is judged."
+            )
         yield from self.judge.notes
         lengths = self.reference.folder.steps, self.candidate.folder.steps + self.offset
         if lengths[0] != lengths[1] and self.found is None:

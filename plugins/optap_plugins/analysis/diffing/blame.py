@@ -52,7 +52,8 @@ def data_partings(sweeps: Sweeps, step: int) -> Iterator[tuple[int, Parting]]:
             cause = f"The data differs from step {step}: {name} has other values."
             if theirs.count not in (ours.count, ours.count * sweeps.repeats):
                 cause = (
-                    f"The data differs from step {step}: {name} has {count(theirs.count, 'element')} over all "
+                    f"The data differs from step {step}: {name} has "
+                    f"{count(theirs.count, 'element')} over all "
                     f"micro-batches and ranks, and {ours.count:,} in the reference."
                 )
             if step:
@@ -83,8 +84,9 @@ def draws_parting(sweeps: Sweeps, place: int | None) -> Parting:
     what = "other dropout masks" if is_dropout else "other random numbers"
     return Parting(
         phase="forward",
-        cause=f"The runs draw {what}, so what follows cannot be compared. That need not be a fault. Record both "
-        "with --draws none, which turns dropout off; or, if they split the batch alike, with --draws same.",
+        cause=f"The runs draw {what}, so what follows cannot be compared. That need not be a fault. "
+        "Record both with --draws none, which turns dropout off; or, if they split the batch alike, "
+        "with --draws same.",
         theirs=node,
         ours=None if place is None else sweeps.partner(place),
         source=node and node.source,
@@ -112,7 +114,10 @@ def forward_parting(sweeps: Sweeps, place: int) -> Parting:
     if node.origin != "op":
         reader = next(iter(sweeps.computing_readers(place)), place)
         if node.origin == "buffer":
-            cause = f"{_how(sweeps, reading, f'The buffer {node.address}')}. {sweeps.b.nodes[reader].address} reads it."
+            cause = (
+                f"{_how(sweeps, reading, f'The buffer {node.address}')}. "
+                f"{sweeps.b.nodes[reader].address} reads it."
+            )
             return _parting(sweeps, "weights", place, cause, reading)
         cause = (
             f"{_how(sweeps, reading, 'One of its inputs')}. That comes from code which optap does not see."
@@ -170,7 +175,8 @@ def _split_words(sweeps: Sweeps, place: int) -> str:
     if ours is None or ours.calls == theirs.calls or not is_scalar(theirs):
         return ""
     return (
-        f" It reduces the batch in {count(theirs.calls, 'part')}, and the reference in {ours.calls}. A mean of "
+        f" It reduces the batch in {count(theirs.calls, 'part')}, and the reference in "
+        f"{ours.calls}. A mean of "
         "means weights the tokens unequally unless the parts have as many: sum them, and divide by the count "
         "in the whole batch."
     )
@@ -273,6 +279,8 @@ def option_notes(sweeps: Sweeps) -> Iterator[str]:
             for name, (a, b) in sweeps.options(place).items():
                 if isinstance(a, float | str) and isinstance(b, float | str):
                     yield (
-                        f"{sweeps.b.nodes[place].address} has {b!r} as {'argument ' * name.isdigit()}{name}, and the "
-                        f"reference {a!r}. Its result is {figure(gap.distance)} apart, which rounding could explain."
+                        f"{sweeps.b.nodes[place].address} has {b!r} as "
+                        f"{'argument ' * name.isdigit()}{name}, and the "
+                        f"reference {a!r}. Its result is {figure(gap.distance)} apart, which "
+                        "rounding could explain."
                     )

@@ -20,23 +20,33 @@ def first_unequal(sweeps: Sweeps, pairs: list[ParameterPair]) -> Parting | None:
                     return _at(sweeps, phase, place, f"{node.address} is not bitwise equal.", gap)
                 cause = f"Its result is the first that is not bitwise equal. {_ADVICE}"
                 if node.draws != getattr(sweeps.partner(place), "draws", 0):
-                    cause = "It draws other random numbers: seed both runs alike, or record them with --draws same."
+                    cause = (
+                        "It draws other random numbers: seed both runs alike, or record them with "
+                        "--draws same."
+                    )
                 elif any(
                     side.nodes[at].origin == "unseen" and _unequal(sweeps, at, "results")
                     for at in side.sources(place)
                 ):
-                    cause = "One of its inputs is not bitwise equal, and comes from code which optap does not see."
+                    cause = (
+                        "One of its inputs is not bitwise equal, and comes from code which optap "
+                        "does not see."
+                    )
                 return _at(sweeps, "forward", place, cause, gap)
     for place in reversed(range(len(side.nodes))):
         if gap := _unequal(sweeps, place, "gradients"):
             readers = sorted(sweeps.computing_readers(place), key=lambda at: side.nodes[at].op == "add")
-            cause = f"Its backward gives the first gradient that is not bitwise equal, that of {side.nodes[place].address}."
+            cause = (
+                "Its backward gives the first gradient that is not bitwise equal, that of "
+                f"{side.nodes[place].address}."
+            )
             return _at(sweeps, "backward", (readers or [place])[0], f"{cause} {_ADVICE}", gap)
     return _among(
         pairs,
         "gradients",
         "grad",
-        "Its gradient is not bitwise equal, though those of all recorded results are. It comes from the backward "
+        "Its gradient is not bitwise equal, though those of all recorded results are. It comes "
+        "from the backward "
         "of the operators that use it, and from summing over micro-batches and ranks.",
     ) or _among(pairs, "update", "update", "Its update is not bitwise equal, though the gradients are.")
 

@@ -14,7 +14,7 @@ from optap_plugins.features.record.stored import Copies
 
 FLOOR = 1e-6
 """The noise of a sketch's own float32 sums, and of a float32 kernel's."""
-MOST_LIMIT = 0.5
+MOST_LIMIT = 0.6
 """Beyond this limit, a wrong tensor would pass as well as a right one."""
 
 
@@ -120,8 +120,8 @@ def shared_halves(a: Sketch, b: Sketch) -> int:
 def activation_gap(a: Sketch, b: Sketch, factor: float = 1.0, repeats: float = 1.0) -> Gap | None:
     """The smallest gap under any convention that the counts of elements allow.
 
-    With more elements, `b` may be several copies, or the terms of a sum, or padded with zeros. `factor` is how
-    much larger its elements are by convention, and `repeats` how many ranks it has for each of `a`'s that
+    With more elements, `b` may be several copies, or the terms of a sum, or padded with zeros. `factor` is
+    how much larger its elements are by convention, and `repeats` how many ranks it has for each of `a`'s that
     work on the same batch.
     """
     halves, scale, share = shared_halves(a, b), 1 / factor, a.count / b.count

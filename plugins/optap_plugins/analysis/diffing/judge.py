@@ -68,7 +68,10 @@ class Judge:
             and (last not in (step - 1, step) or not both.is_full)
         ):
             first = 0 if last is None else last + 1
-            cause = f"{found.cause} Steps {first} to {step} are not all recorded in full: it began in one of them."
+            cause = (
+                f"{found.cause} Steps {first} to {step} are not all recorded in full: it began in "
+                "one of them."
+            )
             return attrs.evolve(found, cause=cause, remedy=f"--full {first}:{step}")
         return found
 
@@ -102,11 +105,13 @@ class Judge:
         update = math.hypot(*(one.gaps["update"].norm for one in pairs if "update" in one.gaps))
         before, self._drift = self._drift, math.hypot(*(gap.error for gap in values)) / (update or math.inf)
         is_new = not any(one.history.gradient or one.history.allowance for one in pairs) and last is None
-        if last is None and step and 2 * sum(gap.is_exact for gap in values) < len(values):
+        is_slight = (
+            2 * sum(gap.is_exact for gap in values) < len(values) and (overall_of(pairs, "value") or 0) < 0.1
+        )
+        if last is None and step and is_slight:
             # Nothing is known of the earlier steps, in which rounding may have taken the weights apart.
-            if (overall_of(pairs, "value") or 0) < 0.1:
-                self.noise = self._drift
-                return None
+            self.noise = self._drift
+            return None
         if last is None or step - last <= 1:
             return parameters.check_weights(pairs, is_new, lambda one: both.measured_at("value", one))
         noise = max((one.history.gradient for one in pairs), default=0.0) and self.noise
@@ -118,7 +123,8 @@ class Judge:
                 (one for one in pairs if "value" in one.gaps), key=lambda one: one.gaps["value"].error
             )
             cause = (
-                f"The runs agree in step {last}, and by step {step} their weights are {figure(self._drift)} updates "
+                f"The runs agree in step {last}, and by step {step} their weights are "
+                f"{figure(self._drift)} updates "
                 "apart. That is fast for rounding. The steps between are not recorded in full."
             )
             verdict = "unknown" if noise else "differs"
@@ -141,7 +147,7 @@ class Judge:
         for place in sweeps.b.calls:
             for parameter in sweeps.b.parameters_of(place):
                 if (reading := sweeps.backward[place]).gap is not None and not reading.is_shadowed:
-                    local[parameter] = max(local[parameter], reading.gap.noise)
+                    local[parameter] = max(local[parameter], reading.gap.distance)
         check = parameters.check_gradients(
             pairs, noise, lambda one: max(local[one.theirs], both.measured_at("grad", one))
         )
@@ -181,9 +187,15 @@ class Judge:
             return None
         run, idle = ("reference", both.a) if stepped[1] else ("candidate", both.b)
         if idle.loss_scale is not None:
-            cause = f"The {run}'s loss scaler skips this update, and the other run makes it. That need not be a fault."
+            cause = (
+                f"The {run}'s loss scaler skips this update, and the other run makes it. That need "
+                "not be a fault."
+            )
             return Parting(phase="update", cause=cause, verdict="unknown")
-        cause = f"No torch.optim optimizer is given gradients of the {run}'s parameters here, so they cannot be compared."
+        cause = (
+            f"No torch.optim optimizer is given gradients of the {run}'s parameters here, so they "
+            "cannot be compared."
+        )
         return Parting(phase="update", cause=cause, verdict="unknown")
 
     def _before_the_loss(
@@ -240,7 +252,10 @@ class Judge:
                 why = "they are padded differently" if sweeps.is_padded else "they are not recorded"
                 return attrs.evolve(
                     found,
-                    cause=f"{found.cause} It may begin earlier: the operators' results cannot be compared, as {why}.",
+                    cause=(
+                        f"{found.cause} It may begin earlier: the operators' results cannot be "
+                        f"compared, as {why}."
+                    ),
                 )
             return found
         cause = check.parting.cause
@@ -257,7 +272,10 @@ class Judge:
                 else "clipping, unscaling, or averaging over ranks."
             )
         elif cause.startswith("Its gradient") and "tied" not in cause:
-            cause += " Those of the operators' results agree, so look at how it is accumulated, zeroed, reduced or clipped."
+            cause += (
+                " Those of the operators' results agree, so look at how it is accumulated, zeroed, "
+                "reduced or clipped."
+            )
         return attrs.evolve(check.parting, cause=cause)
 
     def _note_conventions(self, both: UpdatePair, noise: float) -> None:
@@ -279,7 +297,8 @@ class Judge:
             one.theirs.name for one in both.pairs if "grad" in one.gaps and one.gaps["grad"].by_norm
         ]:
             self.notes[
-                f"Only the norms of {listed(by_norm, 2)} are compared, since the runs lay them out differently."
+                f"Only the norms of {listed(by_norm, 2)} are compared, since the runs lay them "
+                "out differently."
             ] = None
 
 

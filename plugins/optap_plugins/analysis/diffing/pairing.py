@@ -51,7 +51,7 @@ class Side:
         return list(dict.fromkeys(source for source, _ in self.nodes[place].inputs if source >= 0))
 
     def results(self, place: int) -> dict[int, Sketch]:
-        """Those of a node; for one that has only passed its input on, as dropout does that is off, that input."""
+        """Those of a node. For dropout that is off, and has passed its input on, that input."""
         node, index = self.nodes[place], 0
         if node.results or "drop" not in node.op:
             return node.results
@@ -176,7 +176,7 @@ def _pair_parameters(ours: list[Parameter], theirs: list[Parameter]) -> list[tup
 
 
 def _tape(side: Side) -> tuple[Tape, dict[Any, int]]:
-    """The update as `compare` has a run, and the numbers of its values by node and result, or by parameter."""
+    """The update as a tape of `compare`, and its values' numbers by node and result, or by parameter."""
     tape = Tape(TensorStore())
     numbers: dict[Any, int] = {}
 

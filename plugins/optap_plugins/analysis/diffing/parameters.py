@@ -92,8 +92,9 @@ def replicas_differ(pairs: list[ParameterPair], phase: Phase, tensor: str, limit
     found = []
     for pair in pairs:
         a, b = pair.ours.tensors.get(tensor), pair.theirs.tensors.get(tensor)
-        if a and b and a.mean.shape == b.mean.shape and (a.spread > limit) != (b.spread > limit):
-            if min(a.spread, b.spread) < limit / 10:
+        if a and b and a.mean.shape == b.mean.shape:
+            least, most = sorted((a.spread, b.spread))
+            if most > limit > 10 * least:
                 found.append(
                     (
                         pair,

@@ -27,7 +27,8 @@ class RecordedRun:
         ]
         if not ours:
             raise optap.OptapError(
-                f"{self.name} is a run without the feature record. Make one with: optap record -o DIR train.py"
+                f"{self.name} is a run without the feature record. Make one with: optap record "
+                "-o DIR train.py"
             )
         self._entry, self.options = ours[0]
         self._steps = self.folder.by_step()
@@ -53,7 +54,8 @@ class RecordedRun:
         try:
             if (version := record["values"]["version"]) != VERSION:
                 raise optap.OptapError(
-                    f"{self.name} has sketches of version {version!r}, and this optap reads version {VERSION}. "
+                    f"{self.name} has sketches of version {version!r}, and this optap reads "
+                    f"version {VERSION}. "
                     "Upgrade optap."
                 )
             return from_values(record["values"])
@@ -68,7 +70,7 @@ class RecordedRun:
 
 
 def find_offset(reference: RecordedRun, candidate: RecordedRun) -> int:
-    """What to add to the candidate's steps. It is not 0 if one run has resumed from the middle of the other."""
+    """What to add to the candidate's steps. It is not 0 if one has resumed from the other's middle."""
     firsts = [next(run.beginnings(), None) for run in (reference, candidate)]
     if firsts[0] is None or firsts[1] is None:
         return 0

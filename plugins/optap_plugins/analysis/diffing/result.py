@@ -57,7 +57,7 @@ class Diff:
     commands: tuple[str, ...] = ()
     """To record both runs again, for a closer look."""
     steps: tuple[dict[str, Any], ...] = ()
-    """For each step that both recorded in full: the ``step``, its distance in each phase, and the ``limit``."""
+    """For each step that both have in full: the ``step``, its distance in each phase, and the ``limit``."""
     operators: tuple[dict[str, Any], ...] = ()
     """For some of those steps and each operator, its distance ``forward`` and ``backward``."""
 
@@ -167,4 +167,7 @@ class Diff:
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        return f"<Diff outcome={self.outcome!r}, step={self.step}, phase={self.phase!r}, culprit={self.culprit!r}>"
+        return (
+            f"<Diff outcome={self.outcome!r}, step={self.step}, phase={self.phase!r}, "
+            f"culprit={self.culprit!r}>"
+        )

@@ -1,7 +1,7 @@
 """Follow the distance of two updates through their operators, and find where it jumps.
 
 An operator's result may be as far from the reference's as `limit_of` the noise in its inputs. One that is
-further, although its inputs are not, is a suspect. What is computed from it is tainted, until it agrees again.
+further, although its inputs are not, is a suspect. What follows from it is tainted, until it agrees again.
 """
 
 import math
@@ -62,7 +62,7 @@ class Sweeps:
         b: The candidate.
         pairing: What corresponds.
         weights: For each of the candidate's parameters, the gap of its value.
-        measured: Gives the noise that a second reference has shown in a phase, at one of the reference's nodes.
+        measured: Gives a second reference's distance in a phase, at one of the reference's nodes.
     """
 
     def __init__(
@@ -288,9 +288,9 @@ class Sweeps:
         while waiting:
             at = waiting.pop()
             node, reading = self.b.nodes[at], self.forward[at]
-            if at != place and (found := reading.gap) is not None and not reading.exceeds:
-                if found.is_exact or found.size < size / (1000 if is_sure or is_alone else 30):
-                    continue
+            found = None if at == place or reading.exceeds else reading.gap
+            if found is not None and found.size < size / (1000 if is_sure or is_alone else 30):
+                continue
             if node.gradients and (is_scalar(node) or not self.b.readers[at]):
                 return True
             waiting += (one for one in self.b.readers[at] if one not in seen)
@@ -320,12 +320,12 @@ class Sweeps:
     def typical_noise(self) -> float | None:
         """That of the results and gradients which agree. None if too few could be compared to tell."""
         found = []
-        for readings in (self.forward, self.backward):
+        for readings, measure in ((self.forward, "noise"), (self.backward, "distance")):
             compared = [one for at, one in enumerate(readings) if one.gap and self.b.nodes[at].origin == "op"]
             if 2 * len(compared) < sum(map(self.computes, self.b.calls)) or not compared:
                 return None
             noises = sorted(
-                one.gap.noise
+                getattr(one.gap, measure)
                 for one in compared
                 if one.gap and not one.is_shadowed and math.isfinite(one.limit)
             )

@@ -43,7 +43,7 @@ class UpdatePair:
         )
         sweeps.run_forward(drift)
         self.shares = b.ranks / a.ranks / sweeps.repeats
-        """Each rank differentiates the mean over its own data, so its gradients are this many times as large."""
+        """Each rank differentiates the mean over its data, so its gradients are this many times as large."""
         self.loss_ratio = b.loss / a.loss if a.loss and b.loss and math.isfinite(b.loss / a.loss) else None
         scale = (b.loss_scale or 1.0) / (a.loss_scale or 1.0)
         factors = self.shares, 1.0, self.shares * abs(self.loss_ratio or 1.0)
@@ -57,7 +57,7 @@ class UpdatePair:
         return self.measured(tensor, _key(self.a, one.ours))
 
     def distances(self) -> dict[Hashable, float]:
-        """By phase or tensor and the reference's node or parameter; and by phase or tensor alone, the median."""
+        """By phase or tensor and the reference's node or parameter; by the first alone, the median."""
         found: dict[str, dict[Hashable, float]] = defaultdict(dict)
         for phase, readings in (("forward", self.sweeps.forward), ("backward", self.sweeps.backward)):
             for place, reading in enumerate(readings):

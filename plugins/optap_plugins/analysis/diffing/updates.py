@@ -54,7 +54,8 @@ def state_words(pair: ParameterPair) -> str:
     if ours == theirs or pair.groups[0].get("optimizer") != pair.groups[1].get("optimizer"):
         return ""
     if 0 in (ours, theirs):
-        return f"the optimizer has no state in the {'reference' if theirs else 'candidate' if ours is not None or theirs == 0 else 'reference'}, as after resuming without it"
+        run = "candidate" if theirs == 0 else "reference"
+        return f"the optimizer has no state in the {run}, as after resuming without it"
     return f"the optimizer's state has seen {figure(theirs)} steps, and {figure(ours)} in the reference"
 
 

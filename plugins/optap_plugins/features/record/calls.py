@@ -45,7 +45,7 @@ _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty",
 
 @attrs.define(eq=False)
 class _Group:
-    """The calls that count together or not at all: one call of a model, or one operator outside the models."""
+    """The calls that count together or not at all: one call of a model, or one operator outside."""
 
     calls: "list[_Seen]" = attrs.Factory(list)
     arguments: dict[int, str] = attrs.Factory(dict)

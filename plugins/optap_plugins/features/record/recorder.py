@@ -59,6 +59,7 @@ class Recorder:
         self._autocast: str | None = None
 
     def add(self, tap: FeatureTap) -> None:
+        self._names = {}  # the script may have worked on this model's weights before
         self.taps[tap] = self._losses.hook(tap.named_parameters().values())
 
     def remove(self, tap: FeatureTap) -> None:
