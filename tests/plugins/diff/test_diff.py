@@ -59,7 +59,7 @@ def place(found):
 
 
 class Nudge(nn.Module):
-    """Moves one element by one float, or does that to its gradient."""
+    """Moves one row to the next floats, unseen, or does that to a gradient."""
 
     def __init__(self, where=None):
         super().__init__()
@@ -69,7 +69,7 @@ class Nudge(nn.Module):
         y = x * 1.0
         if self.where == "forward":
             with optap.untraced():
-                x.data[0, 0, 0] = x.data[0, 0, 0].nextafter(torch.tensor(9.0))
+                x.data[0, 0] = x.data[0, 0].nextafter(torch.tensor(9.0))
         z = x.sin() + y
         if self.where == "backward":
             y.register_hook(lambda gradient: gradient.nextafter(torch.tensor(9.0)))

@@ -82,7 +82,11 @@ class _Walk:
         if is_open:
             self._add_settings(both.a, both.b)
             self.note(step, self.judge.judge(step, both))
-            self.is_equal &= all(gap.is_exact for one in both.pairs for gap in one.gaps.values())
+            gaps = [
+                *(gap for one in both.pairs for gap in one.gaps.values()),
+                *(one.gap for one in both.sweeps.forward),
+            ]
+            self.is_equal &= all(gap.is_exact for gap in gaps if gap is not None)
         has_gradients = any("grad" in one.gaps for one in both.pairs)
         if self.found is None and self.lost is None and both.is_full and has_gradients:
             self.judged += [step] * (step not in self.judged[-1:])
