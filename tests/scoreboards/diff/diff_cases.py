@@ -1,4 +1,5 @@
-"""The pairs of runs that the scoreboard of ``optap diff`` has. The words are those of `train_gpt.py`.
+"""The pairs of runs that the scoreboard of ``optap diff`` has. The words are those of `train_gpt.py`,
+or with ``model=`` those of `train_others.py`.
 
 ``ranks=N`` starts that many processes. ``{state}`` is a file that both runs of a pair see.
 """
@@ -19,6 +20,11 @@ class Case:
     says: str = ""
     reference: str = ""
     outcome: str = "differs"
+
+
+def other(both, candidate, *verdict, reference=""):
+    """A case of `train_others.py`, whose runs both have the words `both`."""
+    return Case(f"model={both} {candidate}", *verdict, reference=f"model={both} {reference}")
 
 
 HARMLESS = {
@@ -54,6 +60,19 @@ HARMLESS = {
     "SGD and ReLU, accumulated": Case("sgd relu accumulate=4", reference="sgd relu"),
     "a right resume": Case("resume"),
     "a right resume in a new process": Case("load={state}", reference="save={state}"),
+    "an MLP over 70 steps": other("mlp steps=70 sgd", "accumulate=4"),
+    "an MLP with bfloat16 weights": other("mlp narrow_weights", "accumulate=2"),
+    "a convnet with channels last": other("convnet sgd", "channels_last"),
+    "a convnet in bfloat16 against float32": other("convnet", "bf16", reference="float32"),
+    "a convnet with group norms, on 2 ranks": other("convnet group_norm", "ranks=2"),
+    "experts, accumulated": other("experts", "accumulate=2"),
+    "experts in bfloat16 against float32": other("experts", "bf16", reference="float32"),
+    "a recurrent cell": other("recurrent", "accumulate=2"),
+    "torch's encoder": other("encoder", "accumulate=2"),
+    "LoRA": other("lora", "accumulate=2"),
+    "a teacher that is a moving average": other("mlp teacher=0.1", "accumulate=2"),
+    "a penalty on the weights": other("mlp penalty=0.01", "accumulate=2"),
+    "Muon beside AdamW": other("mlp muon", "accumulate=2"),
     "a long run": Case("steps=40 accumulate=2", reference="steps=40"),
 }
 
@@ -122,6 +141,19 @@ FAULTS = {
     "without optimizer state in a new process": Case(
         "load={state} no_optimizer_state", 3, "update", says="no state", reference="save={state}"
     ),
+    "batch norm over half the batch": other(
+        "convnet", "accumulate=2", 0, "forward", "2.norms.0/batch_norm/0"
+    ),
+    "labels of other rows": other("recurrent", "flipped_labels", 0, "forward|backward", "/cross_entropy/0"),
+    "another LoRA scale": other("lora", "alpha=4 accumulate=2", 0, "backward", "*/mul/0"),
+    "another moving average": other(
+        "mlp", "teacher=0.5", 1, "weights", "*", "outside", reference="teacher=0.1"
+    ),
+    "a penalty in one run": other("mlp", "penalty=0.01", 0, "forward", "/add/*"),
+    "clipping by value in one run": other(
+        "encoder", "clip_values accumulate=2", 0, "gradients", "*", "clipped"
+    ),
+    "the second optimizer's rate": other("mlp muon", "lr=0.002 accumulate=2", 0, "update", "1.bias", "lr is"),
     "a resume without the schedule's state": Case("resume no_schedule_state", 4, "update", says="lr is"),
 }
 

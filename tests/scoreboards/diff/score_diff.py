@@ -22,7 +22,6 @@ from optap_plugins.analysis import diff
 from recorded_runs import record
 
 CASES = FAULTS | HARMLESS | UNKNOWN
-SCRIPT = Path(__file__).with_name("train_gpt.py")
 
 
 def recorded(root, words, *options):
@@ -31,7 +30,8 @@ def recorded(root, words, *options):
     if not folder.exists():
         given = words.format(state=root / f"state-{'bf16' in words}-{words.partition('seed=')[2]}.pt").split()
         ranks = next((int(word[6:]) for word in given if word.startswith("ranks=")), 1)
-        record(folder, SCRIPT, *given, options=options, ranks=ranks)
+        script = Path(__file__).with_name("train_others.py" if "model=" in words else "train_gpt.py")
+        record(folder, script, *given, options=options, ranks=ranks)
     return folder
 
 
