@@ -34,7 +34,7 @@ from optap_plugins.terminal import print_table, printable
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OF_THE_SEARCH = (
     *("format", "target", "max_keep", "select", "exclude", "tensors", "rules"),
-    *("measure", "draws", "prune_runs"),
+    *("smooth", "measure", "draws", "prune_runs"),
 )
 
 
