@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 import shutil
+import types
 from pathlib import Path
 
 import attrs
@@ -68,9 +69,24 @@ def test_the_verdict_has_the_sizes_and_says_if_the_model_is_slower():
     model, _, batches = branches()
     plan = tune(model, batches, target="toy(delay=0.01)", format="int8", max_error=0.1)
     assert "from 35.8 kB to 8.96 kB, with 0% of the weights kept" in plan.verdict
-    assert plan.latency_before < 0.01 < plan.latency_after and plan.verdict.endswith("model is slower.")
+    assert (
+        plan.latency_before < 0.01 < plan.latency_after and "the quantized model is slower." in plan.verdict
+    )
+    assert attrs.evolve(plan, latency_steady=False).verdict.endswith("vary widely, as on a busy machine.")
+    plan = attrs.evolve(plan, latency_steady=True)
     assert attrs.evolve(plan, latency_before=2.0, latency_after=1.0).verdict.endswith("2.00 times as fast.")
     assert attrs.evolve(plan, latency_before=1.0, latency_after=1.01).verdict.endswith("about as fast.")
+
+
+@pytest.mark.parametrize(("seconds", "steady"), [([3, 1, 1.1, 9, 1.05], True), ([3, 1, 1.1, 9, 2], False)])
+def test_the_latency_is_the_shortest_time_and_is_steady_if_others_come_near(seconds, steady, monkeypatch):
+    # The clock is read once, then twice for each model in each turn, and once after the last turn.
+    clock = iter([0, *(reading for taken in seconds for reading in (0, 2, 0, taken)), 9])
+    fake = types.SimpleNamespace(perf_counter=lambda: next(clock))
+    monkeypatch.setattr("optap_plugins.analysis.tuning.targeted.time", fake)
+    model, _, batches = branches()
+    plan = tune(model, batches, target="toy")
+    assert (plan.latency_before, plan.latency_after, plan.latency_steady) == (2, 1, steady)
 
 
 def test_a_tied_weight_has_one_format_and_counts_once():

@@ -76,6 +76,22 @@ def test_one_file_mixes_the_quantizers_and_a_saved_plan_gives_it_again(tmp_path)
         module(tokens=batches[0])
 
 
+def test_a_model_too_large_for_one_file_gets_two(tmp_path, monkeypatch):
+    monkeypatch.setattr("optap_plugins.backends.onnx_weights.LARGEST", 10_000)
+    model, batches = tied()
+    plan = tune(model, batches, target="onnxruntime", format="int8_static", metric="relative_error")
+    path = plan.export(tmp_path / "out" / "model.onnx")
+    sizes = {file.name: file.stat().st_size for file in path.parent.iterdir()}
+    assert sizes["model.onnx.data"] > sizes["model.onnx"] and sum(sizes.values()) == plan.bytes_after
+    expected = [model(batch)["logits"] for batch in batches]
+    assert relative_error(run(path, "ids", batches), expected) == pytest.approx(plan.value, rel=1e-3)
+
+
+def test_a_model_in_another_dtype_is_refused_before_the_export():
+    with pytest.raises(optap.ConfigError, match="Load the model in float32"):
+        tune(nn.Linear(8, 8).bfloat16(), [torch.randn(2, 8).bfloat16()], target="onnxruntime")
+
+
 def test_the_file_of_a_smoothed_plan_is_smoothed(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 128)).eval()

@@ -82,6 +82,8 @@ class PlanData:
     latency_before: float | None = None
     """The seconds that the target's model takes for the first batch with nothing quantized."""
     latency_after: float | None = None
+    latency_steady: bool | None = None
+    """Whether repeated calls took about the same time. If not, the latencies say little."""
     left_out: list[str] = attrs.Factory(list)
     """The weights for which the target has no format, the largest first."""
     target_config: dict[str, Any] | None = None
@@ -179,7 +181,8 @@ def _speed_words(plan: PlanData) -> str:
     if max(before, after) > _SAME_SPEED * min(before, after):
         speed = f"{before / after:.2f} times as fast" if after < before else "slower"
     times = f"{figure(1000 * before)} ms to {figure(1000 * after)} ms"
-    return f"A batch goes from {times}: the quantized model is {speed}."
+    doubt = " But the times vary widely, as on a busy machine." if plan.latency_steady is False else ""
+    return f"A batch goes from {times}: the quantized model is {speed}.{doubt}"
 
 
 def _remedy_words(plan: PlanData) -> str:

@@ -1,7 +1,7 @@
 """The plan of `tune` for a target. A simulation ranks the weights, and the search runs real models."""
 
+import bisect
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +27,7 @@ from optap_plugins.targets import Offer, QuantizedModel
 from optap_plugins.wording import listed
 
 _TIMED_SECONDS, _FEWEST_TIMINGS, _MOST_TIMINGS = 2.0, 5, 50
+_STEADY = 1.15  # the most that the third shortest time may be of the shortest
 
 
 @contextlib.contextmanager
@@ -222,30 +223,33 @@ def _confirmed(study: Study, builder: Builder, formats: Mapping[str, str]) -> di
             f"With nothing quantized, {builder.target.label}'s model has a {metric_words(metric.name)} of "
             f"{floor:.3g} already, which is over the budget. `optap compare` finds where it differs."
         )
-    latency_before, latency_after = _latencies(study, [before.module, after.module])
+    (latency_before, latency_after), is_steady = _latencies(study, [before.module, after.module])
     return {
         **study.outcome(value, held_value, rounds_any=bool(formats)),
         "bytes_before": before.nbytes,
         "bytes_after": after.nbytes,
         "latency_before": latency_before,
         "latency_after": latency_after,
+        "latency_steady": is_steady,
         "target_config": after.config,
         "origin": Origin([it.batch for it in references], after),
     }
 
 
-def _latencies(study: Study, modules: Sequence[nn.Module]) -> list[float]:
-    """Each module's shortest time for the first batch, in seconds. They take turns, under one load."""
+def _latencies(study: Study, modules: Sequence[nn.Module]) -> tuple[list[float], bool]:
+    """Each module's shortest time for the first batch in seconds, and whether other calls came near it."""
     devices = {it.device for it in study.runner.model.parameters() if not it.is_cpu}
     runners = [attrs.evolve(study.runner, model=module) for module in modules]
-    best, end = [math.inf] * len(modules), time.perf_counter() + _TIMED_SECONDS
+    times: list[list[float]] = [[] for _ in modules]
+    end = time.perf_counter() + _TIMED_SECONDS
     for turn in range(1, _MOST_TIMINGS + 1):
-        for place, runner in enumerate(runners):
+        # They take turns, so that all meet the same load.
+        for runner, taken in zip(runners, times, strict=True):
             start = time.perf_counter()
             runner.call(study.references[0].batch)
             for device in devices:
                 torch.accelerator.synchronize(device)
-            best[place] = min(best[place], time.perf_counter() - start)
+            bisect.insort(taken, time.perf_counter() - start)
         if turn >= _FEWEST_TIMINGS and time.perf_counter() > end:
             break
-    return best
+    return [taken[0] for taken in times], all(taken[2] <= _STEADY * taken[0] for taken in times)

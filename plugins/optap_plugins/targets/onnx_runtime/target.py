@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import attrs
+import torch
 from torch import nn
 
 import optap
@@ -36,5 +37,10 @@ class OnnxRuntimeTarget:
         if device := next((it.device for it in model.parameters() if not it.is_cpu), None):
             raise optap.ConfigError(
                 f"The target onnxruntime quantizes for the CPU, and the model is on {device}. Move it there."
+            )
+        if not any(weight.tensor.dtype == torch.float32 for weight in weights):
+            raise optap.ConfigError(
+                f"The target onnxruntime quantizes float32 weights, and these are {weights[0].tensor.dtype}. "
+                "Load the model in float32."
             )
         return OnnxQuantizer(model, weights, batches, self.block_size)
