@@ -28,7 +28,7 @@ GUIDES = (
     "compile",
     "ship",
 )
-LONG = {"docs/tutorial.md", *(f"docs/guides/{guide}.md" for guide in GUIDES)}
+LONG = {"docs/tutorial.md", "docs/guides/tune-large.md", *(f"docs/guides/{guide}.md" for guide in GUIDES)}
 
 
 def name(page):

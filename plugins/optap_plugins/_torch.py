@@ -106,6 +106,11 @@ def is_fsdp_module(module: nn.Module) -> bool:
     return any(base.__module__.startswith("torch.distributed.fsdp.") for base in type(module).__mro__)
 
 
+def initialize_fsdp(module: Any) -> None:
+    """Have an FSDP2 module do now what it does before its first forward pass, if that is still to come."""
+    module._get_fsdp_state()._lazy_init()
+
+
 def function_of(node: Any) -> Any:
     """The ``autograd.Function`` whose backward this node is; None for one of torch's operators."""
     return getattr(type(node), "_forward_cls", None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import shlex
 import sys
 import traceback
@@ -11,11 +12,13 @@ from typing import Any
 
 import attrs
 import click
+import torch
 import yaml
 from click.core import ParameterSource
 
 import optap
 from optap.features import to_json
+from optap.provisional import launched_rank
 from optap_plugins.analysis import tuning
 from optap_plugins.analysis.tuning.arguments import Goal, goal_of
 from optap_plugins.analysis.tuning.building import NamedTarget, check_export_path
@@ -121,6 +124,8 @@ def tune(
     if holdout is not None and holdout_text is not None:
         raise click.UsageError("Give --holdout or --holdout-text, not both.")
     _check_flags(export, saved, options)
+    launched = launched_rank()
+    model = model if launched is None else _on_own_device(model)
     try:
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
@@ -151,12 +156,15 @@ def tune(
                     select=select or "*",
                     tensors=tensors or None,
                     method="measure" if measure else "estimate",
+                    group=launched is not None,
                     **options,
                 )
     except (optap.OptapError, click.ClickException):
         raise
     except Exception as error:  # the exit status 1 of a crash would claim a finding
         raise optap.OptapError(f"tune did not finish:\n{traceback.format_exc().rstrip()}") from error
+    if launched is not None and launched[0]:
+        return  # the first rank reports. At another status, torchrun would stop it before it has saved.
     path = failure = None
     try:
         path = plan.save(out or default_folder("tune"))
@@ -177,6 +185,15 @@ def tune(
     if failure is not None:
         raise failure
     sys.exit(1 if False in (plan.met, plan.holdout_met) else 0)
+
+
+def _on_own_device(model: ModelSource) -> ModelSource:
+    """Under torchrun, each rank of a node takes another of its accelerators."""
+    device, local_rank = torch.device(model.device or "cpu"), os.environ.get("LOCAL_RANK", "")
+    if device.type == "cpu" or not local_rank.isdecimal():
+        return model
+    index = int(local_rank) % max(1, torch.accelerator.device_count())
+    return attrs.evolve(model, device=torch.device(device.type, index))
 
 
 def _check_flags(export: Path | None, saved: Path | None, options: Mapping[str, Any]) -> None:

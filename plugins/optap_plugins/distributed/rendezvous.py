@@ -14,13 +14,14 @@ from optap_plugins.distributed.channel import StoreChannel, pack, unpack, wait_u
 from optap_plugins.distributed.rank_group import RankGroup
 
 TIMEOUT = "OPTAP_RANK_TIMEOUT"
+DEFAULT_TIMEOUT = 60.0
 ADVICE = (
     "Attach on every rank, with the same features and schedules; "
     "or, for a tap that keeps to its own rank, with group=False."
 )
 
 
-def _given_timeout() -> float | None:
+def given_timeout() -> float | None:
     if not (text := os.environ.get(TIMEOUT)):
         return None
     try:
@@ -41,8 +42,8 @@ class Rendezvous:
 
     def __init__(self, group: RankGroup, config: Config) -> None:
         self.group = group
-        self._given = _given_timeout()
-        self.timeout = self._given or 60.0
+        self._given = given_timeout()
+        self.timeout = self._given or DEFAULT_TIMEOUT
         """How long to wait where giving up loses results."""
         self.grace = self.timeout / 6
         """How long to wait where giving up only delays them."""

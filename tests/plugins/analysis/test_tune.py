@@ -255,3 +255,30 @@ def test_it_finds_the_same_on_an_accelerator(accelerator):
     state = torch.get_device_module(accelerator).get_rng_state()
     assert sorted(tune(model, batches, format="int8", max_kl=2e-4).keep) == SPOILED
     assert torch.equal(torch.get_device_module(accelerator).get_rng_state(), state)
+
+
+class WithEinsum(nn.Module):
+    """The einsum does 16 x 16 multiply-adds for each row, and the head 16 x 4."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.head = nn.Parameter(torch.randn(16, 16)), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(torch.einsum("bti,ij->btj", x, self.mix))
+
+
+def test_it_says_what_it_covers_and_names_the_switch_for_an_einsum():
+    model, batches = WithEinsum(), inputs(2)
+    with pytest.warns(
+        optap.OptapWarning, match="tune does not take mix in /einsum/0.*--rules einsum"
+    ) as caught:
+        plan = tune(model, batches, format="int8", holdout=batches)
+    assert len(caught) == 1 and plan.matrix_work == 0.2 and "20% of the model's matrix work" in plan.verdict
+    assert tune(model, batches, format="int8", exclude="*/einsum").matrix_work == 0.2
+    plan = tune(model, batches, format="int8", max_kl=1, rules="einsum")
+    assert plan.matrix_work == 1 and {address for address, _ in plan.ranking} == {
+        "/einsum/0",
+        "head/linear/0",
+    }
+    assert under(plan.config, model, batches) == pytest.approx(plan.value)

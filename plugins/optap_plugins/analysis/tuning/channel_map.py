@@ -36,7 +36,7 @@ class Source:
 
 @attrs.define
 class ChannelMap:
-    """What `ChannelTracer` has found. Those of several ranks are merged."""
+    """What `ChannelTracer` has found. Its tensors are on the host, and those of several ranks are merged."""
 
     sources: dict[Axis, Source] = attrs.Factory(dict)
     calls: dict[str, int] = attrs.Factory(dict)
@@ -46,7 +46,7 @@ class ChannelMap:
         add_counts(self.calls, other.calls)
         for key, theirs in other.sources.items():
             if (ours := self.sources.setdefault(key, theirs)) is not theirs:
-                ours.pinned |= theirs.pinned.to(ours.pinned.device)
+                ours.pinned |= theirs.pinned
                 ours.parameters |= theirs.parameters
                 add_counts(ours.calls, theirs.calls)
                 for reader in theirs.readers.values():
@@ -73,9 +73,8 @@ class ChannelMap:
 
 def add_reader(source: Source, reader: Reader) -> None:
     known = source.readers.setdefault(reader.address, reader)
-    device = known.channels.device
-    if known.weight == reader.weight and torch.equal(known.channels, reader.channels.to(device)):
-        known.activation_amax = torch.maximum(known.activation_amax, reader.activation_amax.to(device))
+    if known.weight == reader.weight and torch.equal(known.channels, reader.channels):
+        known.activation_amax = torch.maximum(known.activation_amax, reader.activation_amax)
     else:
         source.pinned[:] = True
 

@@ -75,7 +75,7 @@ class ChannelTracer:
     def _pin(self, labels: Labels) -> None:
         for key, channels in labels.items():
             pinned = self.found.sources[key].pinned
-            pinned[_compact(channels).flatten().long().to(pinned.device)] = True
+            pinned[_compact(channels).flatten().long().cpu()] = True
 
     def _follow(self, call: Call, outputs: list[torch.Tensor], given: dict[int, Labels]) -> list[Labels]:
         """The labels of each result. It takes the inputs whose labels it accounts for out of `given`."""
@@ -150,7 +150,7 @@ class ChannelTracer:
                     self._pin({key: channels})
                     continue
                 amaxes = _amax(activation, channel_axis), _amax(weight, summed)
-                add_reader(self.found.sources[key], Reader(call.address, axis, vector.long(), *amaxes))
+                add_reader(self.found.sources[key], Reader(call.address, axis, vector.long().cpu(), *amaxes))
                 add_counts(self.found.sources[key].calls, {axis[0]: 1})
         return self._source(call, weight, 1 - summed, bias, output, channel_axis)
 
@@ -164,7 +164,7 @@ class ChannelTracer:
         size = weight.shape[axis]
         if key not in self.found.sources:
             self.found.sources[key] = Source(
-                call.address, {key}, output.new_zeros(size + 1, dtype=torch.bool)
+                call.address, {key}, torch.zeros(size + 1, dtype=torch.bool, device="cpu")
             )
         source = self.found.sources[key]
         for name, at in filter(None, (key, added)):
@@ -267,4 +267,4 @@ def _along(labels: torch.Tensor, axis: int) -> torch.Tensor | None:
 
 
 def _amax(tensor: torch.Tensor, axis: int) -> torch.Tensor:
-    return tensor.detach().abs().movedim(axis, -1).reshape(-1, tensor.shape[axis]).amax(0).float()
+    return tensor.detach().abs().movedim(axis, -1).reshape(-1, tensor.shape[axis]).amax(0).float().cpu()

@@ -14,6 +14,8 @@ from typing import Any
 import attrs
 import torch
 
+import optap
+from optap.provisional import supports_dtype
 from optap.tracing import Call, Run, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.metrics import RowMetric
 from optap_plugins.analysis.tuning.reasons import Reason, RoundingStats, explain
@@ -30,6 +32,29 @@ class _OperatorSums:
     change: torch.Tensor | None = None  # of the operator's own result, squared
     raw_loss: torch.Tensor | None = None  # with one more column, for all tensors together
     lacks_gradient: bool = False  # some call had no gradient
+
+    def to_host(self) -> None:
+        self.change, self.raw_loss = (None if it is None else it.cpu() for it in (self.change, self.raw_loss))
+        for by_name in self.rounding_stats:
+            for stats in by_name.values():
+                stats.settle()
+
+    def merge(self, other: "_OperatorSums") -> None:
+        """Count in the sums of another rank."""
+        if other.change is not None:
+            self.change = _added(self.change, other.change)
+        if other.raw_loss is not None:
+            self.raw_loss = _added(self.raw_loss, other.raw_loss)
+        self.lacks_gradient |= other.lacks_gradient
+        for ours, theirs in zip(self.rounding_stats, other.rounding_stats, strict=True):
+            for name, stats in theirs.items():
+                ours.setdefault(name, RoundingStats()).merge(stats)
+
+
+def _added(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:
+    """In float64, the order of the terms, and so the number of ranks, changes no digit that matters."""
+    term = term.double() if supports_dtype(term.device, torch.float64) else term
+    return term if total is None else total + term.to(total.device)
 
 
 @attrs.define(eq=False)
@@ -64,44 +89,81 @@ class Estimator:
     def __init__(self, evaluator: Evaluator, formats: int, addresses: Iterable[str] | None = None) -> None:
         self._evaluator = evaluator
         self._formats = formats
-        self._sums = {
-            # The weight comes first: its rounding is cached, and the first tensor is rounded most often.
-            address: _OperatorSums(
-                sorted(evaluator.operators[address].sizes, key=lambda name: name != "weight"),
-                [{} for _ in range(formats)],
-            )
-            for address in (evaluator.operators if addresses is None else addresses)
-        }
+        self._sums = self._new_sums(evaluator.operators if addresses is None else addresses)
         self._anchors: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
         self._results: list[_CallResult] = []
         self._products: dict[tuple[str, int], torch.Tensor] = {}
         self._shape: torch.Size | None = None
         self._gradients = False
 
+    def _new_sums(self, addresses: Iterable[str]) -> dict[str, _OperatorSums]:
+        return {
+            # The weight comes first: its rounding is cached, and the first tensor is rounded most often.
+            address: _OperatorSums(
+                sorted(self._evaluator.operators[address].sizes, key=lambda name: name != "weight"),
+                [{} for _ in range(self._formats)],
+            )
+            for address in addresses
+        }
+
     def run(self, references: Sequence[Reference], metric: RowMetric | None, draws: int, seed: int) -> None:
         """Without `metric` there is no backward pass, and only the reasons are found."""
         self._gradients = metric is not None
         weight = draws * sum(map(metric.weight, references)) if metric else 1
-        runner = self._evaluator.runner
-        with self._evaluator.unrounded(self._around), torch.set_grad_enabled(self._gradients):
-            for number, reference in enumerate(references):
-                self._shape = reference.shape
-                try:
-                    output = runner.call(reference.batch)
-                    rows = None if metric is None else reference.rows_of(output)
+        ranks, sums, failure = self._evaluator.runner.ranks, self._sums, None
+        try:
+            with self._evaluator.unrounded(self._around), torch.set_grad_enabled(self._gradients):
+                for number, counts in ranks.share(len(references)):
+                    self._sums = sums if counts else self._new_sums(sums)
+                    self._run_batch(references[number], number, metric, draws, seed, weight)
+        except (optap.OptapError, optap.OptapWarning):
+            raise
+        except Exception as error:  # all ranks must learn of it, to go on in the same way
+            failure = error
+        self._sums = sums
+        if ranks.size > 1:
+            self._merge_ranks(failure)
+        if failure is not None:
+            raise failure
+
+    def _run_batch(
+        self,
+        reference: Reference,
+        number: int,
+        metric: RowMetric | None,
+        draws: int,
+        seed: int,
+        weight: float,
+    ) -> None:
+        runner, self._shape = self._evaluator.runner, reference.shape
+        try:
+            output = runner.call(reference.batch)
+            rows = None if metric is None else reference.rows_of(output)
+            runner.advance()
+            if number == 0 and rows is not None and (expected := reference.load_rows()) is not None:
+                self._evaluator.repeats = torch.equal(rows.detach().cpu(), expected)
+                del expected
+            if metric is not None and rows is not None and rows.requires_grad and self._anchors:
+                generator = torch.Generator(rows.device).manual_seed((seed + 1 + number) % 2**63)
+                for _ in range(draws):
+                    self._draw(rows, metric.probe(rows.detach(), generator), weight)
                     runner.advance()
-                    if number == 0 and rows is not None and reference.rows is not None:
-                        self._evaluator.repeats = torch.equal(rows.detach().cpu(), reference.rows)
-                    if metric is not None and rows is not None and rows.requires_grad and self._anchors:
-                        generator = torch.Generator(rows.device).manual_seed((seed + 1 + number) % 2**63)
-                        for _ in range(draws):
-                            self._draw(rows, metric.probe(rows.detach(), generator), weight)
-                            runner.advance()
-                    del output, rows  # and with them the graph, before the next is built
-                finally:
-                    for result in self._results:
-                        self._sums[result.address].lacks_gradient |= not result.reached
-                    self._results.clear()
+        finally:
+            for result in self._results:
+                self._sums[result.address].lacks_gradient |= not result.reached
+            self._results.clear()
+
+    def _merge_ranks(self, failure: Exception | None) -> None:
+        evaluator = self._evaluator
+        for sums in self._sums.values():
+            sums.to_host()
+        every = evaluator.runner.ranks.gather((self._sums, evaluator.repeats, failure and repr(failure)))
+        if failure is None and (theirs := next((text for *_, text in every if text), None)):
+            raise RuntimeError(f"On another rank: {theirs}")
+        self._sums, evaluator.repeats, _ = every[0]
+        for other, *_ in every[1:]:
+            for address, sums in other.items():
+                self._sums[address].merge(sums)
 
     def raw_losses(self, address: str) -> list[float | None]:
         """The operator's estimate for each format, or None where the gradient gives none."""
@@ -182,7 +244,7 @@ class Estimator:
                 torch.sub(after.detach().to(wide), before.detach(), out=errors[level, place])
         errors = errors.view(*errors.shape[:2], _groups(exact.shape, self._shape), -1)
         change = torch.linalg.vector_norm(errors, dim=(2, 3)).square()
-        sums.change = change if sums.change is None else sums.change + change.to(sums.change.device)
+        sums.change = _added(sums.change, change)
         if tensor.grad_fn is None or not self._gradients:
             sums.lacks_gradient = True
             return
@@ -207,6 +269,4 @@ class Estimator:
         for (address, _), product in products.items():
             sums = self._sums[address]
             raw_loss = torch.cat([product, product.sum(1, keepdim=True)], 1).square().sum(-1) / weight
-            sums.raw_loss = (
-                raw_loss if sums.raw_loss is None else sums.raw_loss + raw_loss.to(sums.raw_loss.device)
-            )
+            sums.raw_loss = _added(sums.raw_loss, raw_loss)

@@ -14,6 +14,7 @@ from optap_plugins.analysis.tuning.building import NamedTarget
 from optap_plugins.analysis.tuning.formats import RoundingScope, candidates
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.plan import TunePlan, check_folder
+from optap_plugins.analysis.tuning.ranks import Ranks, is_sharded, request_text
 from optap_plugins.analysis.tuning.simulated import simulated_plan
 from optap_plugins.analysis.tuning.study import Settings, open_study
 from optap_plugins.analysis.tuning.switchable_quant import SwitchableQuant
@@ -49,6 +50,7 @@ def tune(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     target: str | Mapping[str, Any] | None = None,
+    group: Any = None,
 ) -> TunePlan:
     """Rank operators by the harm that a number format does there, and find few to keep out of it.
 
@@ -71,16 +73,19 @@ def tune(
         rules: Operator rules of plugins, as in a config.
         max_keep: The most operators that may be kept.
         smooth: Where outliers in an activation are the cause, move their scale into the weights.
+            What is still kept is then chosen for the fewest bits, as with several formats.
         output: The tensor to judge: a key, a place in a tuple, or a function of the output.
         mask: ``mask(batch)``: True at the output's positions that count. By default, ``attention_mask``.
         method: ``"measure"`` scores every operator by a run of its own.
         draws: Backward passes for each batch. By default 4, and up to 16 for very few samples.
         prune_runs: The most runs to spend on pruning.
         seed: Fixes the estimate's draws, and any that the model makes.
-        out: A run folder to write, with the config as ``optap.yaml``.
+        out: A run folder to write, with the config as ``optap.yaml``. Of several ranks, the first writes.
         progress: Show bars, if stderr is a terminal.
         target: A runtime, such as ``"onnxruntime"`` or ``"torchao"``. The plan is then for the fewest bytes,
             its figures come from the really quantized model, and it can `apply` and `export` that.
+        group: The ranks that share the batches: a process group, True for all, or False for this one alone.
+            By default all, if they all call it with the same model, arguments and batches.
     """
     check_model(model)
     goal = goal_of(max_kl, max_error, metric, max_metric)
@@ -98,6 +103,20 @@ def tune(
     if out is not None:
         check_folder(out)
 
+    if target is not None and is_sharded(model):
+        raise optap.ConfigError(
+            "A target needs the whole weights, and FSDP has sharded them. Give no target."
+        )
+    request = [format, target, max_kl, max_error, metric, max_metric, max_keep, smooth, output, mask, method]
+    request += [
+        scope.selector.select,
+        scope.selector.exclude,
+        scope.tensors,
+        scope.rules,
+        draws,
+        prune_runs,
+        seed,
+    ]
     settings = Settings(
         goal=goal,
         output=output,
@@ -109,6 +128,7 @@ def tune(
         prune_runs=prune_runs,
         seed=seed,
         progress=progress,
+        ranks=Ranks(group, request_text(request)),
     )
     if target is None:
         formats = candidates(format)
@@ -119,7 +139,7 @@ def tune(
     else:
         named = NamedTarget(target)
         plan = targeted_plan(model, batches, holdout, named, named.format_names(format), scope, settings)
-    if out is not None:
+    if out is not None and settings.ranks.index == 0:
         try:
             plan.save(out)
         except optap.OptapError as error:  # the plan may have taken hours

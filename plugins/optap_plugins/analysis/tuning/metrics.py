@@ -60,15 +60,20 @@ class RowMetric:
         return _BUILT_IN.get(type(self._plugin))
 
     def total(self, output: Any, reference: Reference) -> float:
-        rows = reference.rows_of(output)
-        if rows is None or reference.rows is None:
-            return math.inf
-        return self.of_rows(rows, reference.rows)
+        rows, expected = reference.rows_of(output), reference.load_rows()
+        return math.inf if rows is None or expected is None else self.of_rows(rows, expected)
 
     def weight(self, reference: Reference) -> float:
+        """All ranks must call this at the same point, since the first call exchanges the weights."""
         if reference not in self._weights:
-            self._weights[reference] = 0 if reference.rows is None else self.weight_of_rows(reference.rows)
+            reader = reference.reader
+            here = {one.key: self._own_weight(one) for one in reader.references if one.is_here}
+            weights = {key: weight for theirs in reader.ranks.gather(here) for key, weight in theirs.items()}
+            self._weights |= {one: weights[one.key] for one in reader.references}
         return self._weights[reference]
+
+    def _own_weight(self, reference: Reference) -> float:
+        return 0 if (rows := reference.load_rows()) is None else self.weight_of_rows(rows)
 
     def of_rows(self, rows: torch.Tensor, reference: torch.Tensor) -> float:
         size = _piece_length(rows)
@@ -137,7 +142,7 @@ class FunctionMetric:
         return name if name.isidentifier() and name not in _BUILT_IN.values() else "metric"
 
     def total(self, output: Any, reference: Reference) -> float:
-        value = self.function(output, reference.output, reference.batch)
+        value = self.function(output, reference.load_output(), reference.batch)
         try:
             return float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -161,10 +166,10 @@ def _built_in(name: str) -> RowMetric:
 
 def built_in_for(first: Reference, *, wanted: str | None) -> RowMetric | None:
     """The `wanted` metric where the output allows it; else KL for logits, and relative error for the rest."""
-    if first.rows is None or first.shape is None:
+    if first.shape is None:
         return None
     reader = first.reader
-    has_classes = first.rows.shape[1] > 1
+    has_classes = first.shape[-1:] > (1,)
     if wanted != "kl":
         named_logits = (reader.name or "").endswith("logits") and has_classes and len(first.shape) <= 3
         return _built_in("kl" if wanted is None and named_logits else "relative_error")
@@ -172,8 +177,7 @@ def built_in_for(first: Reference, *, wanted: str | None) -> RowMetric | None:
         what = f"{reader.name or 'The output'}, of shape {tuple(first.shape)},"
         warn(f"{what} holds no logits, so max_kl bounds its relative error. Say so with max_error.")
         return _built_in("relative_error")
-    sample = first.rows[:64].float()
-    if len(sample) and (sample >= 0).all() and ((sample.sum(-1) - 1).abs() < 1e-2).all():
+    if first.holds_probabilities:
         raise optap.ConfigError(
             "The output holds probabilities, and KL needs logits. Give tune an output= that takes "
             "their log, or use max_error."

@@ -38,7 +38,7 @@ _SUMMARY = (
     *("verdict", "met", "metric", "score_metric", "output", "budget", "max_keep"),
     *("value", "untuned", "holdout", "holdout_met", "formats", "keep", "bits", "runs"),
     *("kept_share", "remedy", "target", "bytes_before", "bytes_after", "latency_before", "latency_after"),
-    *("latency_steady", "left_out"),
+    *("latency_steady", "left_out", "matrix_work"),
 )
 
 

@@ -73,6 +73,8 @@ class PlanData:
     curve: list[CurvePoint]
     kept_share: float | None = None
     """The share of the weights that stays as it is: of the ranked operators', or with a target of all."""
+    matrix_work: float | None = None
+    """The share of the model's multiply-adds that the ranked operators do, kept ones included."""
     remedy: dict[str, Any] | None = None
     """What finer scales achieve: ``format``, ``met``, ``kept``, ``kept_share`` and ``value``."""
     target: str | None = None
@@ -157,7 +159,14 @@ class PlanData:
 
 def verdict_parts(plan: PlanData) -> list[str]:
     """The verdict by subject. The command begins a line for each."""
-    return list(filter(None, [plan._quality(), _size_words(plan), _speed_words(plan), _remedy_words(plan)]))
+    parts = [plan._quality(), _size_words(plan), _speed_words(plan), _remedy_words(plan), _work_words(plan)]
+    return list(filter(None, parts))
+
+
+def _work_words(plan: PlanData) -> str:
+    if (share := plan.matrix_work) is None or share == 1:
+        return ""
+    return f"The ranked operators do {_percent(share)} of the model's matrix work."
 
 
 def _size_words(plan: PlanData) -> str:

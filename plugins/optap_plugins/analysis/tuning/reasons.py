@@ -12,16 +12,21 @@ _OUTLIER_RATIO = 50
 _SAMPLES = 2048
 # A rounded maximum this far under the true one was clipped. MX formats clip by up to a quarter by design.
 _CLIPPED = 0.7
+_MOST_PARTS = 16
 
 
 @attrs.define
 class RoundingStats:
     """What a format did to one tensor of one operator. `Estimator` fills it, and `explain` reads it.
 
-    The values stay on the tensor's device until they are read.
+    The values stay on the tensor's device until they are read, or those of many calls have come together.
     """
 
     count: int = 0
+    _lost: float = 0.0
+    _amax: float = 0.0
+    _outlier_ratio: float = 0.0
+    _overflowed: bool = False
     _parts: list[torch.Tensor] = attrs.Factory(list)
 
     def add(self, tensor: torch.Tensor, rounded: torch.Tensor) -> None:
@@ -29,18 +34,35 @@ class RoundingStats:
         lost = torch.count_nonzero(tensor) - torch.count_nonzero(rounded)
         values = [*torch.aminmax(tensor), *torch.aminmax(rounded), _median_magnitude(tensor), lost]
         self._parts.append(torch.stack([value.float() for value in values]))
+        if len(self._parts) == _MOST_PARTS:
+            self.settle()
+
+    def settle(self) -> None:
+        """Bring the values to the host, and add them up."""
+        if not self._parts:
+            return
+        parts, self._parts = torch.stack([part.cpu() for part in self._parts]).double(), []
+        before, after = parts[:, :2].abs().amax(1), parts[:, 2:4].abs().amax(1)
+        overflowed = before.isfinite() & (~after.isfinite() | ((after > 0) & (after < _CLIPPED * before)))
+        ratio = float((before / parts[:, 4]).nan_to_num(0, 0).max())
+        self.merge(
+            RoundingStats(0, float(parts[:, 5].sum()), float(before.max()), ratio, bool(overflowed.any()))
+        )
+
+    def merge(self, other: "RoundingStats") -> None:
+        """Count in `other`, which is settled."""
+        self.count += other.count
+        self._lost += other._lost
+        self._amax = other._amax if math.isnan(other._amax) else max(self._amax, other._amax)
+        self._outlier_ratio = max(self._outlier_ratio, other._outlier_ratio)
+        self._overflowed |= other._overflowed
 
     def read(self) -> tuple[dict[str, float], bool]:
         """The statistics by name, and whether the format's range was too small."""
-        parts = torch.stack([part.cpu() for part in self._parts]).double()
-        before, after = parts[:, :2].abs().amax(1), parts[:, 2:4].abs().amax(1)
-        overflowed = before.isfinite() & (~after.isfinite() | ((after > 0) & (after < _CLIPPED * before)))
-        values = {
-            "amax": float(before.max()),
-            "outlier_ratio": float((before / parts[:, 4]).nan_to_num(0, 0).max()),
-            "underflows%": 100 * max(0.0, float(parts[:, 5].sum())) / self.count,
-        }
-        return values, bool(overflowed.any())
+        self.settle()
+        underflows = 100 * max(0.0, self._lost) / self.count
+        values = {"amax": self._amax, "outlier_ratio": self._outlier_ratio, "underflows%": underflows}
+        return values, self._overflowed
 
 
 def _median_magnitude(tensor: torch.Tensor) -> torch.Tensor:

@@ -160,7 +160,8 @@ def _cost_words(curve: Sequence[CurvePoint]) -> str:
 
 
 def _chart(curve: Sequence[CurvePoint], summary: _Summary) -> Chart:
-    by_bits = (len(summary.formats) > 1 or bool(summary.target)) and all(
+    kept = [point.kept for point in curve]  # with smoothing, they come in the order of their bits
+    by_bits = (len(summary.formats) > 1 or bool(summary.target) or kept != sorted(kept)) and all(
         point.bits is not None for point in curve
     )
     costs = [point.bits or 0 if by_bits else point.kept for point in curve]

@@ -35,7 +35,7 @@ def simulated_plan(study: Study, formats: Sequence[CandidateFormat], scope: Roun
         {address: one.raw_losses for address, one in scored.items()},
         {address: _sizes(operator, formats) for address, operator in operators.items()},
         None if formats[0].bits is None else sum(operator.elements for operator in operators.values()),
-        len(formats) > 1,
+        len(formats) > 1 or settings.smooth,
         search,
     )
     choice = chooser.untuned if settings.goal.budget is None else chooser.choose(settings.max_keep)

@@ -141,20 +141,23 @@ def _sources(evaluator: Evaluator, references: Sequence[Reference]) -> list[Sour
     runner = evaluator.runner
     tracer = ChannelTracer(runner.model)
     with evaluator.unrounded(tracer, everywhere=True):
-        for reference in references:
-            tracer.pin_output(runner.call(reference.batch))
+        for number, _ in runner.ranks.share(len(references)):  # a repeated batch changes no maximum
+            tracer.pin_output(runner.call(references[number].batch))
             runner.advance()
-    return list(tracer.found.foldable(ParameterNames(runner.model).first_names()))
+    found, *others = runner.ranks.gather(tracer.found)
+    for other in others:
+        found.merge(other)
+    return list(found.foldable(ParameterNames(runner.model).first_names()))
 
 
 def _channel_scales(source: Source, p: float, q: float) -> torch.Tensor:
     """Powers of two, which every floating-point type multiplies by exactly. The last is for the label -1."""
     activation, weight = (torch.zeros(len(source.pinned), device="cpu") for _ in range(2))
     for reader in source.readers.values():
-        channels = reader.channels.cpu() % len(source.pinned)
-        activation.scatter_reduce_(0, channels, reader.activation_amax.cpu(), "amax")
-        weight.scatter_reduce_(0, channels, (reader.weight_amax / reader.weight_amax.max()).cpu(), "amax")
-    free = ~source.pinned.cpu() & (activation > 0) & activation.isfinite() & weight.isfinite()
+        channels = reader.channels % len(source.pinned)
+        activation.scatter_reduce_(0, channels, reader.activation_amax, "amax")
+        weight.scatter_reduce_(0, channels, reader.weight_amax / reader.weight_amax.max(), "amax")
+    free = ~source.pinned & (activation > 0) & activation.isfinite() & weight.isfinite()
     free[-1] = False
     a, w = activation[free].log2(), weight[free].clamp_min(2.0**-100).log2()
     wanted = p * a - q * w
@@ -167,7 +170,7 @@ def _scales(moves: Iterable[_Move]) -> Scales | None:
     factors: dict[str, dict[int, torch.Tensor]] = {}
     for move in moves:
         divided = [(axis, 1 / move.scales[:-1]) for axis in sorted(move.source.parameters)]
-        multiplied = {one.weight: move.scales[one.channels.cpu()] for one in move.source.readers.values()}
+        multiplied = {one.weight: move.scales[one.channels] for one in move.source.readers.values()}
         for (name, axis), vector in (*divided, *multiplied.items()):
             if (vector != 1).any():
                 axes = factors.setdefault(name, {})

@@ -17,6 +17,7 @@ from optap_plugins.analysis.tuning.guard import evaluating
 from optap_plugins.analysis.tuning.metrics import FunctionMetric, Metric, RowMetric, built_in_for
 from optap_plugins.analysis.tuning.outputs import MaskChoice, OutputChoice
 from optap_plugins.analysis.tuning.ranking import OperatorScore, default_draws, score_operators
+from optap_plugins.analysis.tuning.ranks import Ranks
 from optap_plugins.analysis.tuning.references import OutputReader, Reference
 from optap_plugins.analysis.tuning.runner import Evaluator, Runner
 from optap_plugins.analysis.tuning.search import Choice, Search
@@ -39,6 +40,7 @@ class Settings:
     prune_runs: int = 24
     seed: int = 0
     progress: bool = True
+    ranks: Ranks = attrs.Factory(Ranks)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -131,6 +133,7 @@ class Study:
             "met": None if budget is None else value <= budget and rounds_any,
             "value": value,
             "holdout": holdout,
+            "matrix_work": self.evaluator.matrix_work.share(self.evaluator.operators),
         }
 
 
@@ -144,21 +147,24 @@ def open_study(
     settings: Settings,
 ) -> Iterator[Study]:
     """Tap `model` with `quant`, and run it unrounded. Afterwards it is exactly as it was."""
-    goal = settings.goal
+    goal, ranks = settings.goal, settings.ranks
     with (
         evaluating(model, settings.seed % 2**63) as start,
-        progress_bars(settings.progress) as bars,
+        contextlib.ExitStack() as stack,
         contextlib.ExitStack() as tap,
     ):
         inputs = list_batches(model, batches, "batches")
         held_inputs = [] if holdout is None else list_batches(model, holdout, "holdout")
-        runner = Runner(model, start, bars.advance)
+        stack.enter_context(ranks.joined(model, [inputs, held_inputs]))
+        bars = stack.enter_context(progress_bars(settings.progress and ranks.index == 0))
+        runner = Runner(model, start, bars.advance, ranks)
         evaluator = Evaluator(
             runner, tap.enter_context(attach_quant(model, quant, scope)), quant, scope.selector
         )
 
         bars.stage("Running in full precision", len(inputs) + len(held_inputs))
-        reader = OutputReader(model, settings.output, settings.mask)
+        reader = OutputReader(model, settings.output, settings.mask, ranks)
+        stack.enter_context(reader.store)
         whole = isinstance(goal.own, FunctionMetric)
         references = evaluator.references(inputs, reader, whole=whole, held_out=False)
         if not evaluator.operators:

@@ -36,6 +36,12 @@ class RoundedOperator:
     weights: dict[int, torch.Tensor] = attrs.Factory(dict)
     """The parameters that its weight came from, by `id`."""
 
+    def merge(self, other: "RoundedOperator") -> None:
+        """Count in what another rank has seen of it."""
+        self.sizes |= {name: max(size, self.sizes.get(name, 0)) for name, size in other.sizes.items()}
+        self.visits |= other.visits
+        self.weights |= other.weights
+
     @property
     def elements(self) -> int:
         """The elements that count for its size: its weight's, or else those of all its rounded tensors."""
@@ -82,7 +88,10 @@ class SwitchableQuant:
             operator = self.found.setdefault(site.address, RoundedOperator())
             operator.sizes[site.tensor] = max(operator.sizes.get(site.tensor, 0), tensor.numel())
             operator.visits.add(site.visit)
-            if site.parameter is not None:
+            # A weight that a hook computes is a new tensor on each call, and the first stands for all.
+            if site.parameter is not None and (
+                isinstance(site.parameter, nn.Parameter) or not operator.weights
+            ):
                 operator.weights[id(site.parameter)] = site.parameter
             if site.tensor == "weight" or not operator.bits:
                 operator.bits = 8 * tensor.itemsize

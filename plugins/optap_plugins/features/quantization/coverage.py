@@ -37,6 +37,7 @@ class Coverage:
             if module is tap.model or forwards == _MOST_FORWARDS:
                 for handle in handles:
                     handle.remove()
+            self._counter.names.forget()
             self._warn(is_whole=tap.selector.select == ("*",) and not tap.selector.exclude)
 
         handles = tap.around("*", self._counter), tap.after_forward(report)

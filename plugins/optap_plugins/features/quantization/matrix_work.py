@@ -60,18 +60,19 @@ class MatrixWork:
     def share(self, addresses: Collection[str]) -> float | None:
         """The part of all multiply-adds that these operators do; None if there are none."""
         # The products inside fused attention have addresses that end in attention.matmul/0.
-        opened = {address.rpartition(".matmul/")[0] for address in addresses}
+        opened = {address.rpartition(".matmul/")[0] for address in list(addresses)}
+        products = list(self.products.items())  # another thread may be running the model
         done = sum(
             product.work
-            for address, product in self.products.items()
+            for address, product in products
             if address in addresses or address.rpartition("/")[0] in opened
         )
-        total = sum(product.work for product in self.products.values())
+        total = sum(product.work for _, product in products)
         return done / total if total else None
 
     def skipped(self, rounded: Collection[str], is_selected: Callable[[str], bool]) -> list[str]:
         """The selected products with a weight that is not rounded, and would not be by default."""
-        left = (at for at, product in self.products.items() if product.unrounded(is_taken=at in rounded))
+        left = (at for at, one in list(self.products.items()) if one.unrounded(is_taken=at in rounded))
         return list(filter(is_selected, left))
 
     def warning(
@@ -112,21 +113,21 @@ class ProductCounter:
 
     def __init__(self, model: nn.Module) -> None:
         self.found = MatrixWork()
-        self._names = ParameterNames(model)
+        self.names = ParameterNames(model)
         self._buffers = set(map(id, model.buffers()))
         # The tensors that do not depend on the input, with the weights that they are computed from.
         self._constants = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-ignore]
-        self._counted: set[tuple[object, ...]] = set()
+        self._last_pass: dict[tuple[str, int], tuple[int, int]] = {}
 
     def __call__(self, call: Call, run: Run) -> Any:
         result = run(in_place=True)
-        key = call.address, call.visit, call.step, call.forward
+        key, now = (call.address, call.visit), (call.step, call.forward)
         if call.recomputing or any(tensor.is_nested for tensor in call.tensors):
             return result
         outputs, origins = tensors_in(result), [self._origin(call, tensor) for tensor in call.tensors]
         product = self._product(call, outputs[0]) if outputs else None
-        if product is not None and key not in self._counted:  # several entries may share this hook
-            self._counted.add(key)
+        if product is not None and self._last_pass.get(key) != now:  # several entries may share this hook
+            self._last_pass[key] = now
             self.found.merge(MatrixWork({call.address: product}))
         # An expert that the data picks from a stack of matrices is still a weight.
         picks = call.op in ("getitem", "index_select") and origins[0] and call.tensors[0].dim() > 2
@@ -144,7 +145,7 @@ class ProductCounter:
         """The names of the matrices that `tensor` is made from, or None if it depends on the input."""
         if (parameter := call.parameter_of(tensor)) is not None:
             is_matrix = isinstance(parameter, nn.Parameter) and parameter.dim() > 1
-            return (self._names.of(parameter) or "a parameter",) if is_matrix else ()
+            return (self.names.of(parameter) or "a parameter",) if is_matrix else ()
         return () if id(tensor) in self._buffers else self._constants.get(tensor)  # type: ignore[no-any-return,unused-ignore]
 
     def _product(self, call: Call, output: torch.Tensor) -> Product | None:
@@ -159,7 +160,7 @@ class ProductCounter:
             if op.startswith("conv_transpose"):
                 work = left.numel() * math.prod(right.shape[1:])
             return Product(work, {} if "weight" in inputs else self._weights(call, factors))
-        if op == "einsum" and isinstance(call.args[0], str):
+        if op == "einsum" and call.args and isinstance(call.args[0], str):
             return self._einsum(call)
         if op not in _OTHER_PRODUCTS and ("::" not in op or op.startswith(_COLLECTIVES)):
             return None

@@ -12,7 +12,17 @@ class ParameterNames:
     def __init__(self, model: nn.Module) -> None:
         paths = module_paths(model)
         self._modules = [(paths[id(module)], module) for module in model.modules() if id(module) in paths]
+        # Addresses have no path for a ParameterList, in which no operator runs.
+        self._modules += [
+            (path, module)
+            for path, module in model.named_modules()
+            if id(module) not in paths and own_tensors(module)[0]
+        ]
         self._known: dict[int, tuple[str, torch.Tensor]] = {}  # holding the tensors keeps their ids unique
+
+    def forget(self) -> None:
+        """Let go of the parameters, which the model may replace."""
+        self._known = {}
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The parameters as they are now. One that is shared has each of its names."""

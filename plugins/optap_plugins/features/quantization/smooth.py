@@ -72,7 +72,9 @@ class Smooth:
             raise optap.ConfigError(
                 "smooth takes no 'select' and no 'exclude': a part of the scales would change the results."
             )
-        if not tap.is_outside:
+        # A script has other models too, such as its loss. An entry that fits none is reported as unused.
+        is_other = self._scales.factors.keys().isdisjoint(ParameterNames(tap.model).parameters())
+        if not (is_other and tap.name is not None):
             tap.before("*", ScaledParameters(tap.model, self._scales))
 
 

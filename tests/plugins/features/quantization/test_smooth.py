@@ -107,6 +107,24 @@ def test_a_file_of_another_kind_is_refused(tmp_path, metadata, message):
         optap.attach(make(), {"features": [{"use": "smooth", "scales": path}]})
 
 
+def test_among_several_models_it_takes_the_one_that_it_fits():
+    model, loss, seen = make(), nn.MSELoss(), []
+    x = torch.randn(5, 4)
+    expected = by_hand(model)[0](x)
+    model[0].register_forward_hook(lambda module, args, output: seen.append(output))
+    with optap.Tap({"features": [SMOOTH]}) as tap:
+        tap.add(model, "net")
+        tap.add(loss, "loss")
+        loss(model(x), torch.zeros(5, 3))
+    assert torch.equal(seen[0], expected)
+    with (
+        pytest.warns(optap.OptapWarning, match="smooth never fired"),
+        optap.Tap({"features": [SMOOTH]}) as tap,
+    ):
+        tap.add(loss, "loss")
+        loss(x, x)
+
+
 @pytest.mark.parametrize("selector", [{"select": "2"}, {"exclude": "0"}, {"exclude": "0/linear"}])
 def test_a_part_of_the_scales_cannot_be_selected(selector):
     with pytest.raises(optap.ConfigError, match="no 'select' and no 'exclude'"):
