@@ -48,7 +48,7 @@ class ChildProcess(TappedProcess):
     def __init__(self, folder: Path, parent: TappedProcess | None = None) -> None:
         """`parent` is the tap of the process from which this one was forked."""
         self._plan: dict[str, Any] = json.loads((folder / PLAN).read_text("utf-8"))
-        super().__init__(TapOptions(**self._plan["options"]), parent and parent.watcher)
+        super().__init__(TapOptions(**self._plan["options"]), parent.watcher if parent else None)
         self._folder, self._parent = folder, parent
         command = " ".join(sys.orig_argv)
         self._report = ProcessReport(pid=os.getpid(), parent=os.getppid(), command=command)
@@ -120,7 +120,7 @@ class ChildProcess(TappedProcess):
         report = self._report
         report.state, report.models = state, list(self.observer.registry.names)
         report.steps, report.step_on = self.tap.current_step, self.observer.steps.step_on
-        report.watched = self.watcher and self.watcher.report()
+        report.watched = None if self.watcher is None else self.watcher.report()
         if is_rank():
             report.rank = dist.get_rank()
         draft = self._folder / f"{report.pid}.part"

@@ -206,7 +206,7 @@ class KeptSite:
         for call in tapped:
             by_op[call.op].append(call)
         counts: Counter[object] = Counter()
-        places = {}
+        places: dict[Node, tuple[str, str, int]] = {}
         for nodes in self._owners:
             places.clear()  # only the last graph is wanted, and the others may have the same nodes
             for node, owner in nodes:

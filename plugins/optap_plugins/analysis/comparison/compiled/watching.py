@@ -193,7 +193,8 @@ def _located(incident: _Incident) -> CompiledCheck:
         models = incident.site.assign_addresses(incident.recording)
         found = located(fault, locator.first_stage(fault.group))
     assert found.finding is not None
-    finding, culprit = found.finding | {"step": incident.call.step}, fault.group.operators[-1]
+    finding: dict[str, Any] = found.finding | {"step": incident.call.step}
+    culprit = fault.group.operators[-1]
     if culprit in models:
         finding["model"] = models[culprit]
     else:
