@@ -83,8 +83,8 @@ def has_dispatch_modes() -> bool:
 
 def has_modes() -> bool:
     """Whether a TorchFunctionMode is on, other than a default device's, which keeps to the bottom."""
-    modes = (_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack()))
-    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+    modes = _C._len_torch_function_stack()
+    return modes > 0 and type(_C._get_function_stack_at(modes - 1)).__name__ != "DeviceContext"
 
 
 def push_mode(mode: Any) -> None:
@@ -100,6 +100,17 @@ def remove_mode(mode: Any) -> bool:
         if other is not mode:
             push_mode(other)
     return bool(above) and above[-1] is mode
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often the memory of `tensor` has been written in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def lightning_hook(module: nn.Module) -> str | None:
+    """If this is a LightningModule, the name of the hook that its trainer is calling: ``training_step``."""
+    name: str | None = vars(module).get("_current_fx_name")
+    return name
 
 
 def is_fsdp_module(module: nn.Module) -> bool:

@@ -49,9 +49,12 @@ def cut_short(tap: "Tap") -> None:
 
 def run_all(actions: Iterable[Callable[[], object]]) -> None:
     """Run every action in order, even if some raise."""
-    with contextlib.ExitStack() as stack:
-        for action in reversed(list(actions)):
-            stack.callback(action)
+    for action in (remaining := iter(list(actions))):
+        try:
+            action()
+        except BaseException:
+            run_all(remaining)
+            raise
 
 
 class Tap:

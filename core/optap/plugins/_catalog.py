@@ -66,6 +66,7 @@ def _plugins() -> list[Plugin]:
     return list(dict.fromkeys([*_installed(), *_registered, *_scope.get()[0]]))
 
 
+@functools.lru_cache(maxsize=4096)
 def _matches(pattern: str, distribution: str, name: str) -> bool:
     return any(fnmatchcase(_fold(word), _fold(pattern)) for word in (name, f"{distribution}:{name}"))
 

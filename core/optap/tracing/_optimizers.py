@@ -32,8 +32,8 @@ class OptimizerListener(Protocol):
         """The step has returned. A listener that was added meanwhile has had no `before_optimizer`."""
 
 
-# Each listener, and whether it is called after the others.
-_listeners: "weakref.WeakKeyDictionary[OptimizerListener, bool]" = weakref.WeakKeyDictionary()
+# In the order in which they are called, each with whether it asked to come last.
+_listeners: "list[tuple[weakref.ref[OptimizerListener], bool]]" = []
 _post_hooks: "weakref.WeakKeyDictionary[Optimizer, Any]" = weakref.WeakKeyDictionary()
 _pre_hooks: list[Any] = []
 
@@ -43,16 +43,15 @@ def watch_optimizers(listener: OptimizerListener, *, last: bool = False) -> Hand
 
     With `last`, it is called after the other listeners, so that it can end a tap's step.
     """
-    _listeners[listener] = last
+    _listeners.append(entry := (weakref.ref(listener), last))
+    _listeners.sort(key=lambda one: one[1])
     if not _pre_hooks:
         _pre_hooks.append(register_optimizer_step_pre_hook(_on_step))
-    reference = weakref.ref(listener)
-    return Handle(lambda: _remove(reference()))
+    return Handle(lambda: _remove(entry))
 
 
-def _remove(listener: OptimizerListener | None) -> None:
-    if listener is not None:
-        _listeners.pop(listener, None)
+def _remove(entry: object) -> None:
+    _listeners[:] = [one for one in _listeners if one is not entry and one[0]() is not None]
     # While a step runs, torch is iterating over its hooks, and removing one would crash it.
     if not _listeners and not _running_steps():
         for hook in (*_pre_hooks, *_post_hooks.values()):
@@ -73,13 +72,14 @@ def _running_steps() -> list[FrameType]:
 
 def _is_inherited_step(optimizer: Optimizer) -> bool:
     """Whether this is a ``super().step()``, for which torch runs the hooks a second time."""
-    return any(frame.f_locals.get("self") is optimizer for frame in _running_steps()[1:])
+    outer = _running_steps()[1:]
+    return bool(outer) and any(frame.f_locals.get("self") is optimizer for frame in outer)
 
 
 def _tell(event: str, optimizer: Optimizer) -> None:
     with untraced():
-        for listener, _ in sorted(_listeners.items(), key=lambda item: item[1]):
-            if listener in _listeners:  # an earlier one may have removed it
+        for entry in tuple(_listeners):
+            if (listener := entry[0]()) is not None and entry in _listeners:  # an earlier one may remove it
                 getattr(listener, event)(optimizer)
 
 

@@ -178,7 +178,9 @@ def untraced(function: Any = None, /) -> Any:
 def _paused() -> Iterator[None]:
     outer = state.scope
     try:
-        if not isinstance(outer, Paused):
+        if outer is OUTSIDE:
+            state.scope = PAUSED
+        elif not isinstance(outer, Paused):
             callbacks = (scope.forward.tracer.on_unaddressed_call for scope in outer)
             state.scope = Paused(tuple(callback for callback in callbacks if callback is not None))
         yield

@@ -92,7 +92,7 @@ def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
     if _torch.is_replica(module):
         return True
     is_graph = isinstance(module, torch.fx.GraphModule)
-    if not is_graph and threading.current_thread() is threading.main_thread():
+    if not is_graph and threading.get_ident() == threading.main_thread().ident:
         return False
     callers = _torch.COMPILER_PACKAGES if is_graph else (nn.parallel.parallel_apply.__module__,)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(callers):
@@ -118,11 +118,13 @@ def _before(module: nn.Module, args: Any) -> None:
     _call_code[:] = [code]
     _thread.is_muted = True
     try:
-        told = []
-        while waiting := [one for one in _listeners if one not in told]:
-            told.append(waiting[0])
-            if (listener := waiting[0]()) is not None:
-                listener.before_call(module, caller)
+        told, waiting = [], _listeners.copy()
+        while waiting:
+            for reference in waiting:
+                if (listener := reference()) is not None and reference in _listeners:
+                    listener.before_call(module, caller)
+            told += waiting
+            waiting = [] if told == _listeners else [one for one in _listeners if one not in told]
     finally:
         _thread.is_muted = False
     _thread.running = id(module), id(caller)

@@ -3,25 +3,35 @@
 import functools
 import sysconfig
 from types import FrameType
+from typing import Literal
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PASSED_BY = ("torch", "optap", "optap_plugins", "contextlib", "functools")
 _DEMO = "optap_plugins.cli.demo."  # its training loops stand for a user's
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_installed(file: str) -> bool:
-    return file.startswith((*_INSTALLED, "<"))
+    # Python may also have the packages of the user, of the system or of another environment on its path.
+    return file.startswith((*_INSTALLED, "<")) or "site-packages" in file or "dist-packages" in file
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin(module: str, file: str) -> Literal["script", "library"] | None:
+    """None for the code of torch and optap."""
+    if module == "__main__" or module.startswith(_DEMO):
+        return "script"
+    if module.partition(".")[0] in _PASSED_BY:
+        return None
+    return "library" if _is_installed(file) else "script"
 
 
 def script_line(frame: FrameType | None) -> str | None:
     """``file:line`` of the innermost frame in the user's own code; failing that, in a library above torch."""
     library = None
     while frame is not None:
-        name = frame.f_globals.get("__name__") or ""
-        if name.partition(".")[0] not in _PASSED_BY or name.startswith(_DEMO):
-            if name == "__main__" or name.startswith(_DEMO) or not _is_installed(frame.f_code.co_filename):
-                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            library = library or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if origin := _origin(frame.f_globals.get("__name__") or "", file := frame.f_code.co_filename):
+            if origin == "script":
+                return f"{file}:{frame.f_lineno}"
+            library = library or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return library

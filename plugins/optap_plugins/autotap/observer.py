@@ -15,7 +15,6 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
-from torch.utils.module_tracker import ModuleTracker
 
 import optap
 from optap.tracing import eager_unless_inlined, watch_optimizers
@@ -65,8 +64,8 @@ class ScriptObserver:
         self._evaluating = False
         self._backward = -1  # the id of the backward pass that was noted last
         self._may_release = False  # a module has been called since idle models were last released
-        self._tracker = ModuleTracker()  # never entered: only for torch's public `is_bw`
         self._lock = threading.RLock()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have stepped
         self._thread = threading.local()
         self._hooks = contextlib.ExitStack()
         self._handles: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
@@ -192,16 +191,19 @@ class ScriptObserver:
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         is_first = not self.steps.any_optimizer_step
+        is_new = optimizer not in self._optimizers
         # An optimizer that runs inside backward is followed by more gradients.
-        self.steps.on_optimizer_step(optimizer, can_end=not self._tracker.is_bw)
-        if is_first and self.steps.any_optimizer_step and not self.registry.has_weights:
-            self._tap_model_of(optimizer)
+        self.steps.on_optimizer_step(optimizer, can_end=_torch.backward_id() == -1)
+        if is_new and self.steps.any_optimizer_step:
+            self._optimizers.add(optimizer)
+            if (is_first and not self.registry.has_weights) or _torch.compiled_backends():
+                self._tap_model_of(optimizer)
 
     def _tap_model_of(self, optimizer: Optimizer) -> None:
         """Inside a compiled function no hook runs, so a model there shows only through its optimizer."""
         weight = next(w for group in optimizer.param_groups for w in group["params"])
-        for module in heap.instances(nn.Module):
-            if heap.holds(module, weight):
+        for module in () if self.registry.lists(weight) else heap.instances(nn.Module):
+            if heap.holds(module, weight) and self.registry.model_of(module) is None:
                 model = self.registry.register(module)
                 self.registry.tap(model)
                 self._watch_for_backward(model, model.reference() or module)
@@ -220,7 +222,7 @@ class ScriptObserver:
         # The script is building a model, and may need the memory of one that it has dropped.
         if is_compiling() or not self._may_release or self.registry.model_of(module) is not None:
             return
-        if not (calls.is_inside_module() or self._tracker.is_bw):
+        if not (calls.is_inside_module() or _torch.backward_id() != -1):
             self._may_release = False
             self._guarded(self.registry.release_idle)
 

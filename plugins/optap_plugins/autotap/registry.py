@@ -89,6 +89,10 @@ class ModelRegistry:
     def has_weights(self) -> bool:
         return any(model.has_weights for model in self._models)
 
+    def lists(self, weight: nn.Parameter) -> bool:
+        """Whether a live model had `weight` when it was registered."""
+        return any(id(weight) in model.weights and model.reference() is not None for model in self._models)
+
     def model_of(self, module: nn.Module) -> Model | None:
         """The live model that `module` is registered with, if any."""
         reference, model = self._members.get(id(module), (None, None))

@@ -56,7 +56,7 @@ class StepDetector:
         self._method: FrameType | None = None  # the `method` of the last call
         self._differentiable = False  # a call has run with gradients on
         self._backward = False
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: set[weakref.ref[Optimizer]] = set()
         self._has_new_work = False  # a call or a backward has run since an optimizer last stepped
         self._scale = 0.0  # the sum of the loss scales when the step began
 
@@ -143,6 +143,8 @@ class StepDetector:
         return is_again or (apart and is_next)
 
     def _read_scale(self) -> float:
+        if not self._scalers:
+            return 0.0
         if is_capturing_graph():  # reading a scale is a host sync
             return self._scale
         return sum(scaler.get_scale() for scaler in self._scalers if scaler.is_enabled())
@@ -170,8 +172,8 @@ class StepDetector:
         had_work, self._has_new_work = self._has_new_work or not self._any_backward, False
         if not (had_work or self._stepped):
             return  # it belongs to the step that has just ended
-        is_again = had_work and optimizer in self._stepped
-        self._stepped.add(optimizer)
+        is_again = had_work and weakref.ref(optimizer) in self._stepped
+        self._stepped.add(weakref.ref(optimizer))
         if is_again:
             self._irregular.update(self._awaited())
         if not self._awaited():
@@ -182,6 +184,9 @@ class StepDetector:
 
     def _awaited(self) -> list[Optimizer]:
         """The optimizers that must still step in this step: those of other weights, as in a GAN."""
-        others = [o for o in self._optimizers if o not in self._stepped and o not in self._irregular]
-        updated = set().union(*(self._optimizers[o] for o in self._stepped)) if others else set()
+        if len(self._optimizers) == 1:
+            return []
+        stepped = [o for o in self._optimizers if weakref.ref(o) in self._stepped]
+        others = [o for o in self._optimizers if o not in stepped and o not in self._irregular]
+        updated = set().union(*(self._optimizers[o] for o in stepped)) if others else set()
         return [o for o in others if self._optimizers[o] and updated.isdisjoint(self._optimizers[o])]

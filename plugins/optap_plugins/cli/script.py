@@ -1,6 +1,7 @@
 """Run the user's script in this process, as ``python script.py`` or ``python -m module`` would."""
 
 import builtins
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -67,6 +68,9 @@ class Script:
         """
         others = set(threading.enumerate())
         status = 0
+        # What exists now is none of the script's, so the scans for its models need not visit it.
+        was_frozen = gc.get_freeze_count() > 0
+        gc.freeze()
         try:
             code, main = self._prepare()
             sys.modules["__main__"] = main
@@ -86,6 +90,8 @@ class Script:
             # They may still be calling models. A plain join would wait for ever on an idle thread
             # pool, so do what Python does at exit, as multiprocessing's children do too.
             threading._shutdown()  # type: ignore[attr-defined]
+        if not was_frozen:
+            gc.unfreeze()
         self.status = status
         return status
 

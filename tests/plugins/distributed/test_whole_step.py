@@ -48,3 +48,20 @@ def test_the_merged_records_are_those_of_one_process(trained):
     assert by_site(trained.records) == {
         site: pytest.approx(values, rel=1e-4, abs=1e-7) for site, values in expected.items()
     }
+
+
+@on_ranks(2)
+def accumulated(rank):
+    model = fully_shard(nn.Linear(4, 1), mesh=init_device_mesh("cpu", (rank.size,)))
+    optimizer = torch.optim.SGD(model.parameters())
+    with optap.attach(model, {"features": ["training"]}, out=rank.folder) as tap:
+        for _ in range(2):
+            for loss in (1.0, 10.0, 100.0):
+                model.set_requires_gradient_sync(loss == 100)
+                (0 * model(torch.ones(2, 4)).sum() + loss).backward()
+            optimizer.step()
+            tap.step()
+
+
+def test_the_loss_includes_the_micro_batches_that_fsdp_does_not_sync(accumulated):
+    assert [record["values"]["loss"] for record in accumulated.records] == [111, 111]

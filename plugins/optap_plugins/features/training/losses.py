@@ -15,17 +15,17 @@ from torch.amp.grad_scaler import GradScaler
 import optap
 from optap.features import local_part
 from optap.provisional import is_capturing_graph
-from optap.tracing import eager_unless_inlined
+from optap.tracing import eager_unless_inlined, named_tensors
 from optap_plugins import _torch
 from optap_plugins.autotap import heap
 from optap_plugins.autotap.frames import script_line
 
-_WATCHED_WEIGHTS = 4  # about this many weights of a model get a hook
+_WATCHED_WEIGHTS = 128  # at most about this many weights of a model get a hook
 _MAX_SCANS = 3  # of the heap, for a loss scaler
 _MOST_PENDING = 4096  # backward passes that are kept while no step ends
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Backward:
     """One call of ``backward()``. `LossWatch` makes it."""
 
@@ -71,12 +71,32 @@ class LossWatch:
         chosen = dict.fromkeys(weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:])
         return [weight.register_post_accumulate_grad_hook(self.notice) for weight in chosen]
 
+    def hook_results(self, model: nn.Module) -> list[Any]:
+        """Under FSDP a backward pass without gradient sync reaches no weight, so watch the results too."""
+        kinds = {type(module): module for module in model.modules()}
+        sharded = {kind for kind, module in kinds.items() if _torch.is_fsdp_module(module)}
+        handles, waiting = [], [model] if sharded else []
+        while waiting:
+            if type(module := waiting.pop()) in sharded:
+                handles.append(module.register_forward_hook(self._on_results))
+            else:
+                waiting += module.children()
+        return handles
+
+    @eager_unless_inlined
+    def _on_results(self, module: nn.Module, args: object, output: object) -> None:
+        if not torch.compiler.is_compiling():
+            with optap.untraced():
+                for _, result in named_tensors(output):
+                    if result.grad_fn is not None:
+                        result.grad_fn.register_prehook(self.notice)
+
     def take(self) -> list[Backward]:
         taken, self.pending = self.pending, []
         return taken
 
     @eager_unless_inlined
-    def notice(self, weight: torch.Tensor | None = None) -> None:
+    def notice(self, _: object = None) -> None:
         """Call it inside a backward pass, as the hooks on weights do. Only the first call in each counts."""
         if (task := _torch.backward_id()) == self._task or torch.compiler.is_compiling():
             return
@@ -91,7 +111,8 @@ class LossWatch:
         with optap.untraced():
             loss = scale = None
             if len(roots) == 1 and root.numel() == 1:
-                loss, scale = local_part(root)[0].reshape(()), self._scale_of(root)
+                loss, scale = local_part(root)[0], self._scale_of(root)
+                loss = loss.reshape(()) if loss.dim() else loss
                 # A copy, since a script may go on to add to its loss in place.
                 loss = loss.clone() if scale is None else loss / scale.to(loss.device)
             self.pending.append(Backward(loss, script_line(frame), scale))

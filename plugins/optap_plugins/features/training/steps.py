@@ -1,6 +1,5 @@
 """Describe each step of an optimizer: its loss, its learning rate and the norms of its gradients."""
 
-import functools
 import math
 import sys
 import weakref
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 from optap.features import FeatureTap, local_part
 from optap.provisional import is_capturing_graph
 from optap.tracing import Handle, watch_optimizers
+from optap_plugins.autotap import heap
 from optap_plugins.autotap.frames import script_line
 from optap_plugins.features.training.losses import Backward, LossWatch
 
@@ -89,40 +89,43 @@ class OptimizerStep:
     """``file:line`` of the call of ``step()``."""
     groups: list[dict[str, Any]] = attrs.field(init=False)
     """Its ``param_groups`` as they are now, before a scheduler changes them."""
+    _numbers: tuple[list[float], float | None, float] | None = attrs.field(init=False, default=None)
 
     @groups.default
     def _copy_groups(self) -> list[dict[str, Any]]:
-        return [dict(group) for group in self.optimizer.param_groups]
+        return list(map(dict, self.optimizer.param_groups))
 
     @property
     def device_loss(self) -> torch.Tensor | None:
         """The sum of the losses of `backwards`."""
         return total_loss(self.backwards)
 
-    @functools.cached_property
-    def _numbers(self) -> list[float]:
-        loss, norms = self.device_loss, self.device_norms
-        if loss is None:
-            return norms.tolist()
-        if norms.is_cpu:
-            return [*norms.tolist(), loss.item()]
-        return torch.cat([norms, loss.to(norms).view(1)]).tolist()
+    def _read(self) -> tuple[list[float], float | None, float]:
+        device_loss, device_norms = total_loss(self.backwards), self.device_norms
+        if device_loss is None or device_norms.is_cpu:
+            norms, loss = device_norms.tolist(), None if device_loss is None else device_loss.item()
+        else:
+            *norms, loss = torch.cat([device_norms, device_loss.to(device_norms).view(1)]).tolist()
+        self._numbers = norms, loss, math.hypot(*norms)
+        return self._numbers
 
     @property
     def norms(self) -> list[float]:
-        return self._numbers[: len(self.parameters)]
+        return (self._numbers or self._read())[0]
 
     @property
     def loss(self) -> float | None:
-        return self._numbers[-1] if len(self._numbers) > len(self.parameters) else None
+        return (self._numbers or self._read())[1]
 
-    @functools.cached_property
+    @property
     def grad_norm(self) -> float:
         """Of this rank's gradients."""
-        return math.hypot(*self.norms)
+        return (self._numbers or self._read())[2]
 
 
 def total_loss(backwards: list[Backward]) -> torch.Tensor | None:
+    if len(backwards) == 1:
+        return backwards[0].loss
     losses = [one.loss for one in backwards if one.loss is not None]
     if len(losses) < 2:
         return losses[0] if losses else None
@@ -145,7 +148,12 @@ class StepWatch:
         """Those that have stepped a tapped model, each with its number."""
         self.with_losses: set[int] = set()
         """The numbers of those that have had a backward pass of their own."""
+        self.takes_turns = False
+        """Whether such optimizers alternate, as in a GAN, and do not just follow one another."""
+        self._latest_with_loss: int | None = None
         self._numbered = 0
+        self._inputs: dict[FeatureTap, dict[str, Any]] = {}  # see `_adopt`
+        self._foreign: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._hooks: dict[FeatureTap, list[Any]] = {}
         self._owners: dict[int, FeatureTap] = {}  # by a parameter's id
         self._running: dict[int, OptimizerStep] = {}  # by the optimizer's id
@@ -165,6 +173,7 @@ class StepWatch:
     def remove(self, tap: FeatureTap) -> None:
         for hook in self._hooks.pop(tap, ()):
             hook.remove()
+        self._inputs.pop(tap, None)
         self._owners = {key: owner for key, owner in self._owners.items() if owner is not tap}
         self._running.clear()
         if not self._hooks and self._watch is not None:
@@ -179,12 +188,17 @@ class StepWatch:
         """Whether this is a parameter of a tapped model."""
         return id(parameter) in self._owners
 
+    def parameters_of(self, tap: FeatureTap) -> dict[str, nn.Parameter]:
+        """The model's parameters by name, and what an optimizer trains through it if it is frozen."""
+        return tap.named_parameters() | self._inputs.get(tap, {})
+
     def _refresh(self, tap: FeatureTap) -> None:
         """List the model's parameters anew: a script may replace, unfreeze or shard them at any time."""
         for hook in self._hooks[tap]:
             hook.remove()
-        parameters = list(tap.named_parameters().values())
-        self._hooks[tap] = self.losses.hook(parameters)
+        parameters = list(self.parameters_of(tap).values())
+        hooks = self.losses.hook(parameters)
+        self._hooks[tap] = hooks and hooks + self.losses.hook_results(tap.model)
         self._owners.update(dict.fromkeys(map(id, parameters), tap))
 
     def _refresh_all(self) -> None:
@@ -195,7 +209,19 @@ class StepWatch:
                 self._refresh(tap)
 
     def _owner_of(self, held: list[nn.Parameter]) -> FeatureTap | None:
-        return next((self._owners[id(one)] for one in held if id(one) in self._owners), None)
+        return next(filter(None, map(self._owners.get, map(id, held))), None)
+
+    def _adopt(self, optimizer: Optimizer, held: list[nn.Parameter]) -> FeatureTap | None:
+        """Where all models are frozen, tensors of no module count for the first: a prompt, or an image."""
+        if optimizer in self._foreign or not held or any(self._hooks.values()):
+            return None
+        tap = next((tap for tap in self._hooks if tap.named_parameters()), None)
+        if tap is None or any(heap.holds(module, held[0]) for module in heap.instances(nn.Module)):
+            self._foreign.add(optimizer)
+            return None
+        self._inputs[tap] = {f"{type(optimizer).__name__}.params.{at}": one for at, one in enumerate(held)}
+        self._refresh(tap)
+        return tap
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self.on_begin()
@@ -209,28 +235,33 @@ class StepWatch:
         if owner is None:
             # An optimizer of master copies holds none of the model's own parameters.
             owner = next((tap for tap in self._hooks if self.losses.pending and self.is_trained(tap)), None)
+            owner = owner or self._adopt(optimizer, held)
         if owner is None or self._running:  # an optimizer inside another is part of that one's step
             return
         backwards = self.losses.take()
         if not owner.is_due:
             return
         parameters = [parameter for parameter in held if parameter.grad is not None]
-        if not backwards and optimizer not in self.optimizers:
+        number = self.optimizers.get(optimizer)
+        if not backwards and number is None:
             self._refresh_all()
         elif not backwards and len(self.optimizers) == 1:
             # The watched weights have got no gradient, so watch those that do.
-            self._hooks[owner][:0] = self.losses.hook(parameters) if len(self._hooks[owner]) < 64 else ()
-        if optimizer not in self.optimizers:
-            self.optimizers[optimizer], self._numbered = self._numbered, self._numbered + 1
+            self._hooks[owner][:0] = self.losses.hook(parameters) if len(self._hooks[owner]) < 512 else ()
+        if number is None:
+            number = self.optimizers[optimizer] = self._numbered
+            self._numbered += 1
         norms = gradient_norms(parameters)
         # A GradScaler leaves it to a fused optimizer to divide by the loss scale.
         if isinstance(scale := getattr(optimizer, "grad_scale", None), torch.Tensor):
             norms = norms / scale.to(norms.device)
-        number, source = self.optimizers[optimizer], script_line(sys._getframe(1))
+        source = script_line(sys._getframe(1))
         step = OptimizerStep(optimizer, number, owner, backwards, parameters, norms, _lr(optimizer), source)
         self._running[id(optimizer)] = step
-        if backwards:
+        if backwards and number != self._latest_with_loss:
+            self.takes_turns |= number in self.with_losses
             self.with_losses.add(number)
+            self._latest_with_loss = number
         for callback in tuple(self.before):
             callback(step)
 
@@ -245,9 +276,9 @@ class StepWatch:
 
 
 def _lr(optimizer: Optimizer) -> float | torch.Tensor | None:
-    rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
-    if len(rates) == 1 and type(rates[0]) is float:
-        return rates[0]
+    if len(groups := optimizer.param_groups) == 1 and type(rate := groups[0].get("lr")) is float:
+        return rate
+    rates = [group["lr"] for group in groups if group.get("lr") is not None]
     if any(isinstance(rate, torch.Tensor) for rate in rates):
         tensors = [torch.as_tensor(rate, dtype=torch.float32).reshape(()) for rate in rates]
         return torch.stack([rate.to(tensors[0].device) for rate in tensors]).max()
