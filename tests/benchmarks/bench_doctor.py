@@ -1,10 +1,11 @@
-"""What ``optap doctor`` adds to 200 steps of training: ``bench_doctor.py [mlp] [distilgpt2] [--steps N]``.
+"""What ``optap doctor`` adds to 200 steps of training: ``bench_doctor.py [MODEL]... [--steps N]``.
 
 Two forks train the same model, one of them as the command runs it. They take turns step by step, so that
 both meet the same load, and each counts its own CPU time. The doctor's includes attaching and detaching.
 """
 
 import argparse
+import contextlib
 import gc
 import multiprocessing
 import statistics
@@ -26,16 +27,21 @@ def mlp():
     return model, lambda: nn.functional.cross_entropy(model(torch.randn(64, 784)), torch.randint(10, (64,)))
 
 
-def distilgpt2():
+def distilgpt2(rows=4, tokens=128):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
 
     def loss():
-        ids = torch.randint(1000, (4, 128))
+        ids = torch.randint(1000, (rows, tokens))
         return model(ids, labels=ids).loss
 
     return model, loss
+
+
+def distilgpt2_short():
+    """A quarter of the time, and a harder case: most of what doctor adds does not shrink with the batch."""
+    return distilgpt2(1, 32)
 
 
 def train(model, loss, steps, turn, next_turn):
@@ -52,30 +58,31 @@ def train(model, loss, steps, turn, next_turn):
     return times
 
 
-def contestant(is_tapped, results, *arguments):
-    start = time.process_time()
+def contestant(is_tapped, results, ready, make, *arguments):
+    gc.collect()  # a fork copies each page of Python's heap as it is first touched, which is no part of a run
     if is_tapped:
-        with Job(Script(__file__)).tapped(CONFIG):
-            times = train(*arguments)
-    else:
-        times = train(*arguments)
-    results.put((is_tapped, (time.process_time() - start, times)))
-
-
-def measure(make, steps, target):
-    torch.manual_seed(0)
-    model, loss = make()
+        gc.freeze()  # as the command does before the script begins
     # What is imported once in a process is no part of the steps.
     warm = nn.Linear(1, 1)
     with Job(Script(__file__)).tapped(CONFIG):
         warm(torch.ones(1)).backward()
         torch.optim.AdamW(warm.parameters()).step()
     del warm
+    torch.manual_seed(0)
+    model, loss = make()
     gc.collect()
+    ready.wait()
+    start = time.process_time()
+    with Job(Script(__file__)).tapped(CONFIG) if is_tapped else contextlib.nullcontext():
+        times = train(model, loss, *arguments)
+    results.put((is_tapped, (time.process_time() - start, times)))
+
+
+def measure(make, steps, target):
     context = multiprocessing.get_context("fork")
-    turns, results = [context.Semaphore(1), context.Semaphore(0)], context.Queue()
+    turns, results, ready = [context.Semaphore(1), context.Semaphore(0)], context.Queue(), context.Barrier(2)
     for is_tapped in (False, True):
-        arguments = is_tapped, results, model, loss, steps, turns[is_tapped], turns[not is_tapped]
+        arguments = is_tapped, results, ready, make, steps, turns[is_tapped], turns[not is_tapped]
         context.Process(target=contestant, args=arguments).start()
     found = dict(results.get() for _ in range(2))
     (plain, plain_steps), (tapped, tapped_steps) = found[False], found[True]
@@ -92,8 +99,8 @@ def measure(make, steps, target):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=["mlp", "distilgpt2"])
+    parser.add_argument("models", nargs="*", default=["mlp", "distilgpt2_short"], help="or distilgpt2")
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     for name in options.models:
-        measure(globals()[name], options.steps, {"mlp": 1.3, "distilgpt2": 1.03}[name])
+        measure(globals()[name], options.steps, {"mlp": 1.3}.get(name, 1.03))

@@ -79,7 +79,7 @@ class ModelWatch:
     magnitudes: dict[str, float] = attrs.Factory(dict)
 
     def list_parameters(self) -> None:
-        found = self.tap.named_parameters()
+        found = self.steps.parameters_of(self.tap)
         self.parameters = {
             name: one
             for name, one in found.items()
@@ -107,6 +107,7 @@ class CheckContext:
     _watch: ModelWatch
     _name: str
     _has_checked: bool = attrs.field(init=False, default=False)
+    _is_idle: bool = attrs.field(init=False, default=False)
 
     @property
     def model(self) -> nn.Module:
@@ -192,6 +193,13 @@ class CheckContext:
 
     # What follows serves optap's own checks, and may change.
 
+    def skip_until_inspected(self) -> None:
+        """The running method has nothing to do before the next inspected step or call, so do not call it.
+
+        In a step in which anything is inspected, this has no effect.
+        """
+        self._is_idle = True
+
     @property
     def call(self) -> ModelCall | None:
         """The script's latest call of the model. It has its arguments until `Check.after_call` returns."""
@@ -236,7 +244,7 @@ class CheckContext:
     @property
     def has_several_losses(self) -> bool:
         """Whether several optimizers each have a loss of their own, as in a GAN."""
-        return len(self._watch.steps.with_losses) > 1
+        return self._watch.steps.takes_turns
 
     @property
     def tape(self) -> Tape:

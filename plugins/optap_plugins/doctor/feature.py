@@ -85,10 +85,10 @@ class _Shared:
             return
         call, self._called = ModelCall.of(module, caller), self._doctors_of(module)
         self.recorder.before_call(call)
-        if any(doctor._watch.parameters for doctor in self._called):
-            for doctor in self.doctors:
-                doctor._watch.is_last_called = doctor in self._called
         for doctor in self._called:
+            if doctor._watch.parameters:
+                for other in self.doctors:
+                    other._watch.is_last_called = other in self._called
             doctor._before_call(call)
 
     def after_call(self, module: nn.Module, output: Any) -> None:
@@ -130,6 +130,8 @@ class Doctor:
     _watch: ModelWatch = attrs.field(init=False, repr=False)
     _running: list[_Running] = attrs.field(init=False, factory=list, repr=False)
     _methods: dict[str, list[tuple[_Running, Callable[..., None]]]] = attrs.field(init=False, repr=False)
+    # Those of `_methods` that have not asked to be skipped. It is `_methods` itself during an inspection.
+    _active: dict[str, list[tuple[_Running, Callable[..., None]]]] = attrs.field(init=False, repr=False)
     _training: Training | None = attrs.field(init=False, default=None, repr=False)
     _inspection: Inspection = attrs.field(init=False, repr=False)
     _ended: int | None = attrs.field(init=False, default=None, repr=False)  # the last step that has
@@ -165,6 +167,7 @@ class Doctor:
             ]
             for method in METHODS
         }
+        self._active = self._methods
         hook = self._around if self._methods["on_operator"] or self._methods["on_recomputation"] else None
         self._inspection = Inspection(self._watch, hook, shared.eager)
         if not shared.doctors:
@@ -180,13 +183,17 @@ class Doctor:
         self._begin_step()
 
     def _tell(self, method: str, *args: Any) -> None:
-        for running, function in self._methods[method]:
+        for running, function in self._active[method]:
             if running.error is None and (not self._watch.has_diverged or running.name == "nan"):
                 try:
                     function(running.context, *args)
                 except Exception as error:
                     running.error = f"{type(error).__name__}: {error}"
                     warn(f"doctor's check {running.name} failed, and is called no more. {running.error}")
+                if running.context._is_idle:
+                    running.context._is_idle = False
+                    if self._active is not self._methods:
+                        self._active[method] = [one for one in self._active[method] if one[0] is not running]
 
     def _record(self, finding: optap.Finding) -> None:
         tap = self._watch.tap
@@ -228,11 +235,14 @@ class Doctor:
         self._counts["calls"] += 1
         self._has_calls = True
         self._inspection.before_call(call)
+        if watch.is_call_inspected:
+            self._active = self._methods
 
     def _after_call(self, output: Any) -> None:
         if self._watch.tap.is_due:
-            with optap.untraced():
-                self._tell("after_call", output)
+            if self._active["after_call"]:
+                with optap.untraced():
+                    self._tell("after_call", output)
             self._inspection.after_call()
         if (call := self._watch.call) is not None:
             call.args, call.kwargs = (), {}  # the tape has what is needed later
@@ -256,26 +266,31 @@ class Doctor:
 
     def _begin_step(self) -> None:
         self._inspection.begin_step()
-        is_any = any(doctor._watch.is_inspected for doctor in self._shared.doctors)
-        self._shared.recorder.on_operator = self._on_outside if is_any else None
+        if self._watch.is_inspected:
+            self._active = self._methods
+        elif self._active is self._methods:
+            self._active = dict(self._methods)
+        inspected = [doctor for doctor in self._shared.doctors if doctor._watch.is_inspected]
+        self._shared.recorder.on_operator = self._on_outside if inspected else None
 
     def end_step(self, step: int) -> None:
         watch, recorder = self._watch, self._shared.recorder
-        if watch.steps.is_trained(watch.tap):
+        is_trained, is_due = watch.steps.is_trained(watch.tap), watch.tap.is_due
+        if is_trained:
             recorder.pause()
         watch.gradients.update()
-        if watch.tap.is_due:
+        if is_due:
             self._counts["steps"] += 1
             self._counts["inspected"] += watch.is_inspected
             self._tell("end_step")  # the tap ends a step untraced
         if self._training is not None:
             self._training.end_step(step)
         # A model without weights may be removed in the middle of a step, which calls this too.
-        if watch.steps.is_trained(watch.tap):
+        if is_trained:
             watch.steps.end_step()
             watch.steps.losses.take()
             recorder.clear()
-        if watch.tap.is_due:
+        if is_due:
             watch.next_step()
         self._has_calls = False
         self._ended = step

@@ -56,8 +56,9 @@ class Inspection:
         self._watch, self._hook, self._eager = watch, hook, eager
         self._handle: Handle | None = None
         self._excluded: tuple[str, ...] = ()
-        self._calls: Counter[int] = Counter()  # in this step, by module
-        self._evaluations: Counter[int] = Counter()  # in the run, by module
+        # By the module and its mode. A rollout without gradients must not use up the turns of training.
+        self._calls: Counter[object] = Counter()  # in this step
+        self._evaluations: Counter[object] = Counter()  # in the run
         self._backwards = 0  # before this step
         self._was_called_whole = False  # in this step, with gradients on
         self._is_forced = False  # this step began with the hook on
@@ -70,24 +71,27 @@ class Inspection:
         self._backwards, self._was_called_whole = watch.backwards, False
         self._calls.clear()
         self._is_forced = watch.is_inspected and self._is_unheard
-        self._switch(self._is_forced)
+        if self._is_forced or self._handle is not None:
+            self._switch(self._is_forced)
         if self._is_forced and self._handle is not None:
             self._eager.hold(self)
 
     def before_call(self, call: ModelCall) -> None:
-        watch, key = self._watch, id(call.module)
+        watch, key = self._watch, (id(call.module), call.is_training, call.has_gradients)
         if call.has_gradients and not self._was_called_whole:
             model = watch.tap.model
             self._was_called_whole = call.module is model or unwrapped(call.module) is unwrapped(model)
-        if call.is_training or call.has_gradients:
-            self._calls[key] += watch.is_inspected
-            is_wanted = watch.is_inspected and self._calls[key] <= _CALLS_A_STEP
-        else:
+        is_wanted = False
+        if watch.is_inspected and (call.is_training or call.has_gradients):
+            self._calls[key] += 1
+            is_wanted = self._calls[key] <= _CALLS_A_STEP
+        if not (call.is_training and call.has_gradients):
             # An evaluation may come on any step, and be long: its calls 1, 2, 4, 16, 64 and so on are tapped.
             number = self._evaluations[key] = self._evaluations[key] + 1
-            is_wanted = number <= 2 or (number.bit_count() == 1 and number.bit_length() % 2 == 1)
+            is_wanted |= number <= 2 or (number.bit_count() == 1 and number.bit_length() % 2 == 1)
         watch.is_call_inspected = is_wanted
-        self._switch(is_wanted)
+        if is_wanted or self._handle is not None:
+            self._switch(is_wanted)
 
     def after_call(self) -> None:
         """With gradients on, the hook stays for the recomputation of checkpoints."""

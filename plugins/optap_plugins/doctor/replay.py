@@ -20,7 +20,7 @@ from optap_plugins.autotap.process import OUTSIDE
 from optap_plugins.autotap.registry import unwrapped
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.model_state import ANALYSIS_COPY_MB
-from optap_plugins.doctor.tape import Entry, Tape, results_in
+from optap_plugins.doctor.tape import Entry, LightningStep, Tape, results_in
 
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
@@ -59,11 +59,29 @@ def _call_from(source: str | None, function: Any, args: Any, kwargs: Any) -> Any
     return types.FunctionType(code, {"__name__": "__main__"})(function, args, kwargs)
 
 
+def _can_advance(value: object, depth: int = 2) -> bool:
+    """Whether it is or holds what a second run could move on for good: an iterator, a gym, a scheduler."""
+    if isinstance(value, Iterator) or (hasattr(type(value), "step") and not isinstance(value, nn.Module)):
+        return True
+    held = (
+        one for name, one in getattr(value, "__dict__", {}).items() if name not in ("_trainer", "_fabric")
+    )
+    return depth > 0 and not isinstance(value, type) and any(_can_advance(one, depth - 1) for one in held)
+
+
 def _check_replayable(tape: Tape, models: dict[str | None, nn.Module]) -> None:
     if not tape.is_whole:
         raise ReplayError("the step is too large to keep")
     if not tape.entries:
         raise ReplayError("optap saw no call of the model in it, as inside a compiled function")
+    for entry in tape.entries:
+        if isinstance(step := entry.function, LightningStep):
+            if not step.module.automatic_optimization:
+                raise ReplayError(f"under Lightning's DDP that takes {step.name}, which steps the optimizer")
+            if _can_advance(step.module) or any(map(_can_advance, entry.arguments[0])):
+                raise ReplayError(
+                    f"under Lightning's DDP that takes {step.name}, which may advance an iterator or the like"
+                )
     for module in itertools.chain.from_iterable(model.modules() for model in models.values()):
         has_shards = any(hasattr(one, "placements") for one in module.parameters(recurse=False))
         if has_shards or _torch.is_fsdp_module(module):

@@ -33,7 +33,7 @@ class Jump:
     value: float
 
 
-@attrs.frozen
+@attrs.define
 class PastStep:
     """What is kept of a step to run it again. It does not keep the optimizer alive."""
 
@@ -122,6 +122,8 @@ def explain(
     try:
         if calm is None:
             raise ReplayError("there is no calm step to compare it with")
+        if calm.tape.is_overwritten_by(tape):
+            raise ReplayError("the script writes each batch over the last, so no calm one is left")
         now = _profile(context, PastStep.of(tape, step), backward=not is_of_loss)
         if is_of_loss and (now.loss is None or abs(now.loss - jump.value) > 0.3 * (jump.value - jump.usual)):
             raise ReplayError("it gave another loss the second time")
@@ -129,7 +131,9 @@ def explain(
     except ReplayError as error:
         reason = f"optap could not run the step again: {error}."
         found = _of_inputs(tape, calm.tape if calm else None) or _of_rate(step, rates)
-        return found or _unexplained(context, step, calm, reason)
+        found = found or _unexplained(context, step, calm)
+        details = found.details | {"not_replayed": str(error)}
+        return attrs.evolve(found, sentence=f"{found.sentence} {reason}", details=details)
     if is_of_loss and before.loss is not None and before.loss - jump.usual > 0.25 * (jump.value - jump.usual):
         # The calm batch is bad now too, so it is not this step's data.
         return _of_update(context, step, rates, weights, now, before.loss)
@@ -138,7 +142,7 @@ def explain(
         found = found or _of_operator(now, before, ("gradient",), _BACKWARD)
         # The gradient may be another rank's, and then rows here have a high loss only by chance.
         found = found or _of_rows(now, before, 3) or _of_rate(step, rates)
-        return found or _unexplained(context, step, calm, "")
+        return found or _unexplained(context, step, calm)
     advice = "Look at this batch's inputs and labels, and at how they were loaded."
     sentence = "The batch moved first: an earlier one still gives the usual loss with the same weights."
     place = {"source": context.backward_source}
@@ -293,13 +297,11 @@ def _of_update(
     return Cause(sentence, advice, {"parameter": name, "source": step.source}, {"cause": "update"})
 
 
-def _unexplained(context: CheckContext, step: OptimizerStep, calm: PastStep | None, reason: str) -> Cause:
+def _unexplained(context: CheckContext, step: OptimizerStep, calm: PastStep | None) -> Cause:
     earlier = dict(zip(calm.parameters, calm.norms, strict=True)) if calm else {}
     rises = {one: norm - earlier.get(one, 0.0) for one, norm in zip(step.parameters, step.norms, strict=True)}
     name = context.name_of(max(rises, key=rises.__getitem__)) if rises else None
-    sentence = " ".join(filter(None, (name and f"The gradient of {name} has risen the most.", reason)))
+    sentence = f"The gradient of {name} has risen the most." if name else "optap found no cause."
     advice = "Record statistics around that step with optap run, and clip the gradients."
     place = {"parameter": name, "source": context.backward_source}
-    return Cause(
-        sentence or "optap found no cause.", advice, place, {"cause": "unknown", "is_explained": False}
-    )
+    return Cause(sentence, advice, place, {"cause": "unknown", "is_explained": False})

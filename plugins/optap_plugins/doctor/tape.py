@@ -15,6 +15,7 @@ import attrs
 import torch
 from torch import nn
 from torch.compiler import is_compiling
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from optap.tracing import eager_unless_inlined, map_tensors, named_tensors, tensors_in
@@ -23,9 +24,31 @@ from optap_plugins.autotap.frames import script_line
 from optap_plugins.capture.generators import default_generators
 
 _MOST_ENTRIES = 2048
+_MOST_MODULES = 16
 _MOST_BYTES = 1 << 28
 _HOLE = torch.empty(0)  # stands among an entry's arguments for a result of an earlier entry
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+
+
+@attrs.frozen
+class LightningStep:
+    """A method such as ``training_step``, which Lightning has DDP call in place of ``forward``."""
+
+    module: Any
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Only `replay` calls this. Logging would count the batch twice, and may wait for other ranks."""
+        attributes = vars(self.module)
+        silenced = dict.fromkeys(("log", "log_dict", "print"), lambda *_, **__: None)
+        earlier = {name: attributes[name] for name in silenced if name in attributes}
+        attributes.update(silenced)
+        try:
+            return getattr(self.module, self.name)(*args, **kwargs)
+        finally:
+            for name in silenced:
+                attributes.pop(name, None)
+            attributes.update(earlier)
 
 
 @attrs.define(eq=False)
@@ -33,6 +56,8 @@ class ModelCall:
     """One call of a model, or of a part of it, by the script."""
 
     module: nn.Module
+    function: Callable[..., Any]
+    """What makes the same call again: as a rule, the module."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     source: str | None
@@ -48,7 +73,11 @@ class ModelCall:
         devices = {tensor.device for tensor in tensors_in((*args, *kwargs.values())) if not tensor.is_cpu}
         states = [(generator, generator.get_state()) for generator in default_generators(devices)]
         mode = module.training, torch.is_grad_enabled(), _torch.autocast_in_force()
-        return cls(module, args, dict(kwargs), script_line(caller), *mode, states)
+        function: Callable[..., Any] = module
+        if DistributedDataParallel in type(module).__mro__:  # isinstance is slow for an abstract class
+            inner = module.get_submodule("module")
+            function = LightningStep(inner, hook) if (hook := _torch.lightning_hook(inner)) else module
+        return cls(module, function, args, dict(kwargs), script_line(caller), *mode, states)
 
 
 @attrs.define(eq=False)
@@ -79,6 +108,11 @@ class Tape:
         self.inputs: list[torch.Tensor] = []
         """The tensors that came from elsewhere: the batch, the labels, a teacher's results."""
         self.is_whole = True
+        self.rows: int | None = None
+        """The size of the first axis of the first input, which is the batch's in most scripts."""
+        self.without_gradients: dict[int, nn.Module] = {}
+        """By id, the first few modules that were called like that. Such calls are not among the entries."""
+        self._writes: list[int] = []  # for each input, how often it had been written
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
         self._count = self._bytes = 0
 
@@ -93,11 +127,14 @@ class Tape:
         for place, tensor in enumerate(tensors_in((*args, *kwargs.values()))):
             if (number := self.number_of(tensor)) is not None:
                 links[place] = number
-            elif not isinstance(tensor, nn.Parameter):
+            elif type(tensor) is torch.Tensor or not isinstance(tensor, nn.Parameter):
                 self.inputs.append(tensor)
+                self._writes.append(_torch.write_count(tensor))
+                if self.rows is None and tensor.dim() and not tensor.is_nested:
+                    self.rows = tensor.shape[0]
                 self._bytes += tensor.numel() * tensor.itemsize
         if len(self.entries) >= _MOST_ENTRIES or self._bytes > _MOST_BYTES:
-            self.is_whole, self.entries, self.inputs, self._numbers = False, [], [], {}
+            self.is_whole, self.entries, self.inputs, self._writes, self._numbers = False, [], [], [], {}
             return None
         arguments = args, kwargs
         if len(links) == 1 and args and isinstance(args[0], torch.Tensor) and 0 in links:  # the usual case
@@ -118,10 +155,31 @@ class Tape:
         users = (one for one in self.entries if any(tensor is given for given in tensors_in(one.arguments)))
         return next((one.source for one in users), None)
 
-    @property
-    def rows(self) -> int | None:
-        """The size of the first axis of the first input, which is the batch's in most scripts."""
-        return next((one.shape[0] for one in self.inputs if one.dim() and not one.is_nested), None)
+    def loss_lines(self) -> set[str | None]:
+        """The lines of the entries that lead to a backward pass, and so not those of a metric."""
+        lines, needed = set(), set[int]()
+        for entry in reversed(self.entries):
+            if entry.function is None or not needed.isdisjoint(entry.results):
+                lines.add(entry.source)
+                needed.update(entry.links.values())
+        return lines
+
+    def has_target_network(self) -> bool:
+        """Whether a copy of a model on the tape has run without gradients, as in Q-learning."""
+        trained = {
+            id(one.function): one.function for one in self.entries if isinstance(one.function, nn.Module)
+        }
+        others = [module for key, module in self.without_gradients.items() if key not in trained]
+        shapes = [
+            [[one.shape for one in m.parameters()] for m in some] for some in (trained.values(), others)
+        ]
+        return any(one and one in shapes[0] for one in shapes[1])
+
+    def is_overwritten_by(self, later: "Tape") -> bool:
+        """Whether the script has copied the batch of `later` into the tensors that hold this one's."""
+        reused = set(map(id, later.inputs))
+        pairs = zip(self.inputs, self._writes, strict=True)
+        return any(id(one) in reused and _torch.write_count(one) != writes for one, writes in pairs)
 
 
 class _OutsideMode(TorchFunctionMode):
@@ -157,7 +215,6 @@ class Recorder:
 
     def end_tape(self, _: object = None) -> None:
         """An optimizer is about to step, so the tape is `finished` and a new one begins."""
-        self.pause()
         self.finished, self.tape = self.tape, Tape()
 
     def clear(self) -> None:
@@ -172,11 +229,13 @@ class Recorder:
             self._thread = None
 
     def before_call(self, call: ModelCall) -> None:
-        self.pause()
+        """The caller has called `pause`."""
         self._entry = None
         if call.has_gradients:
             more = call.autocast, True, call.random_states
-            self._entry = self.tape.add(call.module, call.args, call.kwargs, call.source, *more)
+            self._entry = self.tape.add(call.function, call.args, call.kwargs, call.source, *more)
+        elif len(self.tape.without_gradients) < _MOST_MODULES:
+            self.tape.without_gradients[id(call.module)] = call.module
 
     def after_call(self, output: Any) -> None:
         entry, self._entry = self._entry, None
@@ -191,7 +250,7 @@ class Recorder:
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator outside the models, and put it on the tape if it works on what is there."""
         tape, inputs = self.tape, tensors_in((*args, *kwargs.values()))
-        if all(tape.number_of(one) is None for one in inputs) or _torch.backward_id() != -1:
+        if set(map(tape.number_of, inputs)) <= {None} or _torch.backward_id() != -1:
             return func(*args, **kwargs)
         if func in _BACKWARD:
             tape.add(None, (inputs[0],), {}, script_line(sys._getframe(1)))

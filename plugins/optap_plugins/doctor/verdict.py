@@ -11,6 +11,8 @@ from optap_plugins.wording import count, listed
 
 SUMMARY = "checks_run"
 """The kind of the note that each model's doctor records at its end."""
+SPIKE_PAUSE = 100
+"""The steps after a spike in which a further jump counts as the same, on any rank."""
 
 
 def summary_of(outcomes: list[tuple[str, Any, bool, str | None]], counts: Mapping[str, int]) -> Finding:
@@ -52,7 +54,8 @@ class Verdict:
                 notes.append(one.details or {})
             elif one.level in ("fault", "warning"):
                 # Each rank finds the same fault, and a merged finding comes on each inspected step.
-                found.setdefault((one.kind, one.model, one.address, one.parameter, one.title), one)
+                rank = one.rank if one.kind == "spike" else None
+                found.setdefault((one.kind, one.model, one.address, one.parameter, one.title, rank), one)
             elif one.details and "needs" in one.details:
                 unmerged[one.kind] = one.details["needs"]
         checked = {name: None for note in notes for name in note.get("checked", ()) if name not in unmerged}
@@ -97,10 +100,22 @@ class Verdict:
 
 def _without_echoes(findings: list[Finding]) -> list[Finding]:
     """A NaN or a spike on one rank reaches the others' gradients. Keep the finding that has its place."""
+    spikes: list[Finding] = []
+    for one in sorted((one for one in findings if one.kind == "spike"), key=_nearness_to_cause):
+        others = (other for other in spikes if other.rank != one.rank and other.model == one.model)
+        if all((one.step or 0) - (other.step or 0) >= SPIKE_PAUSE for other in others):
+            spikes.append(one)
     explained = [one for one in findings if (one.details or {}).get("is_explained")]
-    return [
+    return spikes + [
         one
         for one in findings
+        if one.kind != "spike"
         if (one.details or {}).get("is_explained", True)
         or not any(other.step == one.step and other.rank != one.rank for other in explained)
     ]
+
+
+def _nearness_to_cause(spike: Finding) -> tuple[int, bool, bool]:
+    """A loss is its rank's own, and a gradient is that of all ranks."""
+    details = spike.details or {}
+    return spike.step or 0, details.get("signal") != "loss", details.get("cause") == "unknown"

@@ -8,10 +8,12 @@ get an all-clear. Each is also run without optap, and must have the same losses,
 
 import argparse
 import gc
+import importlib
 import json
 import linecache
 import os
 import runpy
+import signal
 import sys
 import tempfile
 import traceback
@@ -22,12 +24,16 @@ import torch
 import torch._dynamo  # An optimizer imports it, which takes seconds: do that once, before the forks.
 from faulty_scripts import FAULTS
 from healthy_scripts import HEALTHY
+from whole_scripts import WHOLE
 
 import optap_plugins.cli.doctor
 import optap_plugins.doctor.feature  # noqa: F401
 from optap._cli import main
 
-CASES = FAULTS | HEALTHY
+CASES = FAULTS | HEALTHY | {f"whole, {name}": case for name, case in WHOLE.items()}
+TIME_LIMIT = 180  # seconds for one script
+# Importing these takes seconds, so it is done before the forks, once a script has the word.
+LIBRARIES = {"transformers": "transformers.trainer", "lightning": "lightning"}
 
 
 def _in_a_fork(folder, function):
@@ -37,6 +43,9 @@ def _in_a_fork(folder, function):
         child = os.fork()
     if not child:
         try:
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))  # ranks that hang
+            signal.alarm(TIME_LIMIT)
             gc.freeze()  # hides the parent's models and optimizers
             os.chdir(folder)
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -62,6 +71,9 @@ def _plain(path, seed):
 
 def mistakes(case, seed=0, *, show=False):
     """What doctor has got wrong on `case`, in words."""
+    for word, module in LIBRARIES.items():
+        if word in case.source:
+            importlib.import_module(module)
     with tempfile.TemporaryDirectory() as root:
         path, tapped, plain = (Path(root, name) for name in ("train.py", "tapped", "plain"))
         path.write_text(case.source)
@@ -83,7 +95,7 @@ def mistakes(case, seed=0, *, show=False):
 
 
 def _judge(case, result):
-    findings = result["findings"]
+    findings = [record for record in result["findings"] if record["values"]["kind"] != case.foretold_by]
     if [record["values"]["kind"] for record in findings] != [case.kind] * bool(case.kind):
         yield f"it found {[(one['values']['kind'], one['values']['message']) for one in findings]}"
     elif not case.kind:
@@ -112,9 +124,12 @@ def score():
     parser.add_argument("parts", nargs="*", help="run only the cases whose name or kind has one of these")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--show", action="store_true", help="print what doctor says")
+    parser.add_argument("--without", nargs="+", default=[], help="leave out the scripts with these words")
     options = parser.parse_args()
     right = {True: [], False: []}
     for name, case in CASES.items():
+        if any(word in case.source for word in options.without):
+            continue
         label = f"{case.kind or 'healthy'}: {name}"
         for seed in options.seeds if not options.parts or any(p in label for p in options.parts) else ():
             found = mistakes(case, seed, show=options.show)

@@ -25,12 +25,17 @@ QUICK = [
     "LoRA",
     "a GradScaler that skips",
     "EMA",
-    "checkpoints with",
+    "checkpoints with dropout",
+    "zeroed before the step",
+    "validation without eval",
+    "rate jumps on resume",
+    "dqn with target",
+    "a term of the loss that is switched on",
 ]
 
 
 def test_a_sample_of_the_scoreboard_is_all_right():
-    command = [sys.executable, Path(__file__).with_name("score_doctor.py"), *QUICK]
+    command = [sys.executable, Path(__file__).with_name("score_doctor.py"), *QUICK, "--without", "lightning"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Faults named: 13 of 13.\nHealthy runs cleared: 4 of 4." in done.stdout
+    assert "Faults named: 16 of 16.\nHealthy runs cleared: 6 of 6." in done.stdout

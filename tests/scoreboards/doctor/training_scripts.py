@@ -126,6 +126,8 @@ class Case:
     details: dict = attrs.field(factory=dict, kw_only=True)
     says: str = attrs.field(default="", kw_only=True)
     """A part of the message."""
+    foretold_by: str | None = attrs.field(default=None, kw_only=True)
+    """The kind of a warning that comes steps before the finding."""
     status: int = attrs.field(default=0, kw_only=True)
     """The script's own."""
     is_bitwise: bool = attrs.field(default=True, kw_only=True)

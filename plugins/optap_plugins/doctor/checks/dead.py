@@ -35,16 +35,12 @@ class _Layer:
     is_router: bool
     first: list[float] = attrs.Factory(list)
     """How often each fired on the first inspected step."""
-    recent: list[tuple[list[float], int]] = attrs.Factory(list)
-    """The same for the latest ones, each with its number of rows."""
-
-    def silent(self) -> list[int]:
-        """Those that have not fired lately."""
-        return [at for at in range(len(self.first)) if not any(counts[at] for counts, _ in self.recent)]
+    recent: list[tuple[set[int], int]] = attrs.Factory(list)
+    """Those that were silent on each of the latest ones, with its number of rows."""
 
     def stopped(self) -> list[int]:
         """The silent ones, if they are enough for a finding."""
-        silent, units = self.silent(), len(self.first)
+        silent, units = sorted(set.intersection(*(one for one, _ in self.recent))), len(self.first)
         if self.is_router:
             fair = sum(self.first) / units
             stopped = [at for at in silent if self.first[at] >= fair / 4]
@@ -84,7 +80,7 @@ class Dead:
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         """Fewer parameters with a gradient than ever are a sign that costs nothing, on any step."""
-        alive = len(step.norms) - step.norms.count(0)
+        alive = len(step.parameters) - step.norms.count(0)
         if self._layers and context.age >= _LOOKS and alive < self._fewest.setdefault(step.number, alive):
             self._fewest[step.number] = alive
             context.inspect_within(1)
@@ -129,7 +125,7 @@ class Dead:
 
     def end_step(self, context: CheckContext) -> None:
         if not self._counts:
-            return
+            return context.skip_until_inspected()
         counts, self._counts = self._counts, {}
         found: dict[bool, list[str]] = {False: [], True: []}
         for address, fired in _read_all({address: one for address, (one, _) in counts.items()}).items():
@@ -137,7 +133,7 @@ class Dead:
             if len(layer.first) != len(fired):
                 layer.first, layer.recent = fired, []
             # The evidence begins anew whenever units that were silent have fired.
-            layer.recent.append((fired, counts[address][1]))
+            layer.recent.append(({at for at, times in enumerate(fired) if not times}, counts[address][1]))
             if not layer.stopped():
                 layer.recent = layer.recent[-1:]
             if context.age >= _LOOKS - 1:

@@ -142,7 +142,7 @@ class Growth:
 
     def end_step(self, context: CheckContext) -> None:
         if not self._sizes:
-            return
+            return context.skip_until_inspected()
         sizes, self._sizes = read(self._sizes), {}
         alarms = []
         for place, size in sizes.items():

@@ -44,6 +44,8 @@ class LostUpdates:
 
     def __init__(self) -> None:
         self._movements: dict[str, _Movement] = {}
+        # The figures of the parameters that move well, and are followed no further.
+        self._moving: dict[tuple[str, torch.dtype], list[float]] = {}
         self._rates: dict[int, float] = {}  # the latest, by optimizer
         self._steady_steps = 0  # with a learning rate above zero that did not rise
         self._source: str | None = None
@@ -100,6 +102,8 @@ class LostUpdates:
         if not context.is_inspected or self._is_done:
             return
         for _, parameter, name in _stepped(context, step):
+            if (name, parameter.dtype) in self._moving:
+                continue
             values, gradient = readable(parameter), readable(parameter.grad)
             if values is not None and gradient is not None and gradient.shape == values.shape:
                 self._source, gradient = step.source, sample(gradient).float()
@@ -111,12 +115,15 @@ class LostUpdates:
 
     def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if not context.is_inspected or self._is_done:
-            return
+            return context.skip_until_inspected()
         self._judge_state(context, step)
-        for _, parameter, name in _stepped(context, step):
+        for _, parameter, name in _stepped(context, step) if self._movements else ():
             if any(map(_KEEPS_REMAINDER.search, map(str, step.optimizer.state.get(parameter, ())))):
                 self._movements.pop(name, None)  # small updates add up elsewhere, and arrive in the end
         self._note_movement(context)
+        for name, figures in self._figures().items():
+            if figures[0] < _STUCK / 2 * figures[1]:
+                self._moving[name, self._movements.pop(name).first.dtype] = figures
         # Another library's optimizer may round at random, and then needs the whole run to move a weight.
         if context.age >= _STEPS and type(step.optimizer).__module__.startswith("torch."):
             self._judge_weights(context, _STEPS // 2)
@@ -135,19 +142,25 @@ class LostUpdates:
             else:
                 del self._movements[name]
 
-    def _judge_weights(self, context: CheckContext, steady_steps: int) -> None:
-        if self._steady_steps < steady_steps or not self._movements:
-            return
-        context.note_checked()
-        figures = read(
+    def _figures(self) -> dict[str, list[float]]:
+        """For each sample: the elements that are stuck, those that have had a gradient, and its size."""
+        return read(
             {
                 name: torch.stack([(m.had_gradient & ~m.has_moved).sum(), m.had_gradient.sum(), m.gradient])
                 for name, m in self._movements.items()
             }
         )
+
+    def _judge_weights(self, context: CheckContext, steady_steps: int) -> None:
+        if self._steady_steps < steady_steps or not (self._movements or self._moving):
+            return
+        context.note_checked()
+        figures = {name: kept for (name, _), kept in self._moving.items()} | self._figures()
         usual = statistics.median(size for _, _, size in figures.values())
         counts = {name: (stuck, of) for name, (stuck, of, size) in figures.items() if size > _NOISE * usual}
-        shares = {name: stuck / of for name, (stuck, of) in counts.items() if of >= 4}
+        shares = {
+            name: stuck / of for name, (stuck, of) in counts.items() if of >= 4 and name in self._movements
+        }
         narrow = [name for name in shares if self._movements[name].first.itemsize < 4]
         is_all_stuck = sum(n for n, _ in counts.values()) > _STUCK_IN_FLOAT32 * sum(
             n for _, n in counts.values()
@@ -175,9 +188,10 @@ class LostUpdates:
         optimizer, shares = type(step.optimizer).__name__, {}
         for group, parameter, name in _stepped(context, step):
             state = step.optimizer.state.get(parameter, {})
-            key = next((key for key in ("exp_avg_sq", "square_avg", "sum") if key in state), None)
-            squares, gradient = readable(state.get(key)), readable(parameter.grad)
-            if squares is None or gradient is None or squares.dtype is not torch.float16:
+            key = next(filter(state.__contains__, ("exp_avg_sq", "square_avg", "sum")), None)
+            if getattr(state.get(key), "dtype", None) is not torch.float16:
+                continue
+            if (squares := readable(state[key])) is None or (gradient := readable(parameter.grad)) is None:
                 continue
             # A fused step adds eps in float32.
             if not group.get("fused") and (fault := vanishing_eps(group, squares.dtype)):

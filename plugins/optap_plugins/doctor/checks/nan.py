@@ -65,6 +65,7 @@ class Nan:
 
     def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         """A weight may be spoiled long before a loss shows it, as a row of an embedding may."""
+        context.skip_until_inspected()
         if context.is_inspected and step is self._last and not self._is_done:
             self._blame_weights(context)
 
@@ -72,7 +73,7 @@ class Nan:
         """No optimizer has stepped for these backward passes: a GradScaler skips, or the script has none."""
         backwards = context.pending_backwards
         self._unfinished = None if backwards else context.open_tape
-        if self._is_done or (loss := total_loss(backwards)) is None:
+        if not backwards or self._is_done or (loss := total_loss(backwards)) is None:
             return
         context.note_checked()
         scale = backwards[-1].scale
@@ -90,7 +91,7 @@ class Nan:
     def after_call(self, context: CheckContext, output: Any) -> None:
         call = context.call
         if self._is_done or call is None or call.has_gradients or not context.is_call_inspected:
-            return
+            return context.skip_until_inspected()
         context.note_checked()
         results = (readable(one) for one in results_in(output))
         peaks = read(
@@ -100,7 +101,7 @@ class Nan:
         if any(math.isnan(peak) or peak == math.inf for peak in peaks.values()):
             tape = Tape()
             if entry := tape.add(
-                call.module, call.args, call.kwargs, call.source, call.autocast, False, call.random_states
+                call.function, call.args, call.kwargs, call.source, call.autocast, False, call.random_states
             ):
                 tape.add_results(entry, results_in(output))
             self._explain(context, tape, "The model's result is not finite", call.source)
@@ -162,6 +163,10 @@ class Nan:
                 "model": found.model or None,
                 "details": facts | {"is_explained": is_born_here},
             }
+            if found.kind == "overflow" and context.has_reported("growth"):
+                fields["advice"] = (
+                    "Values were growing before this step: mend the cause of that finding first."
+                )
             context.report(**fields)
         elif symptom is not None:
             details = {"is_explained": False}

@@ -1,6 +1,7 @@
 """The check ``no_gradient``."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import attrs
@@ -12,12 +13,14 @@ from optap_plugins.doctor.context import CheckContext, held_parameters
 from optap_plugins.doctor.samples import some_of
 from optap_plugins.features.training.steps import OptimizerStep
 
-_STEPS = 100  # after which a cut is reported without waiting for the end: a script may thaw layers late
+_STEPS = 100  # after which a cut gets a note. Only the end gives a finding: a script may thaw layers late.
+_ZERO_STEPS = 10  # for which a gradient must have been zero: many start at zero
 _MOST_CUTS = 64  # that are followed back in one step
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})  # their derivative is zero
 _ROUTERS = frozenset({"topk", "argmax", "multinomial", "max", "nonzero", "one_hot"})
 # They read only the shape of their input.
 _LIKE = re.compile(r".*_like|new_.*|type_as|expand_as")
+_TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite"})
 _COPIES = frozenset({"detach", "data", "item", "tolist", "numpy", "tensor"})
 
 
@@ -34,12 +37,17 @@ class _Cut:
 
     @property
     def likelihood(self) -> int:
-        """Ranks the cuts behind one parameter. A Python number is most often taken only for a log."""
-        return 0 if self.op in ("item", "tolist", "numpy") else 2 if self.is_plain else 1
+        """Ranks the cuts behind one parameter. A Python number or a comparison is most often for a log."""
+        if self.op in ("item", "tolist", "numpy") or self.op in _TESTS:
+            return 0
+        return 2 if self.is_plain else 1
 
     def in_words(self) -> tuple[str, str]:
         """The cause and the advice."""
         where = f"{self.op} at {self.address}" if self.address else f"{self.op} outside the model"
+        if self.is_under_no_grad and not self.is_plain:
+            advice = "Take it out of torch.no_grad(). Of a distribution, call rsample() in place of sample()."
+            return f"{where} runs with gradients off", advice
         if self.is_under_no_grad:
             advice = (
                 "Take it out of torch.no_grad(). Reentrant checkpointing does the same where no input needs "
@@ -73,8 +81,11 @@ class NoGradient:
     needs = "two steps of an optimizer"
 
     def __init__(self) -> None:
-        self._held: set[nn.Parameter] = set()
+        self._held: dict[nn.Parameter, int] = {}  # each with the number of its optimizer
         self._waiting: set[nn.Parameter] = set()  # held by an optimizer, and so far with no gradient or zeros
+        self._delivered: set[nn.Parameter] = set()  # of those, the ones whose optimizer has got zeros
+        self._empty_steps: Counter[nn.Parameter] = Counter()  # of its optimizer, since a backward reached it
+        self._noted = False
         self._cuts: dict[nn.Parameter, _Cut] = {}
         self._used: dict[nn.Parameter, tuple[str, str | None]] = {}  # the first operator that took each
         self._followed = self._steps = 0
@@ -83,15 +94,20 @@ class NoGradient:
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if context.is_inspected:
-            new = {one for one in held_parameters([step.optimizer]) - self._held if context.name_of(one)}
-            self._held |= new
-            self._waiting |= new
+            held = set(filter(context.name_of, held_parameters([step.optimizer])))
+            self._waiting |= held - self._held.keys()
+            self._held |= dict.fromkeys(held, step.number)
             self._source = self._source or step.source
         self._steps += 1
         if self._waiting:
             # A rank's part of a gradient may be all zeros, or empty.
             pairs = zip(step.parameters, step.norms, strict=True)
             self._waiting -= {one for one, norm in pairs if norm or hasattr(one, "placements")}
+            self._delivered.update(self._waiting.intersection(step.parameters))
+            own = (one for one in self._waiting if self._held[one] == step.number)
+            self._empty_steps.update(filter(context.has_had_gradient, own))
+        elif self._steps >= 2:
+            context.skip_until_inspected()
 
     def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
         self._has_router |= call.op in _ROUTERS
@@ -117,35 +133,41 @@ class NoGradient:
         if op in _FLAT:
             return False, True
         results = tensors_in(output)
-        if any(one.requires_grad for one in results) or not (results or op in _COPIES):
+        if not (results or op in _COPIES):
             return None
         if not torch.is_grad_enabled():
-            # Only where it takes a waiting parameter: a checkpoint runs whole blocks like this.
-            return (True, True) if not self._waiting.isdisjoint(inputs) else None
-        return False, op in _COPIES
+            # A reentrant checkpoint runs whole blocks like this, so a cut of a result ranks lower.
+            if not self._waiting.isdisjoint(inputs):
+                return True, True
+            return (True, False) if any(one.grad_fn is not None for one in inputs) else None
+        return None if any(one.requires_grad for one in results) else (False, op in _COPIES)
 
     def _follow(self, cut: _Cut, inputs: list[torch.Tensor]) -> None:
-        self._followed += not cut.is_under_no_grad
-        starts = [one for one in inputs if one.requires_grad and (one.is_leaf or not cut.is_under_no_grad)]
+        is_of_weights = cut.is_under_no_grad and cut.is_plain
+        self._followed += not is_of_weights
+        starts = [one for one in inputs if one.requires_grad and (one.is_leaf or not is_of_weights)]
         for one in self._waiting.intersection(_leaves(starts)):
             if one not in self._cuts or cut.likelihood > self._cuts[one].likelihood:
                 self._cuts[one] = cut
 
     def end_step(self, context: CheckContext) -> None:
         self._followed = 0
-        if context.is_inspected and context.age >= _STEPS:
-            self._report_cuts(context)
+        context.skip_until_inspected()
+        if context.is_inspected and context.age >= _STEPS and not self._noted:
+            self._noted = True
+            self._report_cuts(context, is_final=False)
 
     def finish(self, context: CheckContext) -> None:
         if self._steps >= 2 and self._held:
             context.note_checked()
-            self._report_cuts(context)
+            self._report_cuts(context, is_final=True)
             self._report_unused(context)
+            self._report_undelivered(context)
 
     def _candidates(self, context: CheckContext) -> list[nn.Parameter]:
         return [one for one in context.parameters.values() if one in self._waiting and one.requires_grad]
 
-    def _report_cuts(self, context: CheckContext) -> None:
+    def _report_cuts(self, context: CheckContext, *, is_final: bool) -> None:
         groups: dict[object, list[nn.Parameter]] = {}
         for one in self._candidates(context):
             cut = self._cuts.get(one)
@@ -153,12 +175,13 @@ class NoGradient:
                 # One line may run in many layers, and one block without gradients has many lines.
                 groups.setdefault(cut.is_under_no_grad or (cut.op, cut.source), []).append(one)
         for parameters in groups.values():
-            self._waiting.difference_update(parameters)
+            self._waiting.difference_update(parameters if is_final else ())
             cut, names = self._cuts[parameters[0]], [context.name_of(one) or "" for one in parameters]
             cause, advice = cut.in_words()
             context.report(
-                f"{_subject(names)} in an optimizer and never got a gradient: {cause}.",
-                level="fault",
+                f"{_subject(names)} in an optimizer and {'never got a' if is_final else 'so far got no'} "
+                f"gradient: {cause}.",
+                level="fault" if is_final else "note",
                 advice=f"{advice} If they are meant to be frozen, call requires_grad_(False) on them.",
                 address=cut.address,
                 parameter=names[0],
@@ -166,18 +189,45 @@ class NoGradient:
                 details={"parameters": names},
             )
 
+    def _names(self, context: CheckContext, parameters: list[nn.Parameter]) -> list[str]:
+        """Without the experts that no token has chosen: they are idle, and not cut off."""
+        learning = self._held.keys() - self._waiting
+        trained = {_role(name) for name, one in context.parameters.items() if one in learning}
+        names = (context.name_of(one) or "" for one in parameters)
+        return [n for n in names if not (_role(n) in trained and (self._has_router or "expert" in n.lower()))]
+
+    def _report_undelivered(self, context: CheckContext) -> None:
+        """Backward passes have reached these, and yet their optimizer has got nothing but zeros."""
+        reached = [one for one in self._candidates(context) if self._empty_steps[one] >= _ZERO_STEPS]
+        # A bias cancels in many a sound model: in the difference of two embeddings, or before a softmax.
+        reached = [one for one in reached if one.dim() > 1 or one not in self._delivered]
+        names = self._names(context, reached)
+        if not names or context.has_reported("lost_updates", "dead", "nan", "inf", "overflow"):
+            return
+        if context.parameters[names[0]] in self._delivered:
+            address, source = self._used.get(context.parameters[names[0]], (None, self._source))
+            what = "that got a gradient of zero on every step"
+            advice = (
+                "Look for a factor of zero on the way to the loss, for weights that all start at zero, "
+                "and for a zero_grad() between backward() and step()."
+            )
+        else:
+            address, source = None, self._source
+            what = "whose gradients are cleared before each step"
+            advice = "Call zero_grad() before backward() or after step(), and not between them."
+        context.report(
+            f"{_subject(names)} in an optimizer {what}, so nothing is learned there.",
+            level="warning" if address else "fault",
+            advice=advice,
+            address=address,
+            parameter=names[0],
+            source=source,
+            details={"parameters": names},
+        )
+
     def _report_unused(self, context: CheckContext) -> None:
-        names = [
-            context.name_of(one) or ""
-            for one in self._candidates(context)
-            if not context.has_had_gradient(one)
-        ]
-        trained = {_role(name) for name, one in context.parameters.items() if context.has_had_gradient(one)}
-        # An expert that no token has chosen is idle, and not cut off.
-        names = [
-            n for n in names if not (_role(n) in trained and (self._has_router or "expert" in n.lower()))
-        ]
-        if not names:
+        unreached = [one for one in self._candidates(context) if not context.has_had_gradient(one)]
+        if not (names := self._names(context, unreached)):
             return
         address, source = self._used.get(context.parameters[names[0]], (None, self._source))
         cause = (

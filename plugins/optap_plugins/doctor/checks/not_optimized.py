@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optap.tracing import Call
 from optap_plugins.autotap import heap
 from optap_plugins.autotap.registry import unwrapped
 from optap_plugins.doctor.context import CheckContext, held_parameters
@@ -43,8 +44,38 @@ class NotOptimized:
         self._samples: dict[Any, tuple[torch.Tensor, int]] = {}
         self._settled: set[Any] = set()  # stepped, changed by other means, or reported
         self._others: dict[Any, str] = {}  # the names of those that no model lists
+        # By address: the unlisted parameter that it took last, and on how many steps that was a new one.
+        self._taken: dict[str, tuple[Any, int]] = {}
+        self._taking: dict[str, tuple[Any, str | None]] = {}  # in this step, each with the operator's line
+        self._has_remade = False
         self._source: str | None = None
         self._steps = 0
+
+    def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
+        # A new layer's first operators only initialize it, in place.
+        is_wanted = context.is_inspected and not (call.op.endswith("_") or self._has_remade)
+        for one in call.tensors if is_wanted else ():
+            if isinstance(one, nn.Parameter) and one.requires_grad and not context.is_in_a_model(one):
+                self._taking.setdefault(call.address, (one, call.source))
+
+    def _judge_remade(self, context: CheckContext) -> None:
+        """A layer that ``forward`` makes has new parameters on each step, so no sample can be followed."""
+        taking, self._taking = self._taking, {}
+        for address, (one, source) in taking.items():
+            if one.grad is None or one in self._settled or context.ignores(address):
+                continue
+            earlier, times = self._taken.get(address, (one, 0))
+            self._taken[address] = one, times + (one is not earlier)
+            if self._taken[address][1] >= 2:
+                self._has_remade, self._taken = True, {}
+                return context.report(
+                    f"{address} takes a new parameter on each step, which gets a gradient and is in no "
+                    "optimizer, so it never learns.",
+                    level="fault",
+                    advice="Make the layer in __init__, and not in forward.",
+                    address=address,
+                    source=source,
+                )
 
     def on_outside(self, context: CheckContext, op: str, inputs: list[Any], output: Any, source: str) -> None:
         for one in inputs if context.is_last_called else ():
@@ -62,11 +93,15 @@ class NotOptimized:
         if context.is_inspected:
             self._settled |= held_parameters([step.optimizer])
             self._take_samples(context)
+        elif self._steps >= 2:
+            context.skip_until_inspected()
 
     def end_step(self, context: CheckContext) -> None:
+        context.skip_until_inspected()
         if context.is_inspected:
             self._take_samples(context)
             if self._steps:
+                self._judge_remade(context)
                 self._judge(context, context.age - _STEPS, is_final=False)
 
     def finish(self, context: CheckContext) -> None:

@@ -71,7 +71,7 @@ class RecomputeDiffers:
 
     def end_step(self, context: CheckContext) -> None:
         if not self._distances:
-            return
+            return context.skip_until_inspected()
         context.note_checked()
         calls, self._distances = self._distances, []
         distances = read({place: distance for place, (_, distance) in enumerate(calls)})

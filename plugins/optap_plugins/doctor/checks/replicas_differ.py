@@ -150,7 +150,7 @@ class ReplicasDiffer:
             or not (context.is_inspected_everywhere and context.is_learning)
             or context.call is None
         ):
-            return
+            return context.skip_until_inspected()
         if isinstance(context.call.module, nn.parallel.DistributedDataParallel):
             self._wrapper = context.call.module
         found = (readable(one) for one in tensors_in((context.call.args, context.call.kwargs)))
@@ -162,7 +162,7 @@ class ReplicasDiffer:
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if context.rank is None or not context.is_inspected_everywhere or self._sent == context.step:
-            return
+            return context.skip_until_inspected()
         stepped = {one for one, norm in zip(step.parameters, step.norms, strict=True) if norm > 0}
         if not any(map(context.name_of, stepped)):
             return

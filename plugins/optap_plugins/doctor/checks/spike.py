@@ -1,8 +1,10 @@
 """The check ``spike``. `spike_cause` says what moved first."""
 
+import copy
 import itertools
 import statistics
 from collections import deque
+from typing import Any
 
 import attrs
 import torch
@@ -10,15 +12,16 @@ import torch
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import readable, sample
 from optap_plugins.doctor.spike_cause import Jump, PastStep, explain
+from optap_plugins.doctor.verdict import SPIKE_PAUSE
 from optap_plugins.features.training.steps import OptimizerStep
 from optap_plugins.wording import figure
 
 _WINDOW = 20  # steps that tell what is usual
 _LEAST = 5  # of them, before anything is judged
 _LAG = 3  # the latest steps are left out, so that a rise over a few steps does not become what is usual
-_PAUSE = 100  # steps after a finding in which a further jump counts as the same
 _MOST_OPTIMIZERS = 16
 _MOST = 3  # findings
+_SERIES = ("losses", "norms", "rates", "lines")
 
 
 @attrs.define
@@ -31,11 +34,17 @@ class _History:
     first_loss: float | None = None
     highest_norm: float = 0.0
     rows: int = 0
+    weight: int | None = None
+    """The id of the optimizer's first parameter."""
+    lines: set[str | None] = attrs.Factory(set)
+    """Those that have computed the loss on the inspected steps."""
+    other_losses: int = 0
+    """Steps in a row that have jumped because other lines computed the loss."""
     calm: PastStep | None = None
     """The latest step whose loss and gradient norm were no higher than those before it."""
 
-    def loss_jump(self, loss: float, *, is_adversarial: bool) -> float | None:
-        """The usual loss, if `loss` is far above it."""
+    def loss_jump(self, loss: float, *, is_noisy: bool) -> float | None:
+        """The usual loss, if `loss` is far above it. With `is_noisy`, it must be farther."""
         earlier = list(self.losses)[:-_LAG]
         if len(earlier) < _LEAST or loss <= max(earlier[-_LEAST:]):
             return None
@@ -49,7 +58,7 @@ class _History:
             noise = min(noise, max(abs(b - a) for a, b in itertools.pairwise(earlier)))
         noise *= _WINDOW / len(earlier)  # a few steps show less of it
         # Near zero, one hard sample makes a loss many times the usual one. So the start sets the scale.
-        if is_adversarial:
+        if is_noisy:
             return usual if jump > 10 * noise and jump > 5 * scale else None
         is_large = jump > 6 * noise and jump > 0.5 * scale
         return usual if is_large or (jump > 100 * noise and jump > 10 * abs(usual)) else None
@@ -71,24 +80,44 @@ class Spike:
         self._histories: dict[int, _History] = {}
         self._weights: dict[str, torch.Tensor] = {}  # samples, from the latest calm inspected step
         self._quiet_until = self._found = 0
+        # A jump on a step whose loss had new lines is held back: if they come again, it is another loss.
+        self._new_lines: set[str | None] = set()
+        self._held_back: dict[str, Any] | None = None
+
+    def _new_history(self, step: OptimizerStep) -> _History:
+        """An optimizer that takes another's place goes on with its history, unless it has another loss."""
+        weight = id(step.parameters[0]) if step.parameters else None
+        history = next((one for one in reversed(self._histories.values()) if one.weight == weight), None)
+        if history is None or step.loss is None or history.loss_jump(step.loss, is_noisy=False) is not None:
+            history = _History(weight=weight)
+        else:
+            lists: dict[str, Any] = {name: copy.copy(getattr(history, name)) for name in _SERIES}
+            history = attrs.evolve(history, **lists)
+        if len(self._histories) >= _MOST_OPTIMIZERS:  # a script may make a new one again and again
+            self._histories.clear()
+        self._histories[step.number] = history
+        return history
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if not context.owns(step):
             return
-        history = self._histories.get(step.number) or self._histories.setdefault(step.number, _History())
-        if len(self._histories) > _MOST_OPTIMIZERS:  # a script may make a new one again and again
-            self._histories = {step.number: history}
-        loss, norm, tape = step.loss, step.grad_norm, context.tape
+        history = self._histories.get(step.number) or self._new_history(step)
+        loss, norm, tape, age = step.loss, step.grad_norm, context.tape, context.age
+        if self._held_back is not None and context.step >= self._held_back["step"] + SPIKE_PAUSE:
+            self._release(context)
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
-        rows = tape.rows or 0
-        if 2 * rows < history.rows:
+        if is_short := tape.rows is not None and 2 * tape.rows < history.rows:
             history.rows -= history.rows // 8 + 1  # unless the batches stay small
-            return
-        history.rows = rows
-        if len(history.norms) >= _LEAST + _LAG:
+        else:
+            history.rows = tape.rows or history.rows
+        if len(history.norms) == _LEAST + _LAG:
             context.note_checked()
-        if context.age >= self._quiet_until and self._found < _MOST:
-            self._judge(context, step, history)
+        jump = None
+        if age >= self._quiet_until and self._found < _MOST:
+            jump = self._jump(context, step, history, is_short=is_short)
+        if (jump is not None and not self._judge(context, step, history, jump)) or is_short:
+            return
+        history.other_losses = 0
         is_calm = not history.norms or norm <= 2 * max(history.norms)
         if loss is not None:
             is_calm = is_calm and (not history.losses or loss <= max(history.losses))
@@ -101,34 +130,60 @@ class Spike:
             history.rates.append(step.lr)
         if is_calm:
             history.calm = PastStep.of(tape, step)
-            if context.is_inspected:
-                found = (
-                    (name, readable(one)) for name, one in context.parameters.items() if one.requires_grad
-                )
-                self._weights = {name: sample(values, 256) for name, values in found if values is not None}
+        if is_calm and context.is_inspected:
+            history.lines |= tape.loss_lines()
+            found = ((name, readable(one)) for name, one in context.parameters.items() if one.requires_grad)
+            self._weights = {name: sample(values, 256) for name, values in found if values is not None}
 
-    def _judge(self, context: CheckContext, step: OptimizerStep, history: _History) -> None:
-        loss, is_adversarial = step.loss, context.has_several_losses
-        if loss is not None and (usual := history.loss_jump(loss, is_adversarial=is_adversarial)) is not None:
-            jump = Jump("loss", usual, loss)
-        elif (usual := history.norm_jump(step.grad_norm)) is not None:
-            jump = Jump("gradient norm", usual, step.grad_norm)
-        else:
-            return
-        self._quiet_until = context.age + _PAUSE
+    def _jump(
+        self, context: CheckContext, step: OptimizerStep, history: _History, *, is_short: bool
+    ) -> Jump | None:
+        if (loss := step.loss) is not None and (usual := history.loss_jump(loss, is_noisy=False)) is not None:
+            # In a GAN the loss moves with the other model, and in Q-learning with the one that makes targets.
+            is_noisy = is_short or context.has_several_losses or context.tape.has_target_network()
+            if not is_noisy or history.loss_jump(loss, is_noisy=True) is not None:
+                return Jump("loss", usual, loss)
+        if not is_short and (usual := history.norm_jump(step.grad_norm)) is not None:
+            return Jump("gradient norm", usual, step.grad_norm)
+        return None
+
+    def _judge(self, context: CheckContext, step: OptimizerStep, history: _History, jump: Jump) -> bool:
+        """Report `jump`, now or later. False if the step has another loss than those in `history`."""
+        known = history.lines | (history.calm.tape.loss_lines() if history.calm else set())
+        new_lines = context.tape.loss_lines() - known if known else set()
+        history.other_losses += bool(new_lines)
+        if new_lines & self._new_lines:
+            self._held_back = None
+            if history.other_losses >= 2:  # a term has been switched on for good
+                self._histories[step.number] = _History(weight=history.weight)
+            return False
+        self._release(context)
+        self._new_lines |= new_lines
+        if not new_lines:
+            self._quiet_until = context.age + SPIKE_PAUSE
         if context.has_reported("stale_gradients", "growth", "recompute_differs"):
-            return  # it follows from that
-        self._found += 1
+            return not new_lines  # it follows from that
         context.inspect_within(1)
         cause = explain(context, jump, step, history.calm, list(history.rates), self._weights)
-        context.report(
-            f"The {jump.what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at step "
-            f"{context.step}. {cause.sentence}",
-            advice=cause.advice,
-            title=f"Spike at step {context.step}",
-            details={"signal": jump.what, "usual": jump.usual, "value": jump.value, **cause.details},
+        self._held_back = {
+            "message": f"The {jump.what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at "
+            f"step {context.step}. {cause.sentence}",
+            "advice": cause.advice,
+            "title": f"Spike at step {context.step}",
+            "step": context.step,
+            "details": {"signal": jump.what, "usual": jump.usual, "value": jump.value, **cause.details},
             **cause.place,
-        )
+        }
+        if not new_lines:
+            self._release(context)
+        return not new_lines
+
+    def _release(self, context: CheckContext) -> None:
+        if (fields := self._held_back) is not None:
+            self._held_back = None
+            self._found += 1
+            context.report(**fields)
 
     def finish(self, context: CheckContext) -> None:
+        self._release(context)
         self._histories.clear()
