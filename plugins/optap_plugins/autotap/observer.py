@@ -65,7 +65,6 @@ class ScriptObserver:
         self._backward = -1  # the id of the backward pass that was noted last
         self._may_release = False  # a module has been called since idle models were last released
         self._lock = threading.RLock()
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have stepped
         self._thread = threading.local()
         self._hooks = contextlib.ExitStack()
         self._handles: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
@@ -191,13 +190,13 @@ class ScriptObserver:
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         is_first = not self.steps.any_optimizer_step
-        is_new = optimizer not in self._optimizers
+        is_new = not self.steps.has_stepped(optimizer)
         # An optimizer that runs inside backward is followed by more gradients.
         self.steps.on_optimizer_step(optimizer, can_end=_torch.backward_id() == -1)
-        if is_new and self.steps.any_optimizer_step:
-            self._optimizers.add(optimizer)
-            if (is_first and not self.registry.has_weights) or _torch.compiled_backends():
-                self._tap_model_of(optimizer)
+        if not (is_new and self.steps.any_optimizer_step):
+            return
+        if (is_first and not self.registry.has_weights) or _torch.compiled_backends():
+            self._tap_model_of(optimizer)
 
     def _tap_model_of(self, optimizer: Optimizer) -> None:
         """Inside a compiled function no hook runs, so a model there shows only through its optimizer."""

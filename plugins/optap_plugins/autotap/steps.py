@@ -91,6 +91,9 @@ class StepDetector:
             return "optimizer"
         return "backward" if self._any_backward else "forward"
 
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._seen
+
     def trains(self, model: nn.Module) -> bool:
         """Whether an optimizer holds any of the model's weights."""
         return any(not held.isdisjoint(map(id, model.parameters())) for held in self._optimizers.values())
