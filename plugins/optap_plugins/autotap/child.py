@@ -76,7 +76,7 @@ class ChildProcess(TappedProcess):
             if self._parent is not None:
                 self._parent.abandon()
             self.config = load_config(self._plan["config"])
-            if is_rank():
+            if is_rank() and self.may_merge:
                 self.join_ranks(out)
             else:
                 self.open(self.config, out, alone=True)

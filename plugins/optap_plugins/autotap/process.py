@@ -89,8 +89,14 @@ class TappedProcess:
     def open(self, config: Config, out: Path | None, *, resume: bool = False, alone: bool = False) -> None:
         """Begin to tap. If `alone`, the variables of a launcher do not make this process a rank."""
         self.config = config
+        alone = alone or not self.may_merge
         self._use(optap.Tap(config, out=out, resume=resume, group=False if alone else None))
         self.is_merging = not alone and self.tap.rank is not None
+
+    @property
+    def may_merge(self) -> bool:
+        """A tap without features, which only counts steps for a watcher, has nothing for other ranks."""
+        return self.watcher is None or bool(self.config and self.config.entries)
 
     def _use(self, tap: optap.Tap) -> None:
         self.tap, self._thread = tap, threading.get_ident()
@@ -107,7 +113,7 @@ class TappedProcess:
         """The script is about to call a model."""
         # A block of `Tap.outside` can be left only by the thread that has entered it.
         may_replace = not self.options.outside or threading.get_ident() == self._thread
-        if not self.is_merging and may_replace and is_rank():
+        if not self.is_merging and may_replace and is_rank() and self.may_merge:
             self.join_ranks(self.tap.folder)
 
     def on_new_model(self) -> None:

@@ -249,8 +249,22 @@ CHILDREN = """
 """
 
 
-def in_a_child(*words):
-    Path("train.py").write_text(textwrap.dedent(HEAD + CHILDREN))
+RANKS = """
+    import os, torch.distributed as dist
+
+    def work(rank, store):
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+        model = nn.Sequential(Layer(0), compiled(Layer(30 * rank)))
+        train(model, model)
+        dist.barrier()
+
+    if __name__ == "__main__":
+        torch.multiprocessing.start_processes(work, (os.path.abspath("store"),), 2, start_method="fork")
+"""
+
+
+def in_a_child(*words, script=CHILDREN):
+    Path("train.py").write_text(textwrap.dedent(HEAD + script))
     env = {"PYTHONPATH": str(Path(miscompiling.__file__).parent)}
     return run([sys.executable, "-m", "optap", "nan", *words], timeout=400, env=env)
 
@@ -274,3 +288,12 @@ def in_a_child(*words):
 def test_compiled_code_in_a_process_that_the_script_starts(words, status, said):
     found, output = in_a_child(*words.split())
     assert found == status and said in output, output
+
+
+@long
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_rank_that_is_still_in_its_group_gets_its_address_by_counting():
+    status, output = in_a_child("--compiled", "train.py", script=RANKS)
+    assert status == 1 and "at 1/sin/0 in Sequential (forward, step 2, rank 1)" in output, output
+    assert "OptapWarning" not in output
