@@ -142,8 +142,8 @@ def test_a_fault_between_the_full_steps_is_no_all_clear(tmp_path):
     reference = train(tmp_path / "a", **options)
     assert diff(reference, train(tmp_path / "b", parts=2, **options)).ok
     found = diff(reference, train(tmp_path / "c", parts=2, each=spoil, **options))
-    assert (found.outcome, found.step, found.phase) == ("unknown", 8, "weights")
-    assert found.commands[1] == f"optap record -o {tmp_path}/c-again --full 2:8 --steps 9 train.py"
+    assert not found.ok and found.phase == "weights" and found.step in (6, 7)
+    assert found.commands[1] == f"optap record -o {tmp_path}/c-again --full 4:7 --steps 8 train.py"
 
 
 def test_other_masks_are_named_as_that_and_both_remedies_work(tmp_path):

@@ -94,6 +94,9 @@ FAULTS = {
     "attention that is not causal": Case("not_causal ranks=2 fsdp", 0, "forward", "blocks.1/scaled_dot*"),
     "another attention scale": Case("attention_scale", 0, "forward", "blocks.1/scaled_dot*", "scale"),
     "another activation": Case("other_activation ranks=2 tp=2", 0, "forward", "blocks.1/relu/0", "silu"),
+    "a norm's eps under other padding": Case(
+        "norm_eps attention_scale accumulate=4 trimmed", 0, "forward", "blocks.0.norm1/*"
+    ),
     "wrong positions": Case("half_positions", 0, "forward", "/*div*"),
     "dropout in one run": Case("dropout=0.1", 0, "forward", "blocks.0.drop/dropout/0", "0.1"),
     "a wrong mask in a sharded embedding": Case(
@@ -144,7 +147,7 @@ FAULTS = {
     "batch norm over half the batch": other(
         "convnet", "accumulate=2", 0, "forward", "2.norms.0/batch_norm/0"
     ),
-    "labels of other rows": other("recurrent", "flipped_labels", 0, "forward|backward", "/cross_entropy/0"),
+    "labels of other rows": other("recurrent", "flipped_labels", 0, "data", "*cross_entropy", "order"),
     "another LoRA scale": other("lora", "alpha=4 accumulate=2", 0, "backward", "*/mul/0"),
     "another moving average": other(
         "mlp", "teacher=0.5", 1, "weights", "*", "outside", reference="teacher=0.1"

@@ -70,6 +70,8 @@ class _Walk:
     lost: tuple[int, Parting] | None = None
     judged: list[int] = attrs.Factory(list)
     """The steps whose gradients were compared."""
+    later: str | None = None
+    """What was found after that, and may follow from it."""
     light: int = 0
     is_equal: bool = True
     settings: dict[str, tuple[Any, Any]] = attrs.Factory(dict)
@@ -81,7 +83,9 @@ class _Walk:
         is_open = self.found is None
         if is_open:
             self._add_settings(both.a, both.b)
-            self.note(step, self.judge.judge(step, both))
+            self.note(step, parting := self.judge.judge(step, both))
+            if parting is not None and self.found is None:
+                self.note(step, self.judge.judge_exact_parts(step, both))
             gaps = [
                 *(gap for one in both.pairs for gap in one.gaps.values()),
                 *(one.gap for one in both.sweeps.forward),
@@ -98,7 +102,11 @@ class _Walk:
 
     def note(self, step: int, parting: Parting | None) -> None:
         if parting is not None and self.found is None:
-            if parting.verdict == "differs":
+            if parting.phase == "data" and self.lost is not None and self.lost[1].remedy == "--draws none":
+                self.later = (
+                    self.later or f"Their data differs too, from step {step}, as other draws may cause."
+                )
+            elif parting.verdict == "differs":
                 self.found = step, parting
             elif self.lost is None:
                 self.lost, self.judge.is_lost = (step, parting), True
@@ -274,6 +282,7 @@ class _Walk:
             )
         if self.lost is not None and (self.found or self.lost[1].verdict == "drifted"):
             yield f"From step {self.lost[0]} on, the runs can no longer be judged. {self.lost[1].cause}"
+        yield from filter(None, [self.later])
         if self.offset:
             later, run = ("candidate", "reference") if self.offset > 0 else ("reference", "candidate")
             yield (
@@ -285,10 +294,10 @@ class _Walk:
                 f"Only one run has {listed(lone, 4)} in this form, so only their effect on the "
                 "others is judged."
             )
-        yield from self.judge.notes
-        lengths = self.reference.folder.steps, self.candidate.folder.steps + self.offset
-        if lengths[0] != lengths[1] and self.found is None:
-            yield f"The reference ends before step {lengths[0]}, and the candidate before step {lengths[1]}."
+        yield from dict.fromkeys(self.judge.notes)
+        ends = max(self.reference.steps, default=0), max(self.candidate.steps, default=0) + self.offset
+        if ends[0] != ends[1] and self.found is None:
+            yield f"The reference's last recorded step is {ends[0]}, and the candidate's {ends[1]}."
         for run in (self.reference, self.candidate):
             yield from (f"{run.name}: {gap}" for gap in run.folder.coverage().losses)
 

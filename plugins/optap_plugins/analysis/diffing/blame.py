@@ -182,36 +182,60 @@ def _split_words(sweeps: Sweeps, place: int) -> str:
     )
 
 
-def loss_parting(sweeps: Sweeps, ratio: float, limit: float, is_uniform: bool) -> Parting:
-    """`is_uniform` says that the gradients are as many times the reference's as the loss is."""
+def loss_parting(sweeps: Sweeps, ratio: float, limit: float, factor: float | None) -> Parting:
+    """`factor` is that of all gradients, if they differ in nothing else."""
     a, b = sweeps.a.update, sweeps.b.update
-    scalars = [at for at, node in enumerate(sweeps.b.nodes) if is_scalar(node) and node.gradients]
-    scalars = scalars[:-1] if b.loss_scale is not None and len(scalars) > 1 else scalars
-    unlike = next((at for at in scalars if _reduces_unlike(sweeps, at, limit)), None)
     cause = f"The loss is {b.loss:.6g}, and {a.loss:.6g} in the reference."
-    if is_uniform:
-        cause = f"The loss is {times(ratio)} times as large, and so is every gradient."
+    if factor is not None:
+        cause = (
+            f"The loss is {times(ratio)} times as large, and every gradient is {times(factor)} "
+            "times as large."
+        )
         passes = (b.backwards or 1) / (a.backwards or 1)
         if passes != 1 and (abs(ratio / passes - 1) < limit or abs(ratio * passes - 1) < limit):
             cause += (
                 f" A step has {count(b.backwards, 'backward pass')}, and {a.backwards} in the reference: "
                 "the loss must be divided by their number, once."
             )
+    scalars = [at for at, node in enumerate(sweeps.b.nodes) if is_scalar(node) and node.gradients]
+    scalars = scalars[:-1] if b.loss_scale is not None and len(scalars) > 1 else scalars
     if not scalars:
         return Parting(phase="forward", cause=cause, distance=abs(ratio - 1), limit=limit)
-    place = scalars[-1] if unlike is None else unlike
-    if (partner := sweeps.partner(place)) and unlike is not None and not is_uniform:
-        options = {
-            name
-            for name in {*partner.options, *sweeps.b.nodes[place].options}
-            if partner.options.get(name) != sweeps.b.nodes[place].options.get(name)
-        }
-        cause += (
-            f" Its {listed(sorted(options), 3)} differs."
-            if options and partner.calls == sweeps.b.nodes[place].calls
-            else _split_words(sweeps, place)
-        )
+    place = next((at for at in scalars if _reduces_unlike(sweeps, at, limit)), scalars[-1])
+    node, partner = sweeps.b.nodes[place], sweeps.partner(place)
+    if partner is not None and (own := _unpaired_before(sweeps.b, place, set(sweeps.partners))):
+        cause += f" Only the candidate has {listed([one.address for one in own[::-1]], 3)}."
+        place = sweeps.b.nodes.index(own[-1])
+    elif partner is not None and factor is None:
+        names = [name for name, value in node.options.items() if partner.options.get(name, value) != value]
+        names = [name for name in names if not name.isdigit()]
+        cause += f" Its {listed(names, 3)} differs." if names else _split_words(sweeps, place)
     return _parting(sweeps, "forward", place, cause, Reading(Gap(abs(ratio - 1), ratio), limit))
+
+
+def mismatched_rows(sweeps: Sweeps) -> Parting | None:
+    """The first call that takes one input in the reference's order of rows, and another in another."""
+    if sweeps.a.update.ranks != sweeps.b.update.ranks:
+        return None
+    for place in filter(sweeps.computes, sweeps.b.calls):
+        sources = [sweeps.sketched_source(at) for at in sweeps.b.sources(place)]
+        orders = {at: sweeps.has_same_order(at) for at in sources}
+        if True in orders.values() and False in orders.values():
+            moved = next(at for at, is_same in orders.items() if is_same is False)
+            while earlier := [
+                at
+                for at in map(sweeps.sketched_source, sweeps.b.sources(moved))
+                if sweeps.has_same_order(at) is False
+            ]:
+                moved = earlier[0]
+            node = sweeps.b.nodes[moved]
+            cause = (
+                "It has the same rows as in the reference, in another order. "
+                f"{sweeps.b.nodes[place].address} "
+                "combines them with rows that have kept their order."
+            )
+            return _parting(sweeps, "data" if node.origin == "data" else "forward", moved, cause)
+    return None
 
 
 def backward_parting(sweeps: Sweeps, wrong: set[Parameter]) -> Parting | None:
@@ -270,6 +294,25 @@ def _blame_reader(sweeps: Sweeps, place: int, readers: list[int]) -> Parting:
     )
     cause += f".{words}" if (words := _split_words(sweeps, at)) else ", or from a hook on the tensor."
     return _parting(sweeps, "backward", at, cause, reading)
+
+
+def other_argument(sweeps: Sweeps) -> Parting | None:
+    """Where results cannot be compared: the first call with a number that is not the reference's."""
+    for place in filter(sweeps.computes, sweeps.b.calls):
+        options = (
+            sweeps.options(place)
+            if sweeps.forward[place].gap is None and sweeps.b.nodes[place].gradients
+            else {}
+        )
+        for name, (a, b) in options.items():
+            if isinstance(a, float) and isinstance(b, float) and not math.isclose(a, b, rel_tol=1e-5):
+                cause = (
+                    f"The gradients differ, and here {'argument ' * name.isdigit()}{name} is "
+                    f"{b!r}, and {a!r} in the "
+                    "reference. The results themselves cannot be compared, as the runs pad differently."
+                )
+                return _parting(sweeps, "forward", place, cause)
+    return None
 
 
 def option_notes(sweeps: Sweeps) -> Iterator[str]:

@@ -26,6 +26,11 @@ def limit_of(noise: float) -> float:
     return float(3 * max(noise, FLOOR) ** 0.75)
 
 
+def gradient_limit(noise: float) -> float:
+    """`limit_of` for a parameter's gradient. That is a sum over the batch, which evens out large noise."""
+    return min(limit_of(noise), 0.05 + 3 * noise)
+
+
 @functools.cache
 def unit_of(dtype: str | None) -> float:
     found = getattr(torch, dtype or "", None)
@@ -115,6 +120,19 @@ def shared_halves(a: Sketch, b: Sketch) -> int:
     if a.shape[-1:] != b.shape[-1:] or a.shape[-1] is None:
         return 0
     return 2 if a.shape == b.shape and len(a.shape) > 2 and None not in a.shape[1:] else 1
+
+
+def same_order(a: Sketch, b: Sketch, limit: float) -> bool | None:
+    """Whether two activations that agree have their rows in the same order. None if that is not known."""
+    if (
+        a.shape != b.shape
+        or a.count != b.count
+        or len(a.shape) not in (1, 2)
+        or not (a.is_finite and b.is_finite)
+    ):
+        return None
+    error = float(np.linalg.norm(a.sums[1] - b.sums[1]))
+    return error <= min(limit, 0.05) * a.norm
 
 
 def activation_gap(a: Sketch, b: Sketch, factor: float = 1.0, repeats: float = 1.0) -> Gap | None:

@@ -26,6 +26,7 @@ class Side:
     nodes: list[Node] = attrs.field(init=False)
     readers: dict[int, list[int]] = attrs.field(init=False, factory=lambda: defaultdict(list))
     """By place in `nodes`, the places of the calls that take its results."""
+    users: dict[Parameter, list[int]] = attrs.field(init=False, factory=lambda: defaultdict(list))
     calls: dict[int, TapeCall] = attrs.field(init=False, factory=dict)
     _named: dict[tuple[str | None, str], Parameter] = attrs.field(init=False, factory=dict)
 
@@ -39,6 +40,8 @@ class Side:
         for place, node in enumerate(self.nodes):
             for source in self.sources(place):
                 self.readers[source].append(place)
+            for parameter in self.parameters_of(place):
+                self.users[parameter].append(place)
             if node.origin == "op":
                 call = TapeCall(
                     len(self.calls), node.address, visits[node.address], node.source, [], [], node.options
@@ -139,7 +142,9 @@ def _pair_data(a: Side, b: Side) -> list[tuple[int, int]]:
                 pairs.append((at, to))
                 ours.remove(at)
                 theirs.remove(to)
-    for key in (lambda node: (node.address, "float" in node.dtype), lambda node: "float" in node.dtype):
+    keys: list[Callable[[Node], Any]] = [lambda node: (node.address, "float" in node.dtype)]
+    # Without operators, a run lacks the loss's arguments, and has those that the model does not use.
+    for key in [*keys, lambda node: "float" in node.dtype] if a.calls and b.calls else keys:
         for at, to in _match(ours, theirs, _keys(a, b, key)):
             pairs.append((at, to))
             ours.remove(at)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from optap_plugins.analysis.diffing.gaps import Gap, limit_of, overall, parameter_gap, unit_of
+from optap_plugins.analysis.diffing.gaps import Gap, gradient_limit, overall, parameter_gap, unit_of
 from optap_plugins.analysis.diffing.parting import Parting, Phase, alone, times
 from optap_plugins.features.record.stored import Parameter, Update
 from optap_plugins.wording import count
@@ -45,11 +45,14 @@ class ParameterPair:
         values = (one.tensors.get("value") for one in (self.ours, self.theirs))
         return max((unit_of(one.mean.dtype) for one in values if one is not None), default=0.0)
 
+    @property
+    def is_untied(self) -> bool:
+        """Whether it is a tied weight in one run only."""
+        return bool(self.ours.aliases) != bool(self.theirs.aliases)
+
     def parting(self, phase: Phase, cause: str, tensor: str, limit: float | None = None) -> Parting:
         gap, line = self.gaps.get(tensor), self.groups[1].get("line") if phase != "weights" else None
-        if {self.ours.name, *self.ours.aliases} != {self.theirs.name, *self.theirs.aliases} and (
-            bool(self.ours.aliases) != bool(self.theirs.aliases)
-        ):
+        if self.is_untied:
             tied, run = (self.ours, "reference") if self.ours.aliases else (self.theirs, "candidate")
             cause += f" {' and '.join((tied.name, *tied.aliases))} are one tied weight in the {run} only."
         source = line if isinstance(line, str) else None
@@ -165,6 +168,8 @@ class GradientCheck:
     """By which all gradients are larger, if that is the whole difference."""
     excess: float
     """The largest distance, as a multiple of its limit."""
+    wants_hint: bool = True
+    """The parting's cause does not say yet what to look at."""
 
 
 def check_gradients(
@@ -182,8 +187,9 @@ def check_gradients(
         own = max(noise, own_noise(pair))
         # A gradient whose terms cancel, as that of a key's bias, is made of their rounding errors.
         is_sum = sum(length != 1 for length in pair.theirs.tensors["grad"].mean.shape) < 2
-        terms = 2 * max(typical, by_module[pair.theirs.name.rpartition(".")[0]]) if is_sum else 0.1 * typical
-        return limit_of(own) + (own * terms / sizes[pair] if sizes[pair] else 0.0)
+        module = by_module[pair.theirs.name.rpartition(".")[0]]
+        terms = 0.3 * max(typical, module) if is_sum else 0.02 * typical
+        return gradient_limit(own) * (1 + (terms / sizes[pair] if sizes[pair] else 0.0))
 
     limits = {pair: limit(pair) for pair in compared}
 
@@ -197,16 +203,18 @@ def check_gradients(
     wrong = [pair for pair in compared if excess(pair, pair.gaps["grad"]) > 1]
     largest = max((excess(pair, pair.gaps["grad"]) for pair in compared), default=0.0)
     ratios = [
-        pair.gaps["grad"].ratio for pair in compared if sizes[pair] and limits[pair] < 3 * limit_of(noise)
+        pair.gaps["grad"].ratio
+        for pair in compared
+        if sizes[pair] and limits[pair] < 3 * gradient_limit(noise)
     ]
     factor = median(ratios, 1.0)
-    if 0 < factor < math.inf and abs(math.log(factor)) > limit_of(noise) / 3:
+    if 0 < factor < math.inf and abs(math.log(factor)) > gradient_limit(noise) / 3:
         left = [pair for pair in compared if excess(pair, pair.gap("grad", factor)) > 1]
         spread = median(abs(ratio / factor - 1) for ratio in ratios)
         if not left and (wrong or (len(ratios) > 3 and spread < abs(factor - 1) / 10)):
             wrong = wrong or compared
             cause = f"Every gradient is {times(factor)} times as large."
-            largest = max(largest, 3 * abs(math.log(factor)) / limit_of(noise))
+            largest = max(largest, 3 * abs(math.log(factor)) / gradient_limit(noise))
             return GradientCheck(
                 wrong, wrong[0].parting("gradients", cause, "grad", limits[wrong[0]]), factor, largest
             )
@@ -224,19 +232,15 @@ def check_gradients(
             parting = pair.parting(
                 "gradients" if group else "update", f"The {run} does not train it: {why}.", "grad"
             )
-            return GradientCheck([pair, *wrong], parting, None, math.inf)
+            return GradientCheck([pair, *wrong], parting, None, math.inf, wants_hint=False)
     if not wrong:
         return GradientCheck([], None, None, largest)
     # Clipping passes the fault of one gradient on to all the others, as a factor.
     own = [pair for pair in wrong if not 0 < factor < math.inf or excess(pair, pair.gap("grad", factor)) > 1]
     pair = (own or wrong)[0]
-    how = in_words(pair.gaps["grad"], without_factor(pair, "grad"), limits[pair])
-    return GradientCheck(
-        wrong,
-        pair.parting("gradients", f"Its gradient {how}.{how_many(wrong, pairs)}", "grad", limits[pair]),
-        None,
-        largest,
-    )
+    cause = f"Its gradient {in_words(pair.gaps['grad'], without_factor(pair, 'grad'), limits[pair])}."
+    parting = pair.parting("gradients", cause + how_many(wrong, pairs), "grad", limits[pair])
+    return GradientCheck(wrong, parting, None, largest, wants_hint=not pair.is_untied)
 
 
 def _rms(pair: ParameterPair) -> float:

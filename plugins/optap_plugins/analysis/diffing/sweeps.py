@@ -13,7 +13,15 @@ from optap_plugins.analysis.comparison.checks.pairing import is_same_line
 from optap_plugins.analysis.comparison.runs.options import differing_options
 from optap_plugins.analysis.comparison.runs.shortcuts import is_product
 from optap_plugins.analysis.diffing.data import is_padded, is_same_data, repeats_of
-from optap_plugins.analysis.diffing.gaps import FLOOR, Gap, activation_gap, limit_of, overall, unit_of
+from optap_plugins.analysis.diffing.gaps import (
+    FLOOR,
+    Gap,
+    activation_gap,
+    limit_of,
+    overall,
+    same_order,
+    unit_of,
+)
 from optap_plugins.analysis.diffing.pairing import Pairing, Side
 from optap_plugins.features.record.sketch import Sketch
 from optap_plugins.features.record.stored import Node, Parameter
@@ -77,7 +85,8 @@ class Sweeps:
         self._weights, self._measured = weights, measured
         data = [self.sketches(place)[0] for place in b.places("data") if self.sketches(place)]
         counts = [repeats_of(*both) for both in data]
-        self.repeats = float(next((one for one in counts if one is not None and one != 1), 1))
+        # A constant argument, such as a mask, is repeated in each micro-batch as well.
+        self.repeats = float(min(filter(None, counts), key=lambda one: max(one, 1 / one), default=1))
         """How many ranks of the candidate work on the same batch, for each of the reference's."""
         self.is_padded = any(one is None and is_padded(*both) for one, both in zip(counts, data, strict=True))
         self._of_data: list[bool] = []
@@ -88,7 +97,9 @@ class Sweeps:
         self._checked = {at for place, at in self.partners.items() if self.sketches(place)}
         self._our_units = self._unchecked_units()
         self.forward: list[Reading] = []
-        self.backward = [Reading() for _ in b.nodes]
+        self.backward: list[Reading] = []
+        self.factor = 1.0
+        """By which the backward sweep has divided the candidate's gradients."""
 
     def partner(self, place: int) -> Node | None:
         return self.a.nodes[self.partners[place]] if place in self.partners else None
@@ -153,7 +164,8 @@ class Sweeps:
             reading.is_tainted = any(one.is_tainted for one in inputs)
             reading.is_shadowed = any(one.is_shadowed for one in inputs)
             self.forward.append(reading)
-            pairs = [] if is_scalar(node) and self._of_data[place] else self.sketches(place)
+            is_idle = (is_scalar(node) and self._of_data[place]) or self._is_running_statistic(place)
+            pairs = [] if is_idle else self.sketches(place)
             if node.origin == "data" and pairs and (pairs[0][1].bag or is_same_data(*pairs[0])):
                 self._read_data(reading, *pairs[0])
                 continue
@@ -174,6 +186,12 @@ class Sweeps:
                 if reading.gap is None or gap.size > reading.gap.size or reading.gap.is_exact:
                     reading.gap, reading.sketches = gap, (x, y)
             self._settle(reading, limit, inherited, self._unit(place))
+
+    def _is_running_statistic(self, place: int) -> bool:
+        """In training, a norm writes to these and does not read them."""
+        readers = [self.b.nodes[at] for at in self.b.readers[place]]
+        is_written = all(one.op.endswith("_norm") and one.options.get("training", True) for one in readers)
+        return self.b.nodes[place].origin == "buffer" and is_written
 
     def _is_one_rounding(self, place: int, pairs: list[tuple[Sketch, Sketch]]) -> bool:
         """Whether, given equal inputs, both runs' results can differ only in how they are rounded."""
@@ -232,6 +250,7 @@ class Sweeps:
         """`factors` are those by which the candidate's gradients may be larger as a matter of convention."""
         places = [at for at in reversed(range(len(self.b.nodes))) if not is_scalar(self.b.nodes[at])]
         top = next((pairs[0] for at in places if (pairs := self.sketches(at, "gradients"))), None)
+        self.backward = [Reading() for _ in self.b.nodes]
         self.factor = min(factors, key=lambda factor: self._misfit(top, factor))
         for place in reversed(range(len(self.b.nodes))):
             readers, reading = self.b.readers[place], self.backward[place]
@@ -264,6 +283,27 @@ class Sweeps:
     def _has_kink(self, place: int) -> bool:
         op = self.b.nodes[place].op
         return "softmax" not in op and any(word in op for word in _KINKS)
+
+    def may_flip(self) -> bool:
+        """Whether rounding can flip a choice, as that of a ReLU or a top-k."""
+        return any(self._has_kink(place) and self.b.nodes[place].gradients for place in self.b.calls)
+
+    def sketched_source(self, place: int) -> int:
+        """The node itself, or the one that it is a cast or a reshaping of."""
+        while not self.b.nodes[place].results and len(sources := self.b.sources(place)) == 1:
+            place = sources[0]
+        return place
+
+    def has_same_order(self, place: int) -> bool | None:
+        """For a result of one or two axes that agrees, whether its rows come in the same order."""
+        reading, partner = self.forward[place], self.partner(place)
+        if reading.sketches is None or reading.exceeds or partner is None or not self._of_data[place]:
+            return None
+        return (
+            same_order(*reading.sketches, reading.limit)
+            if partner.calls == self.b.nodes[place].calls
+            else None
+        )
 
     def computing_readers(self, place: int) -> list[int]:
         """The calls that take a node's result, directly or through casts and views."""

@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from optap_plugins.analysis.diffing import blame, parameters
+from optap_plugins.analysis.diffing import parameters
 from optap_plugins.analysis.diffing.gaps import FLOOR, unit_of
 from optap_plugins.analysis.diffing.pairing import Side, pair
 from optap_plugins.analysis.diffing.parameters import History, ParameterPair
-from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.sweeps import Sweeps, shortcut_unit, unit_at
-from optap_plugins.features.record.stored import Update
+from optap_plugins.features.record.stored import Parameter, Update
 
 
 class UpdatePair:
@@ -38,17 +37,15 @@ class UpdatePair:
             for x, y in pairing.parameters
         ]
         weights = {one.theirs: one.gaps["value"] for one in self.pairs if "value" in one.gaps}
-        self.sweeps = sweeps = Sweeps(
-            *sides, pairing, weights, lambda phase, place: self.measured(phase, place)
-        )
+        self.sweeps = sweeps = Sweeps(*sides, pairing, weights, self.measured)
         sweeps.run_forward(drift)
         self.shares = b.ranks / a.ranks / sweeps.repeats
         """Each rank differentiates the mean over its data, so its gradients are this many times as large."""
         self.loss_ratio = b.loss / a.loss if a.loss and b.loss and math.isfinite(b.loss / a.loss) else None
         scale = (b.loss_scale or 1.0) / (a.loss_scale or 1.0)
-        factors = self.shares, 1.0, self.shares * abs(self.loss_ratio or 1.0)
-        self._factors = [scale * factor for factor in factors]
-        sweeps.run_backward(self._factors[:2])
+        self.factors = [scale * self.shares, scale]
+        """Those by which the candidate's gradients may be larger as a matter of convention."""
+        sweeps.run_backward(self.factors)
 
     def measured(self, phase: str, key: Hashable) -> float:
         return max(self._measured.get((phase, key), 0.0), self._measured.get(phase, 0.0))
@@ -82,27 +79,17 @@ class UpdatePair:
                 )
         return max(units)
 
-    def explain_with_loss(self, limit: float, factor: float | None) -> Parting | None:
-        """The loss, if it differs by more than convention and the gradients follow it."""
+    def loss_differs(self, limit: float) -> bool:
+        """Whether it does both as the ranks' mean and as their sum."""
         ratio = self.loss_ratio
-        if ratio is None or any(abs(ratio * by - 1) <= limit for by in (1, self.shares)):
-            return None
-        is_uniform = factor is not None and abs(factor / ratio - 1) <= limit
-        self.sweeps.backward = [type(one)() for one in self.sweeps.backward]
-        self.sweeps.run_backward(self._factors)
-        # A script may scale its loss as it likes, if it scales the gradients back.
-        is_factor = self.sweeps.factor == self._factors[2] and not any(
-            one.is_suspect for one in self.sweeps.backward
-        )
-        if (
-            is_factor
-            and not is_uniform
-            and any(one.gap for one in self.sweeps.backward)
-            and abs(ratio - 1) > 0.2
-        ):
-            return None
-        return blame.loss_parting(self.sweeps, ratio, limit, is_uniform)
+        return ratio is not None and all(abs(ratio * by - 1) > limit for by in (1, self.shares))
+
+    def noise_at(self, one: ParameterPair) -> float:
+        """What the gradient of a parameter may inherit from those of the calls that use it."""
+        readings = (self.sweeps.backward[place] for place in self.sweeps.b.users[one.theirs])
+        own = (it.gap.distance for it in readings if it.gap is not None and not it.is_shadowed)
+        return max((self.measured_at("grad", one), *own))
 
 
-def _key(update: Update, parameter: object) -> Hashable:
-    return update.number, getattr(parameter, "model", None), getattr(parameter, "name", None)
+def _key(update: Update, parameter: Parameter) -> Hashable:
+    return update.number, parameter.model, parameter.name

@@ -15,7 +15,7 @@ from optap_plugins.wording import figure
 
 # The options that decide an update, and those of them that have no effect on the first.
 _LATER_OPTIONS = ("betas[0]", "betas[1]", "momentum", "dampening", "amsgrad")
-_OPTIONS = (
+OPTIONS = (
     "lr",
     "weight_decay",
     "eps",
@@ -28,7 +28,7 @@ _OPTIONS = (
 _ELEMENTWISE = ("adam", "adagrad", "adadelta", "rmsprop", "lion", "zeroredundancy")
 
 
-def differing_options(pair: ParameterPair, names: Iterable[str] = _OPTIONS) -> list[str]:
+def differing_options(pair: ParameterPair, names: Iterable[str] = OPTIONS) -> list[str]:
     """In words, those of `names` in which the two optimizers differ for this parameter."""
     ours, theirs = pair.groups
     is_fresh = ours.get("state_step") == theirs.get("state_step") == 0

@@ -7,6 +7,7 @@ The tensor is taken as a matrix X. With two fixed weightings u of its rows and o
 so that the difference of two sketches is about as long as that of their tensors. A weight depends only on an
 element's index in the whole tensor. For an activation it does not depend on the index along the first axis,
 which is how a batch is split; and there u[0] is all ones, which also makes it blind to padding and reshaping.
+Only for an activation of one or two axes, u[1] does depend on that index, to show the order of the rows.
 """
 
 import contextlib
@@ -147,7 +148,7 @@ def _reduce(part: Part, split: int, is_activation: bool) -> tuple[torch.Tensor, 
     for start in range(0, len(matrix), height):
         chunk = matrix[start : start + height].to(dtype).contiguous()
         # Unlike a product of matrices, one with a vector never uses TF32.
-        for total, rows in zip(used, weights.rows, strict=False):
+        for total, rows in zip(used, weights.rows, strict=True):
             total.addmv_(chunk.T, rows[start : start + height])
         norms.append(torch.linalg.vector_norm(chunk, dim=1))
         bits = chunk.view(torch.int32)
@@ -165,7 +166,6 @@ def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
 
 class _Weights(NamedTuple):
     rows: list[torch.Tensor]
-    """One weighting only, if the second would be the same."""
     columns: torch.Tensor
     """With zeros on both sides, so that each column falls into its bucket."""
     start: int
@@ -190,7 +190,9 @@ def _weights(
     if not is_activation:
         weightings = [_along(rows, salt=0)[0], second]
     else:
-        weightings = [np.ones_like(second), second][: 1 + (len(rows) > 1)]
+        # With no other axis among the rows, the second weighting shows the order of the batch.
+        ordered = second if len(rows) > 1 else _along(((0, 0, len(second), 0),), salt=1)[0]
+        weightings = [np.ones_like(second), ordered]
     # The last axis of an activation keeps its weights when the axes before it are flattened.
     across, column_keys = _along(
         tuple((0, *axis[1:]) for axis in columns) if is_activation else columns, salt=2
