@@ -189,8 +189,8 @@ class _Walk:
             outcome="differs" if parting.verdict == "differs" else "unknown",
             step=step,
             phase=parting.phase,
-            culprit=place.address if isinstance(place, Node) else place and place.name,
-            model=place and place.model,
+            culprit=place.name if isinstance(place, Parameter) else place.address if place else None,
+            model=place.model if place else None,
             source=parting.source,
             ranks=parting.ranks,
             distance=parting.distance,
@@ -284,9 +284,9 @@ class _Walk:
             yield f"From step {self.lost[0]} on, the runs can no longer be judged. {self.lost[1].cause}"
         yield from filter(None, [self.later])
         if self.offset:
-            later, run = ("candidate", "reference") if self.offset > 0 else ("reference", "candidate")
+            later, whole = ("candidate", "reference") if self.offset > 0 else ("reference", "candidate")
             yield (
-                f"The {later} begins at the {run}'s step {abs(self.offset)}. Steps are counted as "
+                f"The {later} begins at the {whole}'s step {abs(self.offset)}. Steps are counted as "
                 "in the reference."
             )
         if lone := self._unpaired():

@@ -22,8 +22,8 @@ def _parting(sweeps: Sweeps, phase: Phase, place: int, cause: str, reading: Read
         theirs=node,
         ours=sweeps.partner(place),
         source=node.source,
-        distance=reading and reading.gap and reading.gap.distance,
-        limit=reading and reading.limit,
+        distance=reading.gap.distance if reading and reading.gap else None,
+        limit=reading.limit if reading else None,
         ranks=lone,
     )
 
@@ -89,7 +89,7 @@ def draws_parting(sweeps: Sweeps, place: int | None) -> Parting:
         "with --draws same.",
         theirs=node,
         ours=None if place is None else sweeps.partner(place),
-        source=node and node.source,
+        source=node.source if node else None,
         verdict="unknown",
         remedy="--draws none",
     )
@@ -273,7 +273,7 @@ def _blame_reader(sweeps: Sweeps, place: int, readers: list[int]) -> Parting:
             waiting += (
                 side.readers[at] if sweeps.backward[at].gap is None and not side.nodes[at].gradients else ()
             )
-    if (at := next((at for at in between if side.nodes[at].function), None)) is not None:
+    for at in (at for at in between if side.nodes[at].function):
         return _parting(
             sweeps,
             "backward",

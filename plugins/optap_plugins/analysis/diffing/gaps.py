@@ -143,6 +143,7 @@ def activation_gap(a: Sketch, b: Sketch, factor: float = 1.0, repeats: float = 1
     work on the same batch.
     """
     halves, scale, share = shared_halves(a, b), 1 / factor, a.count / b.count
+    ways: list[tuple[float, float | None]]
     if a.is_term or b.is_term:
         ways = [(scale, None), (scale / repeats, None)]
     elif a.count == b.count:

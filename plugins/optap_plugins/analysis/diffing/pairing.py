@@ -1,5 +1,6 @@
 """Pair the parameters, the data and the operator calls of two updates. The calls pair as in `compare`."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -155,8 +156,11 @@ def _pair_data(a: Side, b: Side) -> list[tuple[int, int]]:
 def _pair_parameters(ours: list[Parameter], theirs: list[Parameter]) -> list[tuple[Parameter, Parameter]]:
     """By their names, less a common beginning; then by their values; and then by their shapes, in order."""
     drops = prefix_lengths(*([one.name for one in side] for side in (ours, theirs)))
-    named = [[(name, one) for one in side for name in (one.name, *one.aliases)] for side in (ours, theirs)]
-    by_name = _match(*named, tuple((lambda item, n=drop: tuple(item[0].split(".")[n:])) for drop in drops))  # type: ignore[misc]
+    named = [
+        [(tuple(name.split(".")[drop:]), one) for one in side for name in (one.name, *one.aliases)]
+        for side, drop in zip((ours, theirs), drops, strict=True)
+    ]
+    by_name = _match(named[0], named[1], (operator.itemgetter(0),) * 2)
     pairs = [(x, y) for (_, x), (_, y) in by_name]
 
     def value(one: Parameter) -> Hashable:
@@ -175,7 +179,8 @@ def _pair_parameters(ours: list[Parameter], theirs: list[Parameter]) -> list[tup
         pairs = []
     for key in (value, shape):
         taken = {one for both in pairs for one in both}
-        pairs += _match(*([one for one in side if one not in taken] for side in (ours, theirs)), (key, key))
+        left = [[one for one in side if one not in taken] for side in (ours, theirs)]
+        pairs += _match(left[0], left[1], (key, key))
     order = {one: place for place, one in enumerate(theirs)}
     return sorted(dict.fromkeys(pairs), key=lambda both: order[both[1]])
 

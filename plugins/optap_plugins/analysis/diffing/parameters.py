@@ -62,7 +62,7 @@ class ParameterPair:
             theirs=self.theirs,
             ours=self.ours,
             source=source,
-            distance=gap and gap.distance,
+            distance=gap.distance if gap else None,
             limit=limit,
         )
 

@@ -39,6 +39,6 @@ def _train(model: torch.nn.Module, micro_batches: int, tap: optap.Tap) -> None:
         optimizer.zero_grad()
         for x, y in zip(ids.chunk(micro_batches), targets.chunk(micro_batches), strict=True):
             loss = functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
-            (loss / micro_batches).backward()  # type: ignore[no-untyped-call]
+            (loss / micro_batches).backward()
         optimizer.step()
         tap.step()

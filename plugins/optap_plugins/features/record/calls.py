@@ -178,8 +178,9 @@ class CallRecorder:
     def _remember(self, tensor: torch.Tensor, seen: _Seen, index: int) -> None:
         key, made = id(tensor), self._made
         made[key] = weakref.ref(tensor, lambda _: made.pop(key, None)), seen, index
-        if tensor.requires_grad and tensor.grad_fn is not None:
-            tensor.grad_fn.metadata.setdefault(_KEY, {})[tensor.output_nr] = seen, index
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata.setdefault(_KEY, {})[tensor.output_nr] = seen, index
 
     def _is_result(self, tensor: torch.Tensor) -> bool:
         return (known := self._made.get(id(tensor))) is not None and known[1].node.origin == "op"
@@ -215,7 +216,8 @@ class CallRecorder:
 
     def _through_autograd(self, tensor: torch.Tensor) -> tuple[_Seen, int] | None:
         """The call whose result this was before DDP, FSDP, a checkpoint or a DTensor wrapped it anew."""
-        node, number = tensor.grad_fn, tensor.output_nr
+        node: Any = tensor.grad_fn
+        number = tensor.output_nr
         for _ in range(_MOST_HOPS):
             if node is None:
                 break

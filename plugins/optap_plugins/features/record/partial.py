@@ -71,7 +71,8 @@ class ParameterPieces:
 
 
 def _copies(pieces: dict[Hashable, dict[Hashable, _Version]]) -> Copies:
-    total, most, spread, odd = None, 1, 0.0, set()
+    total, most, spread = None, 1, 0.0
+    odd: set[int] = set()
     for versions in pieces.values():
         usual, *others = sorted(versions.values(), key=lambda one: (-len(one.ranks), min(one.ranks)))
         mean = usual.sketch

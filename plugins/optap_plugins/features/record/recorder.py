@@ -242,15 +242,15 @@ def _options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"optimizer": type(optimizer).__name__}
     states = (optimizer.state.get(one) for one in group["params"])
     state = next((one for one in states if one), None)
-    for name, value in (*group.items(), ("state_step", 0 if state is None else state.get("step"))):
-        is_several = (
-            name not in ("params", "param_names") and isinstance(value, tuple | list) and len(value) < 4
-        )
-        for label, one in (
-            [(f"{name}[{at}]", one) for at, one in enumerate(value)] if is_several else [(name, value)]
-        ):
-            if isinstance(one, torch.Tensor) and one.numel() == 1:
-                options[label] = one.detach().clone()  # a scheduler changes it in place
-            elif isinstance(one, bool | int | float):
-                options[label] = one
+    values: dict[str, Any] = {"state_step": 0 if state is None else state.get("step")}
+    for name, value in group.items():
+        if name not in ("params", "param_names") and isinstance(value, tuple | list):
+            values |= {f"{name}[{at}]": one for at, one in enumerate(value[:4])}
+        else:
+            values[name] = value
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            options[name] = value.detach().clone()  # a scheduler changes it in place
+        elif isinstance(value, bool | int | float):
+            options[name] = value
     return options
