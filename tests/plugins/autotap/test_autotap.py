@@ -169,6 +169,17 @@ def test_an_optimizer_that_never_steps_holds_up_only_the_first_step():
     assert steps(tap) == [0, 1, 2, 3]
 
 
+def test_the_optimizer_of_a_model_that_was_made_anew_holds_up_no_step():
+    with following() as tap:
+        kept = []
+        for _ in range(2):
+            kept.append((model := Net(), optimizer := sgd(model)))
+            for x in inputs(2):
+                model(x).sum().backward()
+                optimizer.step()
+    assert steps(tap) == [0, 1, 2, 3]
+
+
 def test_an_optimizer_that_calls_its_base_class_ends_one_step():
     class Clipped(torch.optim.SGD):
         def step(self):
