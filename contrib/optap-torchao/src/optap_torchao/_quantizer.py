@@ -35,7 +35,9 @@ class TorchaoQuantizer:
             module = self._model.get_submodule(_module_path(name))
             op = next((op for kind, op in _OPS.items() if isinstance(module, kind)), None)
             # Attention reads the weight of this subclass by itself, and max_norm writes to the table.
-            is_special = isinstance(module, NonDynamicallyQuantizableLinear) or getattr(module, "max_norm", 0)
+            is_special = isinstance(module, NonDynamicallyQuantizableLinear) or getattr(
+                module, "max_norm", None
+            )
             if op is None or is_special or name.rpartition(".")[2] != "weight":
                 return False
             ops.add(op)

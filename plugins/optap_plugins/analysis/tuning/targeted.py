@@ -19,8 +19,9 @@ from optap_plugins.analysis.tuning.formats import RoundingScope
 from optap_plugins.analysis.tuning.offered_quant import OfferedQuant, simulating_entries
 from optap_plugins.analysis.tuning.plan import Origin, TunePlan
 from optap_plugins.analysis.tuning.plan_data import RankedOperator, metric_words
+from optap_plugins.analysis.tuning.ranking import OperatorScore
 from optap_plugins.analysis.tuning.references import Reference
-from optap_plugins.analysis.tuning.search import Choice
+from optap_plugins.analysis.tuning.search import Choice, Search
 from optap_plugins.analysis.tuning.study import Settings, Study, open_study
 from optap_plugins.offload.flattening.flat_module import scratch_copy
 from optap_plugins.targets import Offer, QuantizedModel
@@ -78,21 +79,12 @@ def targeted_plan(
         def formats_of(choice: Choice) -> dict[str, str]:
             return {name: labels[level] for name, level in choice.items() if level is not None}
 
-        def raw_loss_of(choice: Choice) -> float:
-            return _raw_loss(study, builder, builder.build(formats_of(choice)), study.references)
-
+        search = study.search(
+            lambda it: _raw_loss(study, builder, builder.build(formats_of(it)), study.references)
+        )
         tensors = {weight.name: weight.tensor for weight in builder.weights if weight.name in offers}
-        raw_losses = {name: [0.0] * len(labels) for name in offers}
-        sizes: dict[str, dict[int | None, float]] = {}
-        for name, each in offers.items():
-            sizes[name] = {labels.index(it.format): 8 * it.nbytes for it in each}
-            sizes[name][None] = 8 * tensors[name].nbytes
-            for place, offer in enumerate(each):
-                raw_losses[name][labels.index(offer.format)] = sum(
-                    scored[address].raw_losses[place] for address in readers[name]
-                )
-        search = study.search(raw_loss_of)
-        chooser = FormatChooser(raw_losses, sizes, sum(it.numel() for it in tensors.values()), True, search)
+        scores = {name: [scored[address] for address in readers[name]] for name in offers}
+        chooser = _chooser(tensors, offers, scores, labels, search)
         choice = chooser.untuned if settings.goal.budget is None else chooser.choose(settings.max_keep)
         untuned = search.reported_value(chooser.untuned) if untuned is None else untuned
         fields = _confirmed(study, builder, chosen := formats_of(choice))
@@ -134,6 +126,25 @@ def targeted_plan(
         target=target.label,
         left_out=sorted(left_out, key=lambda name: -matrices[name]),
     )
+
+
+def _chooser(
+    tensors: Mapping[str, torch.Tensor],
+    offers: Mapping[str, Sequence[Offer]],
+    scores: Mapping[str, Sequence[OperatorScore]],
+    labels: Sequence[str],
+    search: Search,
+) -> FormatChooser:
+    """A weight's level is its format's place in `labels`. Its readers' `scores` are in its offers' order."""
+    raw_losses = {name: [0.0] * len(labels) for name in offers}
+    sizes: dict[str, dict[int | None, float]] = {name: {} for name in offers}
+    for name, each in offers.items():
+        for place, offer in enumerate(each):
+            level = labels.index(offer.format)
+            raw_losses[name][level] = sum(score.raw_losses[place] for score in scores[name])
+            sizes[name][level] = 8 * offer.nbytes
+        sizes[name][None] = 8 * tensors[name].nbytes
+    return FormatChooser(raw_losses, sizes, sum(it.numel() for it in tensors.values()), True, search)
 
 
 def remeasured(plan: TunePlan, model: nn.Module, batches: Any, holdout: Any, settings: Settings) -> TunePlan:

@@ -157,7 +157,7 @@ class NodeQuantizer:
         quantized = self._quantized(
             [product], format, self._blocks if format in BLOCK_BITS else self._dynamic
         )
-        nodes, tensors = [], list(quantized.initializers)
+        nodes, tensors = list[onnx.NodeProto](), list(quantized.initializers)
 
         def add(op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
             output = output or f"{result}.{len(nodes)}"
