@@ -92,7 +92,7 @@ class Ranks:
 
     def gather(self, value: _Value) -> list[_Value]:
         """Every rank's `value`, in their order. Its tensors must be on the host."""
-        return [value] if self.size == 1 else self._exchange.gather(value)  # type: ignore[no-any-return]
+        return [value] if self.size == 1 else self._exchange.gather(value)
 
     def in_order(self, values: Sequence[_Value]) -> list[_Value]:
         """From a value for each batch that counts here, those of all batches."""

@@ -101,7 +101,9 @@ class Evaluator:
         """From now on, run the model as if these scales were folded into it, in place of any earlier ones."""
         if self._smoothing is not None:
             self._smoothing.remove()
-        self._smoothing = scales and self._tap.before("*", ScaledParameters(self.runner.model, scales))
+            self._smoothing = None
+        if scales is not None:
+            self._smoothing = self._tap.before("*", ScaledParameters(self.runner.model, scales))
 
     def _set(self, levels: Levels, unlisted: int | None) -> None:
         self.quant.levels, self.quant.unlisted = levels, unlisted
