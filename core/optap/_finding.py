@@ -35,7 +35,7 @@ def _of_type(kind: type, *, required: bool = False) -> Any:
 
 
 def _optional(kind: type) -> Any:
-    return attrs.field(default=None, validator=_of_type(kind))
+    return attrs.field(kw_only=True, default=None, validator=_of_type(kind))
 
 
 def _addresses(given: Iterable[str]) -> tuple[str, ...]:
@@ -45,7 +45,7 @@ def _addresses(given: Iterable[str]) -> tuple[str, ...]:
     return addresses
 
 
-@attrs.frozen(kw_only=True, repr=False)
+@attrs.frozen(repr=False)
 class Finding:
     """A conclusion in words, with the place that it is about.
 
@@ -53,11 +53,11 @@ class Finding:
     and the sinks show all of them alike. ``str(finding)`` is the place and the message in one sentence.
     """
 
-    kind: str = attrs.field(kw_only=False, validator=_of_type(str, required=True))
+    kind: str = attrs.field(validator=_of_type(str, required=True))
     """A short, stable name for programs, such as ``dead_units``. Outputs group findings by it."""
-    message: str = attrs.field(kw_only=False, validator=_of_type(str, required=True))
+    message: str = attrs.field(validator=_of_type(str, required=True))
     """What was found, in whole sentences of plain text."""
-    level: Level = attrs.field(default="warning", validator=_check_level)
+    level: Level = attrs.field(kw_only=True, default="warning", validator=_check_level)
     """``fault``: it is wrong. ``warning``: it may be. ``fine``: a check passed. ``note``: worth knowing."""
     advice: str | None = _optional(str)
     """What to do next."""
@@ -65,7 +65,7 @@ class Finding:
     """The heading in the report. Default: the kind, in words."""
 
     address: str | None = _optional(str)
-    related: tuple[str, ...] = attrs.field(default=(), converter=_addresses)
+    related: tuple[str, ...] = attrs.field(kw_only=True, default=(), converter=_addresses)
     """The addresses of further operators of the same model that it is about."""
     parameter: str | None = _optional(str)
     """The name of a parameter, as ``named_parameters`` gives it."""
@@ -81,7 +81,9 @@ class Finding:
     """The name of a recorded number that shows it. The report's link opens the curve of that number."""
     feature: str | None = _optional(str)
     """The feature or the analysis that found it."""
-    details: Mapping[str, Any] | None = attrs.field(default=None, validator=_of_type(Mapping), hash=False)
+    details: Mapping[str, Any] | None = attrs.field(
+        kw_only=True, default=None, validator=_of_type(Mapping), hash=False
+    )
     """Further plain data, for programs. Tensors in it are read back when the step ends."""
 
     def record(self, where: Site | FeatureTap) -> None:

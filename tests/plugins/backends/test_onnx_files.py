@@ -261,6 +261,8 @@ def test_mixtral_offloads_with_grouped_products(backend, tmp_path):
 
 def test_a_grouped_product_gives_each_expert_its_rows():
     pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("this release of transformers has no grouped_mm_fallback")
     model = Computing(
         lambda self, x, ends: torch.ops.transformers.grouped_mm_fallback(x, self.stack.mT, ends)
     )
