@@ -2,11 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
+import optap
 from optap_plugins.analysis.diffing.judge import Judge
 from optap_plugins.analysis.diffing.parameters import overall_of
 from optap_plugins.analysis.diffing.parting import Parting
@@ -42,6 +43,10 @@ def diff(
     runs = RecordedRun(reference), RecordedRun(candidate)
     walk = _Walk(*runs, find_offset(*runs) if offset is None else offset, Judge(exact=exact))
     second, second_judge = None if noise is None else RecordedRun(noise), Judge()
+    if second is not None and not any(one.is_full for step in runs[0].steps for one in second.updates(step)):
+        raise optap.OptapError(
+            f"{second.name} has none of the reference's steps in full, so it shows no noise."
+        )
     for step in sorted(set(runs[0].steps) & {step + walk.offset for step in runs[1].steps}):
         ours, theirs = runs[0].updates(step), runs[1].updates(step - walk.offset)
         others = second.updates(step) if second else []
@@ -50,8 +55,8 @@ def diff(
             walk.add(step, walk.judge.measure(a, b, measured))
         if ours and theirs and len(ours) != len(theirs):
             cause = (
-                f"Backward passes and optimizers take {count(len(theirs), 'turn')}, and {len(ours)} "
-                "in the reference."
+                f"Backward passes and optimizers take {count(len(theirs), 'turn')}, and {len(ours)} in the "
+                "reference."
             )
             walk.note(step, Parting(phase="update", cause=cause, verdict="unknown"))
     return walk.conclude()
@@ -66,12 +71,13 @@ class _Walk:
     offset: int
     judge: Judge
     found: tuple[int, Parting] | None = None
-    """The first fault; failing that, the first place from which the runs cannot be judged."""
+    """The first fault, with its step."""
     lost: tuple[int, Parting] | None = None
+    """The first place from which the runs cannot be judged."""
     judged: list[int] = attrs.Factory(list)
     """The steps whose gradients were compared."""
     later: str | None = None
-    """What was found after that, and may follow from it."""
+    """What was found after `lost`, and may follow from that."""
     light: int = 0
     is_equal: bool = True
     settings: dict[str, tuple[Any, Any]] = attrs.Factory(dict)
@@ -166,14 +172,15 @@ class _Walk:
             return self._with_parting(result, *found)
         if doubt := self._doubt():
             cause, remedy = doubt
-            again = self._commands(lambda _run, _place: remedy, "again") if remedy else ()
+            again = self._commands(lambda _: remedy, "again") if remedy else ()
             return attrs.evolve(result, outcome="unknown", cause=cause, commands=again)
         return result
 
     def _with_parting(self, result: Diff, step: int, parting: Parting) -> Diff:
         place = parting.theirs or parting.ours
 
-        def options(run: RecordedRun, is_reference: bool) -> str:
+        def options(run: RecordedRun) -> str:
+            is_reference = run is self.reference
             own = parting.ours if is_reference else parting.theirs
             shift = 0 if is_reference else self.offset
             if parting.remedy.startswith("--full"):
@@ -199,10 +206,10 @@ class _Walk:
             commands=self._commands(options, "again" if parting.remedy else f"step{step}"),
         )
 
-    def _commands(self, options: Any, ending: str) -> tuple[str, ...]:
+    def _commands(self, options: Callable[[RecordedRun], str], ending: str) -> tuple[str, ...]:
         commands = []
         for run in (self.reference, self.candidate):
-            command, own = run.options.get("command"), options(run, run is self.reference)
+            command, own = run.options.get("command"), options(run)
             if own and isinstance(command, dict):
                 earlier = "" if "--draws" in own or "--no-operators" in own else command.get("options")
                 out = shlex.quote(f"{run.name.rstrip('/')}-{ending}")
@@ -224,16 +231,15 @@ class _Walk:
         a, b = self.first.a, self.first.b
         if any(one.settings.get("torch.compile") and one.settings.get("operators") for one in (a, b)):
             return (
-                "Nothing was found, but a script uses torch.compile, which was off so that its "
-                "operators could be "
-                "recorded. To judge the compiled run, record only the parameters.",
+                "Nothing was found, but a script uses torch.compile, which was off so that its operators "
+                "could be recorded. To judge the compiled run, record only the parameters.",
                 "--no-operators",
             )
         lone = self._unpaired()
         if lone and (len(self.judged) < 2 or len(lone) > 2 * len(self.first.pairs)):
             return (
-                f"Nothing was found, but only one run has {listed(lone, 3)}, and too little "
-                "else shows their effect.",
+                f"Nothing was found, but only one run has {listed(lone, 3)}, and too little else shows "
+                "their effect.",
                 "",
             )
         return None
@@ -241,8 +247,8 @@ class _Walk:
     def _why_nothing_was_judged(self) -> tuple[str, str]:
         if self.lost is not None:
             return (
-                f"Rounding is too large to judge even step {self.lost[0]}. {self.lost[1].cause} "
-                "Record both in float32.",
+                f"Rounding is too large to judge even step {self.lost[0]}. {self.lost[1].cause} Record both "
+                "in float32.",
                 "",
             )
         for run in (self.reference, self.candidate):
@@ -253,9 +259,8 @@ class _Walk:
             where = f" Record the reference with --full {first}:{first + 3}." if self.offset >= 0 else ""
             return f"The runs have no step in common that both have recorded in full.{where}", ""
         return (
-            "Nothing was found, but no gradient could be compared: no torch.optim optimizer "
-            "has stepped parameters "
-            "that both runs' models have.",
+            "Nothing was found, but no gradient could be compared: no torch.optim optimizer has stepped "
+            "parameters that both runs' models have.",
             "",
         )
 
@@ -270,15 +275,12 @@ class _Walk:
     def _notes(self) -> Iterator[str]:
         if self.first is not None:
             operators = sum(1 for at in self.first.sweeps.b.calls if self.first.sweeps.forward[at].gap)
-            light = (
-                f" In {count(self.light, 'other step')}, so do the data and the learning rate."
-                if self.light
-                else ""
-            )
+            also = "do the data and" if self.judge.compares_data else "does"
+            light = f" In {count(self.light, 'other step')}, so {also} the learning rate." * bool(self.light)
             yield (
                 f"In {_steps_in_words(self.judged)} the runs agree: "
-                f"{count(len(self.first.pairs), 'parameter')} and "
-                f"{count(operators, 'operator')} were compared.{light}"
+                f"{count(len(self.first.pairs), 'parameter')} and {count(operators, 'operator')} were "
+                f"compared.{light}"
             )
         if self.lost is not None and (self.found or self.lost[1].verdict == "drifted"):
             yield f"From step {self.lost[0]} on, the runs can no longer be judged. {self.lost[1].cause}"
@@ -286,13 +288,13 @@ class _Walk:
         if self.offset:
             later, whole = ("candidate", "reference") if self.offset > 0 else ("reference", "candidate")
             yield (
-                f"The {later} begins at the {whole}'s step {abs(self.offset)}. Steps are counted as "
-                "in the reference."
+                f"The {later} begins at the {whole}'s step {abs(self.offset)}. Steps are counted as in the "
+                "reference."
             )
         if lone := self._unpaired():
             yield (
-                f"Only one run has {listed(lone, 4)} in this form, so only their effect on the "
-                "others is judged."
+                f"Only one run has {listed(lone, 4)} in this form, so only their effect on the others is "
+                "judged."
             )
         yield from dict.fromkeys(self.judge.notes)
         ends = max(self.reference.steps, default=0), max(self.candidate.steps, default=0) + self.offset

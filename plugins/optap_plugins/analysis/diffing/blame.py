@@ -52,9 +52,8 @@ def data_partings(sweeps: Sweeps, step: int) -> Iterator[tuple[int, Parting]]:
             cause = f"The data differs from step {step}: {name} has other values."
             if theirs.count not in (ours.count, ours.count * sweeps.repeats):
                 cause = (
-                    f"The data differs from step {step}: {name} has "
-                    f"{count(theirs.count, 'element')} over all "
-                    f"micro-batches and ranks, and {ours.count:,} in the reference."
+                    f"The data differs from step {step}: {name} has {count(theirs.count, 'element')} over "
+                    f"all micro-batches and ranks, and {ours.count:,} in the reference."
                 )
             if step:
                 cause += " Check the sampler, its seed and epoch, and what a resumed run restores of them."
@@ -85,8 +84,8 @@ def draws_parting(sweeps: Sweeps, place: int | None) -> Parting:
     return Parting(
         phase="forward",
         cause=f"The runs draw {what}, so what follows cannot be compared. That need not be a fault. "
-        "Record both with --draws none, which turns dropout off; or, if they split the batch alike, "
-        "with --draws same.",
+        "Record both with --draws none, which turns dropout off; or, if they split the batch alike, with "
+        "--draws same.",
         theirs=node,
         ours=None if place is None else sweeps.partner(place),
         source=node.source if node else None,
@@ -115,8 +114,8 @@ def forward_parting(sweeps: Sweeps, place: int) -> Parting:
         reader = next(iter(sweeps.computing_readers(place)), place)
         if node.origin == "buffer":
             cause = (
-                f"{_how(sweeps, reading, f'The buffer {node.address}')}. "
-                f"{sweeps.b.nodes[reader].address} reads it."
+                f"{_how(sweeps, reading, f'The buffer {node.address}')}. {sweeps.b.nodes[reader].address} "
+                "reads it."
             )
             return _parting(sweeps, "weights", place, cause, reading)
         cause = (
@@ -175,10 +174,9 @@ def _split_words(sweeps: Sweeps, place: int) -> str:
     if ours is None or ours.calls == theirs.calls or not is_scalar(theirs):
         return ""
     return (
-        f" It reduces the batch in {count(theirs.calls, 'part')}, and the reference in "
-        f"{ours.calls}. A mean of "
-        "means weights the tokens unequally unless the parts have as many: sum them, and divide by the count "
-        "in the whole batch."
+        f" It reduces the batch in {count(theirs.calls, 'part')}, and the reference in {ours.calls}. A mean "
+        "of means weights the tokens unequally unless the parts have as many: sum them, and divide by the "
+        "count in the whole batch."
     )
 
 
@@ -188,8 +186,8 @@ def loss_parting(sweeps: Sweeps, ratio: float, limit: float, factor: float | Non
     cause = f"The loss is {b.loss:.6g}, and {a.loss:.6g} in the reference."
     if factor is not None:
         cause = (
-            f"The loss is {times(ratio)} times as large, and every gradient is {times(factor)} "
-            "times as large."
+            f"The loss is {times(ratio)} times as large, and every gradient is {times(factor)} times as "
+            "large."
         )
         passes = (b.backwards or 1) / (a.backwards or 1)
         if passes != 1 and (abs(ratio / passes - 1) < limit or abs(ratio * passes - 1) < limit):
@@ -231,8 +229,7 @@ def mismatched_rows(sweeps: Sweeps) -> Parting | None:
             node = sweeps.b.nodes[moved]
             cause = (
                 "It has the same rows as in the reference, in another order. "
-                f"{sweeps.b.nodes[place].address} "
-                "combines them with rows that have kept their order."
+                f"{sweeps.b.nodes[place].address} combines them with rows that have kept their order."
             )
             return _parting(sweeps, "data" if node.origin == "data" else "forward", moved, cause)
     return None
@@ -307,9 +304,9 @@ def other_argument(sweeps: Sweeps) -> Parting | None:
         for name, (a, b) in options.items():
             if isinstance(a, float) and isinstance(b, float) and not math.isclose(a, b, rel_tol=1e-5):
                 cause = (
-                    f"The gradients differ, and here {'argument ' * name.isdigit()}{name} is "
-                    f"{b!r}, and {a!r} in the "
-                    "reference. The results themselves cannot be compared, as the runs pad differently."
+                    f"The gradients differ, and here {'argument ' * name.isdigit()}{name} is {b!r}, and "
+                    f"{a!r} in the reference. The results themselves cannot be compared, as the runs pad "
+                    "differently."
                 )
                 return _parting(sweeps, "forward", place, cause)
     return None
@@ -323,7 +320,6 @@ def option_notes(sweeps: Sweeps) -> Iterator[str]:
                 if isinstance(a, float | str) and isinstance(b, float | str):
                     yield (
                         f"{sweeps.b.nodes[place].address} has {b!r} as "
-                        f"{'argument ' * name.isdigit()}{name}, and the "
-                        f"reference {a!r}. Its result is {figure(gap.distance)} apart, which "
-                        "rounding could explain."
+                        f"{'argument ' * name.isdigit()}{name}, and the reference {a!r}. Its result is "
+                        f"{figure(gap.distance)} apart, which rounding could explain."
                     )

@@ -9,6 +9,8 @@ from optap_plugins.features.record.sketch import Sketch, mixed
 def repeats_of(a: Sketch, b: Sketch) -> Fraction | None:
     """How often `b` holds the data of `a`, as when each tensor-parallel rank gets all of it."""
     ratio = Fraction(b.count, a.count)
+    if 1 not in ratio.as_integer_ratio():
+        return None
     if a.bag is not None and b.bag is not None:
         if (a.bag[0] * ratio.numerator - b.bag[0] * ratio.denominator) % 2**64:
             return None

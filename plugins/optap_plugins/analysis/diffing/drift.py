@@ -69,9 +69,8 @@ class Drift:
         limit = max(limit_of(limit_of(noise)), _FLIP * (self._may_flip and not is_exact))
         if distance > limit:
             cause = (
-                f"The update of step {step - 1} takes the runs {figure(distance)} apart at "
-                "once, where rounding "
-                "grows gradually. That step is not recorded in full."
+                f"The update of step {step - 1} takes the runs {figure(distance)} apart at once, where "
+                "rounding grows gradually. That step is not recorded in full."
             )
             parting = attrs.evolve(
                 pair.parting("weights", cause, ""), remedy=f"--full {max(0, step - 3)}:{step}"
@@ -94,9 +93,8 @@ class Drift:
             (one for one in both.pairs if "value" in one.gaps), key=lambda one: one.gaps["value"].error
         )
         cause = (
-            f"The runs agree in step {last}, and by step {step} their weights are "
-            f"{figure(self.updates)} updates "
-            "apart. That is fast for rounding. The steps between are not recorded in full."
+            f"The runs agree in step {last}, and by step {step} their weights are {figure(self.updates)} "
+            "updates apart. That is fast for rounding. The steps between are not recorded in full."
         )
         parting = attrs.evolve(worst.parting("weights", cause, "value"), remedy=f"--full {last}:{step}")
         return attrs.evolve(parting, verdict="unknown") if noise else parting

@@ -10,8 +10,8 @@ from optap_plugins.analysis.diffing.update_pair import UpdatePair
 
 _ADVICE = "If both ran the same code and settings, its kernel is not deterministic."
 _GRADIENT = (
-    "Its gradient is not bitwise equal, though those of all recorded results are. It comes from the backward "
-    "of the operators that use it, and from summing over micro-batches and ranks."
+    "Its gradient is not bitwise equal, though those of all recorded results are. It comes from the "
+    "backward of the operators that use it, and from summing over micro-batches and ranks."
 )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import attrs
 
 from optap_plugins.analysis.diffing import blame
-from optap_plugins.analysis.diffing.gaps import limit_of
+from optap_plugins.analysis.diffing.gaps import FLOOR, limit_of
 from optap_plugins.analysis.diffing.parameters import GradientCheck
 from optap_plugins.analysis.diffing.parting import Parting, times
-from optap_plugins.analysis.diffing.sweeps import is_scalar
+from optap_plugins.analysis.diffing.sweeps import Sweeps, is_scalar
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
 from optap_plugins.wording import listed
 
@@ -35,8 +35,8 @@ def before_the_loss(step: int, both: UpdatePair, is_wrong: bool, distance: float
     is_later = len(compared) > 2 and not any(one.exceeds for one in compared)
     for place, reading in enumerate(sweeps.forward[:drawn]):
         if reading.is_suspect and sweeps.b.nodes[place].origin != "data":
-            explains = is_wrong and not is_later and sweeps.reaches_the_loss(place)
-            if explains or sweeps.is_beyond_doubt(place, distance):
+            explains = is_wrong and not is_later and _reaches_the_loss(sweeps, place)
+            if explains or _is_beyond_doubt(sweeps, place, distance):
                 return blame.forward_parting(sweeps, place)
     if drawn is not None or (distance > _TIGHT and _draw_unlike_without_operators(both)):
         return blame.draws_parting(sweeps, drawn)
@@ -45,6 +45,49 @@ def before_the_loss(step: int, both: UpdatePair, is_wrong: bool, distance: float
     return (
         blame.other_argument(sweeps) if sweeps.is_padded and not is_later else blame.mismatched_rows(sweeps)
     )
+
+
+def _reaches_the_loss(sweeps: Sweeps, place: int, *, is_alone: bool = False) -> bool:
+    """Whether a suspect's difference lasts. That of a wrong pair, or of a shard, is soon undone.
+
+    With `is_alone`, the difference need not stay above the limit: it only must not vanish.
+    """
+    gap = sweeps.forward[place].gap
+    assert gap is not None
+    size, is_sure = min(gap.size, 1.0), sweeps.is_sure(place)
+    seen, waiting = {place}, [place]
+    while waiting:
+        at = waiting.pop()
+        node, reading = sweeps.b.nodes[at], sweeps.forward[at]
+        found = None if at == place or reading.exceeds else reading.gap
+        if found is not None and found.size < size / (1000 if is_sure or is_alone else 30):
+            continue
+        if node.gradients and (is_scalar(node) or not sweeps.b.readers[at]):
+            return True
+        waiting += (one for one in sweeps.b.readers[at] if one not in seen)
+        seen.update(sweeps.b.readers[at])
+    return False
+
+
+def _is_beyond_doubt(sweeps: Sweeps, place: int, distance: float) -> bool:
+    """Whether a suspect is a fault although the gradients, which are `distance` apart, may be right.
+
+    It takes a call that is surely the same, and differs with no noise to explain it or with other
+    arguments. A difference so large that the gradients would show it is rather one of layout.
+    """
+    waiting = [place]
+    for at in waiting:
+        reading = sweeps.forward[at]
+        if reading.gap and reading.exceeds and sweeps.is_sure(at) and reading.gap.size < 30 * distance:
+            is_clear = reading.inherited <= 10 * FLOOR and reading.gap.size < max(0.3, 5 * distance)
+            if (is_clear or sweeps.options(at)) and _reaches_the_loss(sweeps, at, is_alone=True):
+                return True
+        waiting += (
+            one
+            for one in sweeps.b.readers[at]
+            if sweeps.forward[one].is_tainted and one not in waiting and len(waiting) < 64
+        )
+    return False
 
 
 def _draw_unlike_without_operators(both: UpdatePair) -> bool:

@@ -36,6 +36,11 @@ class Judge:
     _data: dict[str, bool] = attrs.Factory(dict)
     _harmless: set[str] = attrs.Factory(set)
 
+    @property
+    def compares_data(self) -> bool:
+        """Whether any argument of a model can be judged in the steps that are not recorded in full."""
+        return any(self._data.values())
+
     def measure(self, a: Update, b: Update, measured: Mapping[Hashable, float]) -> UpdatePair:
         return UpdatePair(a, b, self.histories, self.noise, measured)
 
@@ -76,7 +81,12 @@ class Judge:
             return found
         limit = 1e-5 if last is None else limit_of(self.noise)
         if found := parameters.replicas_differ(pairs, "weights", "value", limit):
-            return found
+            if len(pairs) == max(len(both.a.parameters), len(both.b.parameters)):
+                return found
+            cause = "Its ranks hold different weights under this name, as pipeline stages or experts may."
+            return attrs.evolve(
+                found, cause=f"{cause} They cannot be paired with the other run's.", verdict="unknown"
+            )
         if last is not None and step - last > 1:
             found = self._drift.over_gap(last, step, both, self.noise)
             self.noise = max(self.noise, self._drift.updates / (step - last))
@@ -126,9 +136,8 @@ class Judge:
             return Parting(phase="gradients", cause=cause, distance=distance, limit=limit, verdict="drifted")
         if check.parting is not None and self._drift.updates:
             cause = (
-                f"{check.parting.cause} That is only a little more than rounding explains, and "
-                "the weights have "
-                "drifted by now. To measure the noise, record the reference twice, and pass --noise."
+                f"{check.parting.cause} That is only a little more than rounding explains, and the weights "
+                "have drifted by now. To measure the noise, record the reference twice, and pass --noise."
             )
             return attrs.evolve(check.parting, cause=cause, verdict="unknown")
         return None

@@ -16,8 +16,6 @@ class RecordedRun:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.name = os.fspath(folder)
         self.folder = RunFolder(folder)
-        self.incomplete: set[int] = set()
-        """The steps that were read, and that were cut short or lack a rank."""
         config = self.folder.manifest.get("config")
         entries = config.get("features") if isinstance(config, dict) else None
         ours = [
@@ -27,21 +25,19 @@ class RecordedRun:
         ]
         if not ours:
             raise optap.OptapError(
-                f"{self.name} is a run without the feature record. Make one with: optap record "
-                "-o DIR train.py"
+                f"{self.name} is a run without the feature record. Make one with: optap record -o DIR "
+                "train.py"
             )
         self._entry, self.options = ours[0]
         self._steps = self.folder.by_step()
         self.steps = sorted(step for step in self._steps if isinstance(step, int))
 
     def updates(self, step: int) -> list[Update]:
-        """None for a step that has no records, or only those of some ranks or of its beginning."""
+        """Empty for a step that has no records, or only those of some ranks or of its beginning."""
         records = [one for one in self._steps.get(step, ()) if one.get("entry") == self._entry]
         if any("rank" in one and "ranks" not in one for one in records) and self._is_per_rank:
             raise optap.OptapError(f"{self.name} was recorded with per_rank, and diff needs merged records.")
         whole = [one for one in records if not ("unfinished" in one or "ranks" in one)]
-        if records and not whole:
-            self.incomplete.add(step)
         # A step that a resumed run has repeated counts as it was the last time.
         updates = {update.number: update for update in (self._parse(one, step) for one in whole)}
         return [updates[number] for number in sorted(updates)]
@@ -54,9 +50,8 @@ class RecordedRun:
         try:
             if (version := record["values"]["version"]) != VERSION:
                 raise optap.OptapError(
-                    f"{self.name} has sketches of version {version!r}, and this optap reads "
-                    f"version {VERSION}. "
-                    "Upgrade optap."
+                    f"{self.name} has sketches of version {version!r}, and this optap reads version "
+                    f"{VERSION}. Upgrade optap."
                 )
             return from_values(record["values"])
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:

@@ -11,7 +11,6 @@ import attrs
 
 from optap_plugins.analysis.comparison.checks.pairing import is_same_line
 from optap_plugins.analysis.comparison.runs.options import differing_options
-from optap_plugins.analysis.comparison.runs.shortcuts import is_product
 from optap_plugins.analysis.diffing.data import is_padded, is_same_data, repeats_of
 from optap_plugins.analysis.diffing.gaps import (
     FLOOR,
@@ -23,6 +22,7 @@ from optap_plugins.analysis.diffing.gaps import (
     unit_of,
 )
 from optap_plugins.analysis.diffing.pairing import Pairing, Side
+from optap_plugins.analysis.diffing.roundings import unit_at
 from optap_plugins.features.record.sketch import Sketch
 from optap_plugins.features.record.stored import Node, Parameter
 
@@ -190,7 +190,9 @@ class Sweeps:
     def _is_running_statistic(self, place: int) -> bool:
         """In training, a norm writes to these and does not read them."""
         readers = [self.b.nodes[at] for at in self.b.readers[place]]
-        is_written = all(one.op.endswith("_norm") and one.options.get("training", True) for one in readers)
+        is_written = all(
+            one.op in ("batch_norm", "instance_norm") and one.options.get("training", True) for one in readers
+        )
         return self.b.nodes[place].origin == "buffer" and is_written
 
     def _is_one_rounding(self, place: int, pairs: list[tuple[Sketch, Sketch]]) -> bool:
@@ -215,22 +217,13 @@ class Sweeps:
         """Whether a large gap means anything. It does not where padding has rows of its own."""
         if self.b.nodes[place].origin == "data":
             return True
-        if self.is_padded:
-            return (
-                not self._of_data[place]
-                and x.shape == y.shape
-                and None not in x.shape[1:]
-                and x.count == y.count
-            )
         if not self._of_data[place]:
-            return (
-                x.shape == y.shape
-                and None not in x.shape[1:]
-                and not max(x.count, y.count) % min(x.count, y.count)
-                and (
-                    x.count * self.b.nodes[place].calls == y.count * self.a.nodes[self.partners[place]].calls
-                )
-            )
+            # A constant is made anew in each call.
+            calls = self.a.nodes[self.partners[place]].calls, self.b.nodes[place].calls
+            is_fixed = x.shape == y.shape and None not in x.shape[1:]
+            return is_fixed and x.count * calls[1] == y.count * calls[0] and not self.is_padded
+        if self.is_padded:
+            return False
         return y.count in (x.count, x.count * self.repeats)
 
     def _settle(self, reading: Reading, limit: float, inherited: float, unit: float) -> None:
@@ -316,47 +309,6 @@ class Sweeps:
                 waiting += self.b.readers[at]
         return found
 
-    def reaches_the_loss(self, place: int, *, is_alone: bool = False) -> bool:
-        """Whether a suspect's difference lasts. That of a wrong pair, or of a shard, is soon undone.
-
-        With `is_alone`, the difference need not stay above the limit: it only must not vanish.
-        """
-        gap = self.forward[place].gap
-        assert gap is not None
-        size, is_sure = min(gap.size, 1.0), self.is_sure(place)
-        seen, waiting = {place}, [place]
-        while waiting:
-            at = waiting.pop()
-            node, reading = self.b.nodes[at], self.forward[at]
-            found = None if at == place or reading.exceeds else reading.gap
-            if found is not None and found.size < size / (1000 if is_sure or is_alone else 30):
-                continue
-            if node.gradients and (is_scalar(node) or not self.b.readers[at]):
-                return True
-            waiting += (one for one in self.b.readers[at] if one not in seen)
-            seen.update(self.b.readers[at])
-        return False
-
-    def is_beyond_doubt(self, place: int, distance: float) -> bool:
-        """Whether a suspect is a fault although the gradients, which are `distance` apart, may be right.
-
-        It takes a call that is surely the same, and differs with no noise to explain it or with other
-        arguments. A difference so large that the gradients would show it is rather one of layout.
-        """
-        waiting = [place]
-        for at in waiting:
-            reading = self.forward[at]
-            if reading.gap and reading.exceeds and self.is_sure(at) and reading.gap.size < 30 * distance:
-                is_clear = reading.inherited <= 10 * FLOOR and reading.gap.size < max(0.3, 5 * distance)
-                if (is_clear or self.options(at)) and self.reaches_the_loss(at, is_alone=True):
-                    return True
-            waiting += (
-                one
-                for one in self.b.readers[at]
-                if self.forward[one].is_tainted and one not in waiting and len(waiting) < 64
-            )
-        return False
-
     def typical_noise(self) -> float | None:
         """That of the results and gradients which agree. None if too few could be compared to tell."""
         found = []
@@ -371,24 +323,3 @@ class Sweeps:
             )
             found.append(noises[int(0.9 * len(noises))] if noises else 0.0)
         return max(found)
-
-
-def unit_at(side: Side, place: int) -> float:
-    """The relative size of one rounding in a node. A call that only moves elements has none."""
-    node, call = side.nodes[place], side.calls.get(place)
-    if call is None:
-        return unit_of(node.dtype)
-    if not call.computes and all(side.nodes[at].dtype == node.dtype for at in side.sources(place)):
-        return 0.0 if side.sources(place) else unit_of(node.dtype)
-    if node.dtype == "float32" and is_product(call):
-        kind = "conv" if "conv" in call.op else "rnn" if call.op in ("lstm", "gru") else "matmul"
-        return max(unit_of(node.dtype), shortcut_unit(side.update.settings, kind))
-    return unit_of(node.dtype)
-
-
-def shortcut_unit(settings: dict[str, object], kind: str) -> float:
-    """That of TF32 or bfloat16, if torch's switches let float32 operators of this kind use them."""
-    is_cpu = str(settings.get("devices")).startswith(("cpu", "xpu"))
-    backend = "mkldnn" if is_cpu else "cuda" if kind == "matmul" else "cudnn"
-    precision = str(settings.get(f"{backend}.{kind}.fp32_precision"))
-    return unit_of({"tf32": "float16", "bf16": "bfloat16"}.get(precision))

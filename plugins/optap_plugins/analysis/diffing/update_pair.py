@@ -8,7 +8,8 @@ from optap_plugins.analysis.diffing import parameters
 from optap_plugins.analysis.diffing.gaps import FLOOR, unit_of
 from optap_plugins.analysis.diffing.pairing import Side, pair
 from optap_plugins.analysis.diffing.parameters import History, ParameterPair
-from optap_plugins.analysis.diffing.sweeps import Sweeps, shortcut_unit, unit_at
+from optap_plugins.analysis.diffing.roundings import shortcut_unit, unit_at
+from optap_plugins.analysis.diffing.sweeps import Sweeps
 from optap_plugins.features.record.stored import Parameter, Update
 
 

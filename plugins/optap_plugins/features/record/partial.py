@@ -83,7 +83,8 @@ def _copies(pieces: dict[Hashable, dict[Hashable, _Version]]) -> Copies:
             with np.errstate(invalid="ignore"):
                 numbers = np.mean([one.sketch.numbers for one in versions.values()], axis=0)
             checksum = sum(one.sketch.checksum for one in versions.values()) % 2**32
-            mean = attrs.evolve(mean, numbers=numbers, checksum=checksum)
+            count = -(-sum(one.sketch.count for one in versions.values()) // len(versions))
+            mean = attrs.evolve(mean, numbers=numbers, checksum=checksum, count=count)
         total = mean.plus(total)
     assert total is not None
     return Copies(mean=total, versions=most, spread=spread, odd_ranks=sorted(odd)[:_MOST_ODD_RANKS])

@@ -34,9 +34,8 @@ class RecordSection:
         if not self._losses:
             return None
         words = (
-            f"{count(len(self._losses), 'step')} recorded, {len(self._full):,} in full. To see "
-            "where this run parts "
-            "from another: optap diff A B -o DIR, and then optap report DIR."
+            f"{count(len(self._losses), 'step')} recorded, {len(self._full):,} in full. To see where this "
+            "run parts from another: optap diff A B -o DIR, and then optap report DIR."
         )
         steps = sorted(self._losses)
         chart = Chart(

@@ -85,7 +85,8 @@ def part_of(tensor: torch.Tensor) -> Part | None:
 def placed(values: torch.Tensor, shard: Shard | None, like: torch.Tensor) -> Part | None:
     """`values` as the part `shard` of a tensor that is laid out as `like` is."""
     is_dense = type(values) is torch.Tensor and values.layout is torch.strided and not values.is_nested
-    if not is_dense or values.is_meta or values.is_quantized or not values.numel():
+    is_packed = values.is_quantized or str(values.dtype).startswith(("torch.bits", "torch.float4"))
+    if not is_dense or is_packed or values.is_meta or not values.numel():
         return None
     if shard is None:
         part = Part(values, tuple(values.shape), (0,) * values.dim())
