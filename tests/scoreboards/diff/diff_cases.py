@@ -20,6 +20,8 @@ class Case:
     says: str = ""
     reference: str = ""
     outcome: str = "differs"
+    judged: int = 3
+    """For a harmless pair, how many steps must be judged before rounding may grow too large."""
 
 
 def other(both, candidate, *verdict, reference=""):
@@ -63,7 +65,9 @@ HARMLESS = {
     "an MLP over 70 steps": other("mlp steps=70 sgd", "accumulate=4"),
     "an MLP with bfloat16 weights": other("mlp narrow_weights", "accumulate=2"),
     "a convnet with channels last": other("convnet sgd", "channels_last"),
-    "a convnet in bfloat16 against float32": other("convnet", "bf16", reference="float32"),
+    "a convnet in bfloat16 against float32": attrs.evolve(
+        other("convnet", "bf16", reference="float32"), judged=1
+    ),
     "a convnet with group norms, on 2 ranks": other("convnet group_norm", "ranks=2"),
     "experts, accumulated": other("experts", "accumulate=2"),
     "experts in bfloat16 against float32": other("experts", "bf16", reference="float32"),

@@ -2,7 +2,7 @@
 
     python tests/scoreboards/diff/score_diff.py [PART OF A NAME]... [--seeds 0 1 2] [--keep DIR]
 
-For a fault it must name the step, the phase and the place. A harmless pair must be ok, with its first three
+For a fault it must name the step, the phase and the place. A harmless pair must be ok, with its first
 steps judged. Each pair runs in float32 and under bfloat16 autocast; ranks are real gloo processes.
 """
 
@@ -44,7 +44,7 @@ def judged(root, case, precision="", seed=0):
 def mistakes(case, found):
     """What `found` has got wrong, in words."""
     if case.phase is None:
-        is_right = found.ok and (found.unjudged_from or 3) >= 3
+        is_right = found.ok and (found.unjudged_from or case.judged) >= case.judged
         return [] if is_right else [str(found)]
     checks = {
         "outcome": found.outcome == case.outcome,

@@ -157,6 +157,20 @@ def forward_parting(sweeps: Sweeps, place: int) -> Parting:
     )
 
 
+def other_batch_statistics(sweeps: Sweeps, place: int) -> Parting | None:
+    """A batch norm over other parts of the batch. It keeps sums and norms, so a sketch hardly shows it."""
+    node, partner = sweeps.b.nodes[place], sweeps.partner(place)
+    if node.op != "batch_norm" or partner is None or partner.calls * sweeps.repeats == node.calls:
+        return None
+    if not all(one.options.get("training") for one in (node, partner)):
+        return None
+    cause = (
+        f"It takes its statistics over each of {count(node.calls, 'part')} of the batch, and the "
+        f"reference over {partner.calls}. Across ranks, SyncBatchNorm gives those of the whole batch."
+    )
+    return _parting(sweeps, "forward", place, cause)
+
+
 def _reduces_unlike(sweeps: Sweeps, place: int, limit: float) -> bool:
     """Whether a scalar differs as a sum over its calls, as their mean, and as a sum on each rank."""
     ours, theirs = sweeps.partner(place), sweeps.b.nodes[place]

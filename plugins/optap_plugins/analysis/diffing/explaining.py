@@ -34,6 +34,8 @@ def before_the_loss(step: int, both: UpdatePair, is_wrong: bool, distance: float
     # If each result's gradient is right, the cause of a wrong parameter's lies later.
     is_later = len(compared) > 2 and not any(one.exceeds for one in compared)
     for place, reading in enumerate(sweeps.forward[:drawn]):
+        if distance > _TIGHT and (found := blame.other_batch_statistics(sweeps, place)):
+            return found
         if reading.is_suspect and sweeps.b.nodes[place].origin != "data":
             explains = is_wrong and not is_later and _reaches_the_loss(sweeps, place)
             if explains or _is_beyond_doubt(sweeps, place, distance):

@@ -170,7 +170,7 @@ class Sweeps:
                 self._read_data(reading, *pairs[0])
                 continue
             limit = limit_of(max(reading.noise, self._measured("forward", self.partners.get(place, -1))))
-            if not inherited and self._is_one_rounding(place, pairs):
+            if inherited < FLOOR and self._is_one_rounding(place, pairs):
                 limit = min(
                     limit,
                     max(limit_of(0), 5 * reading.noise, 4 * self._measured("forward", self.partners[place])),
