@@ -33,6 +33,8 @@ class _History:
     rates: deque[float] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
     first_loss: float | None = None
     highest_norm: float = 0.0
+    highest_rise: float = 0.0
+    """Of the loss from one step to the next, in the whole run. Rare hard samples escape a window."""
     rows: int = 0
     weight: int | None = None
     """The id of the optimizer's first parameter."""
@@ -60,7 +62,7 @@ class _History:
         # Near zero, one hard sample makes a loss many times the usual one. So the start sets the scale.
         if is_noisy:
             return usual if jump > 10 * noise and jump > 5 * scale else None
-        is_large = jump > 6 * noise and jump > 0.5 * scale
+        is_large = jump > max(6 * noise, 0.5 * scale, 2 * self.highest_rise)
         return usual if is_large or (jump > 100 * noise and jump > 10 * abs(usual)) else None
 
     def norm_jump(self, norm: float) -> float | None:
@@ -123,6 +125,9 @@ class Spike:
             is_calm = is_calm and (not history.losses or loss <= max(history.losses))
             history.losses.append(loss)
             history.first_loss = loss if history.first_loss is None else history.first_loss
+        if len(history.losses) > _LAG + 1 and age >= self._quiet_until:
+            rise = history.losses[-_LAG - 1] - history.losses[-_LAG - 2]
+            history.highest_rise = max(history.highest_rise, rise)
         if len(history.norms) >= _LAG:
             history.highest_norm = max(history.highest_norm, history.norms[-_LAG])
         history.norms.append(norm)

@@ -43,14 +43,11 @@ class StaleGradients:
         self._is_shared |= not step.backwards
         # A generator's loss leaves gradients in the discriminator, which must not reach its next step.
         for number, parameters in self._applied.items() if not self._is_shared else ():
-            left = [one for one in parameters if one.grad is not None]
-            if left and (number, True) not in self._carries:
-                pairs = zip(left, gradient_norms(left).tolist(), strict=True)
-                self._carries[number, True] = _Carry({one: n for one, n in pairs if n > 0}, _lines(step))
-        if context.is_inspected:
-            pairs = zip(step.parameters, step.norms, strict=True)
-            if norms := {one: norm for one, norm in pairs if norm > 0 and context.name_of(one)}:
-                self._carries[step.number, False], self._applied[step.number] = _Carry(norms), list(norms)
+            if (number, True) not in self._carries and (norms := _left_in(parameters)):
+                self._carries[number, True] = _Carry(norms, _lines(step))
+        # Not `step.norms`: L-BFGS makes further gradients, and other optimizers write to theirs.
+        if context.is_inspected and (norms := _left_in(list(filter(context.name_of, step.parameters)))):
+            self._carries[step.number, False], self._applied[step.number] = _Carry(norms), list(norms)
 
     def after_call(self, context: CheckContext, output: Any) -> None:
         if not self._carries:
@@ -110,6 +107,13 @@ class StaleGradients:
             source=step.source,
             details={"optimizer": optimizer, "parameters": stale},
         )
+
+
+def _left_in(parameters: list[nn.Parameter]) -> dict[nn.Parameter, float]:
+    """The norms of the gradients that are there now, and are not zero."""
+    left = [one for one in parameters if one.grad is not None]
+    pairs = zip(left, gradient_norms(left).tolist(), strict=True)
+    return {one: norm for one, norm in pairs if norm > 0}
 
 
 def _lines(step: OptimizerStep) -> tuple[str | None, ...]:
