@@ -163,9 +163,10 @@ def draws_unlike_eager(module: nn.Module | None = None) -> bool:
         config: Any = getattr(compiled, "get_compiler_config", dict)()  # only Inductor has one
     else:
         frame: FrameType | None = sys._getframe(1)
-        # `_fn` is the wrapper of `torch.compiler.disable`, in which the compiler also does its own work.
-        wrappers = ("compile_wrapper",) if torch.compiler.is_compiling() else ("compile_wrapper", "_fn")
-        while frame is not None and frame.f_code.co_name not in wrappers:
+        # `_fn` is the wrapper of `torch.compiler.disable`. Other modules have functions of that name too.
+        while frame is not None and not (
+            frame.f_code.co_name in ("compile_wrapper", "_fn") and frame.f_globals is vars(eval_frame)
+        ):
             frame = frame.f_back
         config = frame and getattr(frame.f_locals.get("self"), "compiler_config", None)
     is_own = isinstance(config, dict) and not config.get("fallback_random", True)

@@ -19,7 +19,15 @@ from optap._devices import is_capturing_graph
 from optap.tracing._state import TracerProtocol, state, untraced
 
 _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
-_RANDOM = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
+# The operators for which Inductor has a generator of its own, and those that draw only in training.
+_RANDOM = (
+    *(torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like),
+    *(torch.bernoulli, torch.normal, torch.randperm, nn.functional.gumbel_softmax, torch.Tensor.bernoulli),
+    *(getattr(torch.Tensor, f"{it}_") for it in ("bernoulli", "uniform", "normal", "exponential")),
+    *(getattr(torch.Tensor, f"{it}_") for it in ("cauchy", "geometric", "log_normal")),
+)
+_ALPHA_DROPOUTS = (nn.functional.alpha_dropout, nn.functional.feature_alpha_dropout)  # off by default
+_DROPOUTS = (*(getattr(nn.functional, f"dropout{it}") for it in ("", "1d", "2d", "3d")), *_ALPHA_DROPOUTS)
 _DRAWS = (
     "{} is compiled, and runs eagerly on the steps on which it is tapped. It then "
     "draws other random numbers than Inductor does, so this run departs from an untapped one. "
@@ -31,14 +39,14 @@ def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = Non
     """What torch.compile traces in place of the mode's ``__torch_function__``."""
     kwargs = kwargs or {}
     if not _must_stay_whole():
-        if func in _RANDOM or (func is nn.functional.dropout and _drops(*args, **kwargs)):
+        if func in _RANDOM or (func in _DROPOUTS and _drops(func, *args, **kwargs)):
             _notice_draw()
         _break_graph()
     return func(*args, **kwargs)
 
 
-def _drops(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
-    return training and p != 0
+def _drops(func: Any, input: Any, p: float = 0.5, training: Any = None, inplace: bool = False) -> bool:
+    return bool(func not in _ALPHA_DROPOUTS if training is None else training) and p != 0
 
 
 @_torch.constant_when_compiled

@@ -588,6 +588,40 @@ def test_the_warning_on_draws_covers_compiled_functions(place, dropout, options,
     assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
 
 
+@pytest.mark.parametrize(
+    ("draw", "warns"),
+    [
+        (lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.5), True),
+        (lambda x: torch.nn.functional.dropout1d(x), True),
+        pytest.param(lambda x: x + torch.randint(3, x.shape), True, marks=pytest.mark.long),
+        pytest.param(lambda x: torch.nn.functional.alpha_dropout(x), False, marks=pytest.mark.long),
+    ],
+)
+def test_the_warning_on_draws_knows_other_operators_than_dropout(draw, warns):
+    class Drawing(Net):
+        def forward(self, x):
+            return compiled(super().forward(x))
+
+    compiled = torch.compile(draw)
+    with warnings.catch_warnings(record=True) as caught, optap.attach(model := Drawing()) as tap:
+        warnings.simplefilter("always")
+        tap.before("*", lambda call: None)
+        model(next(iter(inputs(1))))
+    torch.compiler.reset()
+    assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
+
+
+def test_a_function_with_the_name_of_torchs_wrapper_does_not_hide_the_compiler():
+    def _fn(x):
+        return model(x)
+
+    model = torch.nn.Sequential(Net(), torch.nn.Dropout())
+    with pytest.warns(optap.OptapWarning, match="draws other random numbers"), optap.attach(model) as tap:
+        tap.before("*", lambda call: None)
+        torch.compile(_fn)(next(iter(inputs(1))))
+    torch.compiler.reset()
+
+
 def test_a_model_inside_a_compiled_function_is_found_through_its_optimizer(backend):
     with pytest.warns(optap.OptapWarning, match="Net is tapped from step 1"), following({"every": 2}) as tap:
         model = Net()
