@@ -76,6 +76,16 @@ def test_a_nan_that_no_operator_shows_alone_is_still_a_finding():
     assert (report.ok, report.culprit) == (False, None) and "stale" in str(report)
 
 
+def test_an_infinity_that_a_flipped_choice_lets_in_is_a_finding():
+    def share(x):
+        return x / (torch.sin(x) >= x.sin())
+
+    backend = replacing(torch.sin, lambda x: torch.sin(x) * (1 - 2e-7))
+    model, x = torch.compile(Apply(share), backend=backend), torch.rand(8, 4) + 0.1
+    assert model(x).isinf().any() and share(x).isfinite().all()
+    assert not find_nan(model, x).ok
+
+
 SCRIPT = """
     import sys, torch
     from miscompiling import Block, after_aot_autograd, replacing, sin

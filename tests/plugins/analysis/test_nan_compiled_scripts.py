@@ -209,6 +209,39 @@ def test_a_module_that_cannot_run_again_gets_no_guessed_address():
         del sys.is_over
 
 
+OPTIMIZER = """
+    model = Layer(0)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    update = torch.compile(optimizer.step, backend=replacing("sqrt", lambda x: ({}).sqrt()))
+    for step in range(3):
+        (model(torch.ones(4)) + model.shift).sum().backward()
+        update()
+"""
+
+BUFFER = """
+    class Tracking(Layer):
+        def forward(self, x):
+            self.peak.copy_(torch.sin(x + {}))
+            return x + self.shift
+
+    model = Tracking(0)
+    model.register_buffer("peak", torch.zeros(4))
+    train(compiled(model), model)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "wrong", "right", "op", "step"),
+    [(BUFFER, "30", "0", "sin", 2), pytest.param(OPTIMIZER, "-x", "x", "sqrt", 0, marks=long)],
+    ids=["buffer", "optimizer"],
+)
+def test_a_nan_that_a_graph_only_writes_to_its_inputs(script, wrong, right, op, step):
+    finding = finding_of(script.format(wrong))
+    assert (finding["values"]["op"], finding["step"]) == (op, step)
+    torch.compiler.reset()
+    assert nan(script.format(right), "--compiled").exit_code == 0
+
+
 def test_a_stance_of_the_scripts_own_leaves_no_all_clear():
     script = "    compiled(torch.sin)(torch.ones(2))\n    torch.compiler.set_stance('default')\n"
     result = nan(script, "--compiled")

@@ -112,7 +112,8 @@ def check_model(
 def _conclusion(found: Investigation) -> CompiledCheck:
     if found.faults:
         return located(found.faults[0], found.stage)
-    if not found.hidden:
+    # Also where other random numbers or a flipped choice explain it, the compiled run is not finite.
+    if not found.hidden and (found.unknown or found.accepted or not found.real.wrong):
         return CompiledCheck(unchecked=found.unknown)
     item, results = next(iter(found.real.wrong)), found.real.results
     number = (results.outputs if item.kind == "result" else results.gradients)[item.name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from optap.features import version_of
 from optap.tracing import map_tensors, tensors_in
 from optap_plugins.analysis.comparison.compiled import _torch
 from optap_plugins.analysis.comparison.compiled.call_sites import CallSite, CallSites, KeptSite
@@ -33,7 +35,8 @@ from optap_plugins.capture.tensors import is_plain
 from optap_plugins.progress import progress_bars
 
 _OTHER_STANCE = "The script calls torch.compiler.set_stance. What it compiled after that was not checked."
-_NO_ADDRESS = " The operator is {}, on the line below. Its address could not be counted in a compiled run."
+_NOT_KEPT = "A compiled graph wrote NaN or infinity to a parameter, whose earlier values were not kept."
+_NO_ADDRESS = " The operator is {}. Its address could not be counted in a compiled run."
 
 
 class Program(Protocol):
@@ -60,6 +63,8 @@ class _GraphCall:
     mode: Mode
     step: int
     site: CallSite
+    written: list[int]
+    """The places, among the tensors of `args`, of those that were finite and that the call wrote to."""
 
 
 @attrs.frozen
@@ -101,10 +106,13 @@ class GraphWatch:
                 self._unchecked = _OTHER_STANCE
 
     def _backend(self, number: int, compiler: Compiler, graph: GraphModule, inputs: list[Any]) -> Any:
-        original = copy.deepcopy(graph)  # a backend may change the one that it is given
+        original, held = _with_tensors_as_inputs(graph)  # a backend may change the one that it is given
         compiled, find_site = compiler.backend(graph, inputs), self._sites.finder(original)
+        # Copies of all parameters would be costly. But a graph without results is an optimizer's step.
+        writes_parameters = not original.graph.output_node().all_input_nodes
 
         def run(*args: Any) -> Any:
+            nonlocal writes_parameters
             if self._incident is not None:
                 return compiled(*args)
             site = find_site(sys._getframe())
@@ -113,11 +121,22 @@ class GraphWatch:
             if number not in self.graphs:
                 self.graphs.add(number)
                 self._program.on_news(is_found=False)
-            # The graph may write to its inputs. Parameters change only after the backward.
-            kept = map_tensors(list(args), lambda it: it if isinstance(it, nn.Parameter) else _copy(it))
-            call = _GraphCall(number, compiler, original, kept, Mode.now(), step, site)
+            kept = map_tensors(
+                [*args, *held],
+                lambda it: _copy(it) if writes_parameters or not isinstance(it, nn.Parameter) else it,
+            )
+            given, before, mode = tensors_in([args, held]), tensors_in(kept), Mode.now()
+            versions = list(map(version_of, given))
             results = compiled(*args)
-            self._check(call, tensors_in(results))
+            written = [at for at, it in enumerate(given) if version_of(it) != versions[at]]
+            if lost := [given[at] for at in written if given[at] is before[at]]:
+                writes_parameters = True
+                if any(map(_has_nan_or_overflow, lost)):
+                    self._unchecked = _NOT_KEPT
+                    self._program.on_news(is_found=False)
+            written = [at for at in written if not _has_nan_or_overflow(before[at])]
+            call = _GraphCall(number, compiler, original, kept, mode, step, site, written)
+            self._check(call, [*tensors_in(results), *(given[at] for at in written)])
             self._watch_backward(call, tensors_in(results))
             return results
 
@@ -179,6 +198,21 @@ class GraphWatch:
             return _unlocated(incident, f"The search for the operator failed: {describe(error)}")
 
 
+def _with_tensors_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
+    """A copy for an interpreter, and the tensors that it takes after the graph's own inputs.
+
+    Dynamo makes attributes of those with a static address, such as an optimizer's state.
+    """
+    names = [str(it.target) for it in graph.graph.nodes if it.op == "get_attr"]
+    tensors = {it: value for it in names if isinstance(value := operator.attrgetter(it)(graph), torch.Tensor)}
+    copied, held = copy.deepcopy(graph, {id(it): it for it in tensors.values()}), []
+    for node in copied.graph.nodes:
+        if node.op == "get_attr" and node.target in tensors:
+            node.op = "placeholder"
+            held.append(tensors[node.target])
+    return copied, held
+
+
 def _located(incident: _Incident) -> CompiledCheck:
     trials = Trials("finite", gradients=incident.phase == "backward")
     with progress_bars() as bars, _torch.caches_restored():
@@ -228,7 +262,7 @@ def _has_nan_or_overflow(tensor: torch.Tensor) -> bool:
 def _run_eagerly(
     call: _GraphCall, recording: Recording, cotangents: dict[int, torch.Tensor] | None
 ) -> list[torch.Tensor]:
-    """The results of the call, or with `cotangents` the gradients. The program's own state stays as it is."""
+    """What the call gives and writes, or with `cotangents` the gradients. The program's state stays."""
     copies = map_tensors(call.args, _copy)
     leaves = [it for it in tensors_in(copies) if it.requires_grad]
     restore = save_torch_generators(it.device for it in tensors_in(copies))
@@ -238,7 +272,7 @@ def _run_eagerly(
             args = map_tensors(copies, lambda it: it if isinstance(it, nn.Parameter) else it.clone())
             results = tensors_in(recording.run(call.number, "", call.compiler, call.graph, args))
         if cotangents is None:
-            return [it.detach() for it in results]
+            return [it.detach() for it in (*results, *map(tensors_in(args).__getitem__, call.written))]
         roots = [results[at] for at in cotangents]
         return tensors_in(torch.autograd.grad(roots, leaves, list(cotangents.values()), allow_unused=True))
     finally:
