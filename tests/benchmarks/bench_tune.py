@@ -6,12 +6,11 @@ only, and scales its time up.
 
 import argparse
 import sys
-import time
 from pathlib import Path
 
 import torch
 import transformers
-from timing import best_times, show
+from timing import cpu_times, show
 
 from optap_plugins.analysis import tune
 
@@ -20,6 +19,7 @@ from prose import PARAGRAPHS
 from tune_oracle import path_of, rounded
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORWARDS = 4
 
 
 @torch.no_grad()
@@ -38,33 +38,33 @@ def sweep(model, batch, paths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", type=int, default=1, metavar="N")
-    every = parser.parse_args().sample
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    every = given.sample
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     batch, held = (dict(tokenizer(PARAGRAPHS[n], return_tensors="pt"), use_cache=False) for n in (2, 3))
-    plans = []
+    linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    plans, scores = [], {}
+    forward = torch.no_grad()(lambda: model(**batch))
+    forward()
     contestants = {
-        "forward": torch.no_grad()(lambda: model(**batch)),
-        "forward again": torch.no_grad()(lambda: model(**batch)),
+        "forwards": lambda: [forward() for _ in range(FORWARDS)],
         # Without a budget, this is the ranking with its reference run and one run that rounds everything.
         "rank": lambda: tune(model, batch, format="int8", progress=False),
         "tune": lambda: plans.append(
             tune(model, batch, format="int8", max_kl=0.1, holdout=held, progress=False)
         ),
+        "sweep": lambda: scores.update(sweep(model, batch, linears[::every])),
     }
-    best = best_times(contestants, rounds=3, warmup=0)
-    forward, plan = min(best["forward"], best["forward again"]), plans[-1]
-
-    linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    start = time.perf_counter()
-    scores = sweep(model, batch, linears[::every])
-    swept = (time.perf_counter() - start) * len(linears) / len(scores)
+    times = cpu_times(contestants, rounds=given.rounds, warmup=0)
+    plain, swept, plan = times["forwards"] / FORWARDS, times["sweep"] * len(linears) / len(scores), plans[-1]
 
     print(f"SmolLM2, int8, {batch['input_ids'].numel()} tokens. {plan.verdict}")
-    show("ranking / plain forward", best["rank"] / forward, at_most=20)
-    show("whole tune / plain forward", best["tune"] / forward)
-    show("sweep / plain forward" + (f", from {len(scores)} linears" if every > 1 else ""), swept / forward)
-    show("whole tune / sweep", best["tune"] / swept, at_most=0.333)
+    show("ranking / plain forward", times["rank"] / plain, at_most=20)
+    show("whole tune / plain forward", times["tune"] / plain)
+    show("sweep / plain forward" + (f", from {len(scores)} linears" if every > 1 else ""), swept / plain)
+    show("whole tune / sweep", times["tune"] / swept, at_most=0.333)
     show(f"linears kept, of {len(linears)}", len(plan.keep), at_most=10, unit="")
     if every == 1:
         worst = sorted(scores, key=scores.get, reverse=True)[:8]

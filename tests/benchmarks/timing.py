@@ -16,18 +16,6 @@ os.environ.setdefault("OPTAP_BLOCK", "optap-kernels")
 torch.set_num_threads(1)
 
 
-def best_times(contestants, rounds=30, warmup=2):
-    """The shortest time in seconds of each ``name: function``, taken in turns."""
-    best = dict.fromkeys(contestants, float("inf"))
-    for turn in range(warmup + rounds):
-        for name, function in contestants.items():
-            start = time.perf_counter()
-            function()
-            if turn >= warmup:
-                best[name] = min(best[name], time.perf_counter() - start)
-    return best
-
-
 def keep_freed_memory():
     """Else glibc gives some results' pages back to the system, and their faults cost more than a copy.
 
