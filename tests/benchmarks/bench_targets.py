@@ -85,9 +85,8 @@ class OnnxDefault:
         self.float, self.small = folder / "float.onnx", folder / "default.onnx"
         torch.onnx.export(model, (), self.float, kwargs=batch, verbose=False, external_data=False)
         exported = onnx.load(self.float)
-        del exported.graph.value_info[
-            :
-        ]  # the quantizer transposes weights, and then rejects their old shapes
+        # The quantizer transposes weights, and then rejects their old shapes.
+        del exported.graph.value_info[:]
         onnx.save(exported, self.float)
         # A node belongs to a layer by its scope or, if the exporter has fused it with a norm, by its weight.
         self.origins = {}
@@ -129,6 +128,7 @@ def run(key, target, images, folder):
         references = [model(**batch)[0] for batch in batches]
     error = functools.partial(measured, batches=batches, references=references, metric=metric)
 
+    @functools.cache
     def shipped(budget):
         start = time.process_time()
         plan = tune(
@@ -147,6 +147,11 @@ def run(key, target, images, folder):
     print(f"\n{key} on {target}, {metric} at most {budget}, optap {optap.__version__}", flush=True)
     value, size = shipped(budget)
 
+    def show_beside(other, its_error, its_size):
+        # A plan that is both closer and smaller needs no second one at the other's error.
+        at_its_error = size if value <= its_error and size <= its_size else shipped(its_error)[1]
+        show(f"bytes / the {other}'s, at its error", at_its_error / its_size, at_most=1)
+
     default = (OnnxDefault if target == "onnxruntime" else TorchaoDefault)(model, batches[0], folder)
     order = []
 
@@ -157,9 +162,7 @@ def run(key, target, images, folder):
 
     default_error, default_size = keeping(0)
     print(f"default: {metric} {default_error:.4g}, {default_size:,} bytes", flush=True)
-    # A plan that is both closer and smaller needs no second one at the default's error.
-    same_error = size if value <= default_error and size <= default_size else shipped(default_error)[1]
-    show("bytes / the default's, at its error", same_error / default_size, at_most=1)
+    show_beside("default", default_error, default_size)
 
     count = 0
     if default_error > budget:
@@ -168,7 +171,7 @@ def run(key, target, images, folder):
     sweep_error, sweep_size = keeping(count)
     assert sweep_error <= budget, "Even with all layers kept, the default misses the budget."
     print(f"sweep: {count} layers kept, {metric} {sweep_error:.4g}, {sweep_size:,} bytes")
-    show("bytes / the sweep's, within the budget", size / sweep_size, at_most=1)
+    show_beside("sweep", sweep_error, sweep_size)
 
 
 def main():
