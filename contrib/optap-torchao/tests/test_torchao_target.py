@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torchao.core.config import config_from_dict
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
 import optap
 from optap_plugins import testing
-from optap_plugins.analysis import TunePlan, tune
+from optap_plugins.analysis import TunePlan, fold_scales, tune
 
 
 class TestConformance(testing.TargetSuite):
@@ -86,6 +87,27 @@ def test_int8_is_torchaos_own_and_changes_no_global_setting(tmp_path):
     by_hand = copy.deepcopy(model)
     quantize_(by_hand, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
     assert torch.equal(TunePlan.load(tmp_path / "plan").apply(model)(x), by_hand(x))
+
+
+@torch.no_grad()
+def test_the_file_a_saved_plan_and_the_config_after_folding_are_smoothed(tmp_path):
+    def make():
+        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)).eval()
+
+    torch.manual_seed(0)
+    model, x = make(), torch.randn(32, 64)
+    model[0].weight[0] *= 1024
+    model[1].weight[:, 0] /= 1024
+    options = {"target": "torchao", "format": "int8", "max_error": 0.1}
+    assert not tune(model, [x], **options).met
+    plan = tune(model, [x], **options, smooth=True, out=tmp_path / "plan")
+    loaded, by_hand = make(), copy.deepcopy(model)
+    loaded.load_state_dict(torch.load(plan.export(tmp_path / "model.pt")), assign=True)
+    fold_scales(by_hand, tmp_path / "plan" / "optap.yaml")
+    quantize_(by_hand, config_from_dict(plan.target_config), filter_fn=None)
+    for small in (loaded, by_hand, TunePlan.load(tmp_path / "plan").apply(model)):
+        assert float((small(x) - model(x)).norm() / model(x).norm()) == pytest.approx(plan.value, rel=1e-3)
+    assert plan.met
 
 
 def test_a_format_that_the_device_lacks_is_refused():

@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import types
+import warnings
 from pathlib import Path
 
 import attrs
@@ -108,6 +109,26 @@ def test_weights_without_a_format_are_named():
     assert "3 weights had no format to choose from: 0.weight, 2.weight_ih_l0 and" in plan.verdict
     with pytest.raises(optap.ConfigError, match="no format for any weight.*float32, on cpu.*conv1d"):
         tune(model[0], [torch.randn(2, 8, 10)], target="toy")
+
+
+class Recurrent(nn.Module):
+    """It has a weight that tune does not take, and a table that it slices and never looks up."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions, self.gru, self.head = nn.Embedding(9, 8), nn.GRU(8, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.head(self.gru(x + self.positions.weight[: len(x)])[0])
+
+
+def test_the_warning_of_skipped_weights_gives_advice_that_works_with_a_target():
+    model, batches = Recurrent(), [torch.randn(5, 8)]
+    with pytest.warns(optap.OptapWarning, match="does not take gru.weight_ih_l0.*exclude them") as caught:
+        tune(model, batches, target="toy")
+    assert len(caught) == 1 and "by name" not in str(caught[0].message)
+    with warnings.catch_warnings(action="error"):
+        assert "positions.weight" in tune(model, batches, target="toy", exclude="gru").left_out
 
 
 def test_max_keep_counts_weights():

@@ -74,6 +74,28 @@ def test_a_saved_file_is_standard_and_has_the_modules_names_and_weights(offload,
     assert_file_is(fast.save(path), fast.original)
 
 
+class TwoTexts(nn.Module):
+    """The two lengths are independent. The mask goes with the source, which torch.export does not notice."""
+
+    def forward(self, source, mask, target):
+        rows = torch.arange(source.shape[0])[:, None]
+        source = source * mask[rows, torch.arange(source.shape[1])].unsqueeze(-1)
+        return (target @ target.mT).softmax(-1) @ (target @ source.mT).softmax(-1) @ (source @ source.mT)
+
+
+def test_axes_that_have_one_size_by_chance_get_names_of_their_own(tmp_path):
+    def inputs(source, target):
+        mask = torch.rand(2, source)
+        return {"source": torch.randn(2, source, 4), "mask": mask, "target": torch.randn(2, target, 4)}
+
+    path = optap.offload(TwoTexts(), inputs(6, 6), cache=False).save(tmp_path / "net.onnx")
+    names = {it.name: it.shape[:2] for it in onnxruntime.InferenceSession(path).get_inputs()}
+    assert names["source"] == names["mask"] == ["batch", "sequence"]
+    assert names["target"] == ["batch", "sequence_2"]
+    given = inputs(7, 3)
+    same(list(run_file(path, **given).values()), [TwoTexts()(**given)])
+
+
 def test_weights_beyond_one_message_go_into_a_second_file(offload, tmp_path, monkeypatch):
     monkeypatch.setattr("optap_plugins.backends.onnx_weights.LARGEST", 1000)
     fast = offload()

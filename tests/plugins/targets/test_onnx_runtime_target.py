@@ -108,6 +108,17 @@ def test_the_file_of_a_smoothed_plan_is_smoothed(tmp_path):
     assert saved == plan and torch.equal(model[0].weight, weight)
 
 
+def test_a_size_that_varies_among_the_batches_is_free_in_the_file(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Conv2d(8, 32, 3).eval()
+    batches = [torch.randn(2, 8, *size) for size in ((9, 9), (6, 9), (9, 5))]
+    plan = tune(model, batches, target="onnxruntime", max_error=0.05)
+    other = [torch.randn(1, 8, 12, 7)]
+    assert 0 < relative_error(run(plan.export(tmp_path / "m.onnx"), "input", other), map(model, other)) < 0.05
+    with pytest.raises(optap.OptapError, match=r"shape \(batch, 8, 9, 9\), and this call has \(2, 8, 6, 9\)"):
+        tune(model, batches[:1], target="onnxruntime", holdout=batches[1:])
+
+
 class Convolutions(nn.Module):
     def __init__(self):
         super().__init__()

@@ -11,7 +11,6 @@ import attrs
 from torch import nn
 
 import optap
-from optap.provisional import warn
 from optap.tracing import Call, Handle, Run, Selector, map_tensors, tensors_in
 from optap_plugins.analysis.tuning.formats import Levels
 from optap_plugins.analysis.tuning.guard import StartingPoint
@@ -198,9 +197,6 @@ class Evaluator:
         self.operators |= found
         for theirs in ranks.gather(work):
             self.matrix_work.merge(theirs)
-        if skipped := self.matrix_work.skipped(self.operators, self._selector.matches):
-            switch = "`--rules einsum`, or `rules='einsum'` in Python"
-            warn(self.matrix_work.warning(skipped, self.operators, who="tune", switch=switch))
 
     def noise(self, metric: RowMetric, first: Reference) -> float:
         """How far a second unrounded run is from the reference."""

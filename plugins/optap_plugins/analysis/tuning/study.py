@@ -10,6 +10,7 @@ from torch import nn
 
 import optap
 from optap.provisional import warn
+from optap.tracing import Selector
 from optap_plugins.analysis.tuning.arguments import Goal, list_batches
 from optap_plugins.analysis.tuning.choosing import count_kept
 from optap_plugins.analysis.tuning.formats import RoundingScope
@@ -145,8 +146,13 @@ def open_study(
     quant: SwitchableQuant,
     scope: RoundingScope,
     settings: Settings,
+    *,
+    selected: Selector | None = None,
 ) -> Iterator[Study]:
-    """Tap `model` with `quant`, and run it unrounded. Afterwards it is exactly as it was."""
+    """Tap `model` with `quant`, and run it unrounded. Afterwards it is exactly as it was.
+
+    With a target, `scope` is fixed, and `selected` is the part of it that the user has asked for.
+    """
     goal, ranks = settings.goal, settings.ranks
     with (
         evaluating(model, settings.seed % 2**63) as start,
@@ -167,9 +173,13 @@ def open_study(
         stack.enter_context(reader.store)
         whole = isinstance(goal.own, FunctionMetric)
         references = evaluator.references(inputs, reader, whole=whole, held_out=False)
-        if not evaluator.operators:
+        work, taken, selector = evaluator.matrix_work, evaluator.operators, selected or scope.selector
+        if skipped := work.skipped(taken, selector.matches):
+            switch = "`--rules einsum`, or `rules='einsum'` in Python"
+            warn(work.warning(skipped, taken, who="tune", switch=switch, takes_named=selected is None))
+        if not taken:
             raise optap.ConfigError(
-                f"{', '.join(map(repr, scope.selector.select))} selects nothing to round in this "
+                f"{', '.join(map(repr, selector.select))} selects nothing to round in this "
                 f"{type(model).__name__}. tune takes the GEMMs that have a weight, and any operator that "
                 "the selector names, as '*/matmul' does. `optap ops` lists them."
             )

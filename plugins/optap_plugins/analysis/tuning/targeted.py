@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,13 +34,15 @@ _STEADY = 1.15  # the most that the third shortest time may be of the shortest
 
 @contextlib.contextmanager
 def _study_of_weights(
-    model: nn.Module, batches: Any, holdout: Any, rules: tuple[str, ...], settings: Settings
+    model: nn.Module, batches: Any, holdout: Any, wanted: RoundingScope, settings: Settings
 ) -> Iterator[tuple[Study, OfferedQuant]]:
     """It sees every reader of each weight, whatever the user selects: a tied weight has one format."""
-    has_tables = any(isinstance(module, nn.Embedding) for module in model.modules())
-    scope, quant = RoundingScope(Selector(["*", *["*/embedding"] * has_tables]), None, rules), OfferedQuant()
-    with open_study(model, batches, holdout, quant, scope, settings) as study:
-        yield study, quant
+    scope, quant = RoundingScope(Selector(["*", "*/embedding"]), None, wanted.rules), OfferedQuant()
+    with warnings.catch_warnings():
+        # The user did not write this selector, and the model need not look anything up.
+        warnings.filterwarnings("ignore", r".*matched '\*/embedding'", optap.OptapWarning)
+        with open_study(model, batches, holdout, quant, scope, settings, selected=wanted.selector) as study:
+            yield study, quant
 
 
 def targeted_plan(
@@ -52,7 +55,7 @@ def targeted_plan(
     settings: Settings,
 ) -> TunePlan:
     """The fewest bytes found within the budget. `formats` is empty if the choice is the target's."""
-    with _study_of_weights(model, batches, holdout, scope.rules, settings) as (study, quant):
+    with _study_of_weights(model, batches, holdout, scope, settings) as (study, quant):
         operators = study.evaluator.operators
         readers, unselected = _selected_weights(study, scope.selector)
         ops = {name: list(map(op_of, addresses)) for name, addresses in readers.items()}
@@ -149,8 +152,9 @@ def _chooser(
 
 def remeasured(plan: TunePlan, model: nn.Module, batches: Any, holdout: Any, settings: Settings) -> TunePlan:
     """`plan` with the figures of its formats on this model and these batches. Its ranking stays."""
-    rules = tuple(plan.config.get("rules", ()))
-    with _study_of_weights(model, batches, holdout, rules, settings) as (study, _):
+    addresses = Selector([it.address for it in plan.operators])
+    scope = RoundingScope(addresses, None, tuple(plan.config.get("rules", ())))
+    with _study_of_weights(model, batches, holdout, scope, settings) as (study, _):
         study.detach()
         study.bars.stage(f"Preparing for {plan.target}", None)
         inputs = [it.batch for it in study.references]

@@ -83,8 +83,13 @@ class MatrixWork:
         who: str = "fake_quant",
         of: str = "the model",
         switch: str = "`rules: [einsum]` to the config",
+        takes_named: bool = True,
     ) -> str:
-        """What to tell of the `skipped` products. `switch` is how `who` takes the rule set ``einsum``."""
+        """What to tell of the `skipped` products.
+
+        `switch` is how `who` takes the rule set ``einsum``, and `takes_named` whether it rounds any operator
+        that a selector names.
+        """
         products = {address: self.products[address] for address in skipped}
         weights = [*{n: None for at, one in products.items() for n in one.unrounded(is_taken=at in rounded)}]
         sentences = [
@@ -94,9 +99,10 @@ class MatrixWork:
         ]
         if any(product.is_einsum_gemm for product in products.values()):
             sentences.append(f"To take such an einsum as a GEMM, add {switch}.")
-        if others := [at for at, one in products.items() if not (one.is_einsum_gemm or one.out_of_reach)]:
+        named = products if takes_named else {}
+        if others := [at for at, one in named.items() if not (one.is_einsum_gemm or one.out_of_reach)]:
             sentences.append(f"To round {others[0]} and its like, select them by name as well as '*'.")
-        if fused := [at for at, one in products.items() if one.out_of_reach]:
+        if fused := [at for at, one in named.items() if one.out_of_reach]:
             sentences.append(f"Even if it is selected by name, at most one weight of {fused[0]} is rounded.")
         return " ".join([*sentences, "To leave them as they are without this warning, exclude them."])
 

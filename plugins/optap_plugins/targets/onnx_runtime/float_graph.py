@@ -39,7 +39,6 @@ class FloatGraph:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
         self.tensors = {it.name: it for it in graph.initializer}
-        self.inputs = [it.name for it in graph.input]
         self._outputs = {it.name for it in graph.output}
         self._empty = helper.make_model(
             helper.make_graph([], graph.name, graph.input, graph.output, value_info=graph.value_info),

@@ -25,10 +25,23 @@ _SCALE_BYTES = 4
 _HAS_ALL_BLOCKS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 23)
 
 
-def _exported(model: nn.Module, example: Any) -> onnx.ModelProto:
-    with temporary_folder("optap-export-") as folder:
-        offloaded = optap.offload(model, example, backend="onnxruntime", probe=False)
-        return onnx.load(offloaded.save(folder / "model.onnx"))
+def _exported(model: nn.Module, batches: Sequence[Any]) -> tuple[FloatGraph, CallForm]:
+    """A graph for all the batches. Saved for a call of another size, a graph has that axis free as well."""
+    example = max(batches, key=lambda batch: sum(it.numel() for it in tensors_in(split_example(batch))))
+    offloaded = optap.offload(model, example, backend="onnxruntime", probe=False)
+
+    def saved_for(batch: Any) -> tuple[onnx.ModelProto, CallForm]:
+        args, kwargs = split_example(batch)
+        with temporary_folder("optap-export-") as folder:
+            exported = onnx.load(offloaded.save(folder / "model.onnx", *args, **kwargs))
+        return exported, CallForm(model, example, exported.graph.input)
+
+    exported, form = saved_for(example)
+    for batch in batches:
+        if not form.takes(batch):
+            exported, form = saved_for(batch)
+            form.feed(*split_example(example))  # raises if the size is fixed again, at the new value
+    return FloatGraph(exported), form
 
 
 class OnnxQuantizer:
@@ -37,9 +50,7 @@ class OnnxQuantizer:
     def __init__(
         self, model: nn.Module, weights: Sequence[Weight], batches: Sequence[Any], block_size: int
     ) -> None:
-        example = max(batches, key=lambda batch: sum(it.numel() for it in tensors_in(split_example(batch))))
-        self._graph = graph = FloatGraph(_exported(model, example))
-        self._form = form = CallForm(model, example, graph.inputs)
+        self._graph, self._form = graph, form = _exported(model, batches)
         self._block_size = block_size
         names = dict(model.named_parameters(remove_duplicate=False)).keys()
         self._nodes = {weight.name: graph.readers_of(weight.names, names) for weight in weights}
