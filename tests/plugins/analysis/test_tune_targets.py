@@ -182,6 +182,23 @@ def test_the_first_stored_plan_opens_and_a_damaged_one_is_refused():
         TunePlan.load("cut")
 
 
+@pytest.mark.filterwarnings("ignore:.*lacks records")
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("records.jsonl", "head/linear/0", "head", "has no address"),
+        ("records.jsonl", '"smoothed":false', '"smoothed":true', "its scales are gone"),
+        ("manifest.json", '"features"', '"entries"', "cannot be read"),
+    ],
+)
+def test_a_plan_that_would_give_another_model_is_refused(file, old, new, message):
+    model, _, batches = branches()
+    path = tune(model, batches, target="toy").save("plan").with_name(file)
+    path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+    with pytest.raises(optap.OptapError, match=message):
+        TunePlan.load("plan")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,7 +16,7 @@ TARGET_CONFIG_FILE = "target_config.json"
 
 
 def read_plan(folder: Path) -> dict[str, Any]:
-    """The fields of the plan. One that lacks any operator is refused, since it would give another model."""
+    """The fields of the plan. One that lacks operators or scales is refused: it would give another model."""
     found: dict[str, list[dict[str, Any]]] = {"verdict": [], "operator": [], "curve": []}
     for record in optap.read_records(folder, feature="tune"):
         values = record.get("values")
@@ -36,8 +36,13 @@ def read_plan(folder: Path) -> dict[str, Any]:
         stored = {"config": config, "target_config": json.loads(own.read_bytes()) if own.exists() else None}
         fields = verdict | stored | {"operators": operators, "curve": found["curve"]}
         plan = cattrs.Converter(detailed_validation=False).structure(fields, PlanData)
+        has_scales = "smooth" in [entry["use"] for entry in config["features"]]
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise optap.OptapError(
             f"The plan in {folder} cannot be read: {type(error).__name__}: {error}"
         ) from error
+    if any(it.address.count("/") < 2 for it in plan.operators):
+        raise optap.OptapError(f"The plan in {folder} is damaged: an operator has no address.")
+    if not has_scales and any(it.smoothed for it in plan.operators):
+        raise optap.OptapError(f"The plan in {folder} is damaged: it is smoothed, and its scales are gone.")
     return attrs.asdict(plan, recurse=False)
