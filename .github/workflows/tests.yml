@@ -16,7 +16,7 @@ jobs:
   tox:
     name: ${{ matrix.env || format('{0} {1} {2}', matrix.python, matrix.torch, matrix.with) }}
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
@@ -26,8 +26,8 @@ jobs:
         include:
           - { python: "3.11", torch: pinned, env: "lint,check" }
           - { python: "3.11", torch: lowest, env: "lowest" }
-          - { python: "3.11", torch: contrib, env: "py311-huggingface,py311-openvino,py311-tensorboard,py311-torchao" }
-          - { python: "3.13", torch: contrib, env: "py313-huggingface,py313-openvino,py313-tensorboard,py313-torchao" }
+          - { python: "3.11", torch: contrib, env: "py311-huggingface,py311-kernels,py311-openvino,py311-tensorboard,py311-torchao" }
+          - { python: "3.13", torch: contrib, env: "py313-huggingface,py313-kernels,py313-openvino,py313-tensorboard,py313-torchao" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,4 +1,4 @@
-"""``optap compare``: find the operator at which two runs part."""
+"""``optap compare``: find the operator at which two models disagree."""
 
 import contextlib
 import sys
@@ -53,7 +53,7 @@ def _candidate(
     return candidate
 
 
-@click.command(short_help="Find the operator at which two runs part.")
+@click.command(short_help="Find the operator at which two models disagree.")
 @model_options()
 @click.argument("candidate", required=False)
 @click.option("--candidate-dtype", type=DTYPE, help="Load the candidate in this dtype.")

@@ -1,4 +1,4 @@
-"""Where do two runs part? `driver` has the stages in order, and docs/internals/compare.md the method."""
+"""Why do two models disagree? `driver` has the stages in order, and docs/internals/compare.md the method."""
 
 from optap_plugins.analysis.comparison.api import assert_same, compare, save_run
 from optap_plugins.analysis.comparison.result import Comparison

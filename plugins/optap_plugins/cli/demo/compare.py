@@ -11,7 +11,7 @@ from optap_plugins.cli.demo.stage import Demo
 
 
 def run(demo: Demo) -> None:
-    """Where do two runs part?"""
+    """Why do two models disagree?"""
     port = copy.deepcopy(demo.model).to(torch.bfloat16)
     sound = compare(demo.model, port, demo.example)
     name, norm = [it for it in port.named_modules() if isinstance(it[1], torch.nn.LayerNorm)][2]
