@@ -53,6 +53,7 @@ suites(
         ("dump", {}),
         ("probe", {}),
         ("training", {}),
+        ("record", {}),
         ("doctor", {"options": {"action": "record"}}),
         ("nonfinite", {"options": {"action": "record"}}),
         ("fake_quant", {"options": {"format": "mxfp8"}}),

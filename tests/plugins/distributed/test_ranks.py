@@ -227,9 +227,10 @@ def tuned_on_one_rank(me):
         return tune(layer(), [data(0)], format="int8", max_error=0.1).met
 
 
-def test_tune_needs_no_other_rank(tuned_on_one_rank):
+def test_tune_needs_no_other_rank_and_says_how_to_skip_the_wait(tuned_on_one_rank):
     assert tuned_on_one_rank.results == [None, True]
-    assert tuned_on_one_rank.warnings == [[], []]
+    [], [warning] = tuned_on_one_rank.warnings
+    assert "Not all ranks have called tune" in warning and "group=False" in warning
 
 
 @on_ranks(2)

@@ -104,6 +104,11 @@ class Update:
 _converter = cattrs.Converter(detailed_validation=False)
 _converter.register_unstructure_hook(Sketch, Sketch.to_dict)
 _converter.register_structure_hook(Sketch, lambda stored, _: Sketch.from_dict(stored))
+# JSON's keys are text, and a record in memory must equal the stored one.
+_converter.register_unstructure_hook_func(
+    lambda kind: kind == dict[int, Sketch],
+    lambda sketches: {str(index): sketch.to_dict() for index, sketch in sketches.items()},
+)
 _converter.register_unstructure_hook_factory(
     lambda kind: kind in (Node, Copies, Parameter, Update),
     lambda kind: make_dict_unstructure_fn(kind, _converter, _cattrs_omit_if_default=True),
