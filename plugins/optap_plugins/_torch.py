@@ -45,9 +45,8 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 BACKWARD_CODE = torch.autograd.backward.__code__
 
 
-def backward_id() -> int:
-    """A number for the backward pass that this thread is running; -1 outside one."""
-    return int(_C._current_graph_task_id())
+# A number for the backward pass that this thread is running; -1 outside one.
+backward_id: Callable[[], int] = _C._current_graph_task_id
 
 
 def thread_frames() -> dict[int, FrameType]:

@@ -1,4 +1,4 @@
-"""What ``optap doctor`` adds to 200 steps of training: ``bench_doctor.py [MODEL]... [--steps N]``.
+"""What ``optap doctor`` adds to 200 steps of training: ``bench_doctor.py [MODEL]... [--rounds N]``.
 
 Two forks train the same model, one of them as the command runs it. They take turns step by step, so that
 both meet the same load, and each counts its own CPU time. The doctor's includes attaching and detaching.
@@ -8,9 +8,10 @@ import argparse
 import contextlib
 import gc
 import multiprocessing
-import statistics
 import time
+from functools import partial
 
+import numpy as np
 import torch
 from timing import show
 from torch import nn
@@ -19,15 +20,19 @@ from optap_plugins.cli.run import Job
 from optap_plugins.cli.script import Script
 
 CONFIG = {"features": [{"use": "doctor", "curves": False, "action": "print"}]}
-INSPECTED = {0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 62, 93, 140}
+INSPECTED = (0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 62, 93, 140)
 
 
-def mlp():
+def mlp(rows):
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
-    return model, lambda: nn.functional.cross_entropy(model(torch.randn(64, 784)), torch.randint(10, (64,)))
+
+    def loss():
+        return nn.functional.cross_entropy(model(torch.randn(rows, 784)), torch.randint(10, (rows,)))
+
+    return model, loss
 
 
-def distilgpt2(rows=4, tokens=128):
+def distilgpt2(rows, tokens):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
@@ -39,9 +44,12 @@ def distilgpt2(rows=4, tokens=128):
     return model, loss
 
 
-def distilgpt2_short():
-    """A quarter of the time, and a harder case: most of what doctor adds does not shrink with the batch."""
-    return distilgpt2(1, 32)
+# Each with its target. Most of what doctor adds does not shrink with the batch, so a small one is harder.
+MODELS = {
+    "mlp": (partial(mlp, 64), 1.3),
+    "mlp_128": (partial(mlp, 128), 1.3),
+    "distilgpt2": (partial(distilgpt2, 1, 128), 1.03),
+}
 
 
 def train(model, loss, steps, turn, next_turn):
@@ -78,29 +86,38 @@ def contestant(is_tapped, results, ready, make, *arguments):
     results.put((is_tapped, (time.process_time() - start, times)))
 
 
-def measure(make, steps, target):
+def run_both(make, steps):
+    """The times of the plain run and of the tapped one: the whole, and an array of the steps'."""
     context = multiprocessing.get_context("fork")
     turns, results, ready = [context.Semaphore(1), context.Semaphore(0)], context.Queue(), context.Barrier(2)
     for is_tapped in (False, True):
         arguments = is_tapped, results, ready, make, steps, turns[is_tapped], turns[not is_tapped]
         context.Process(target=contestant, args=arguments).start()
     found = dict(results.get() for _ in range(2))
-    (plain, plain_steps), (tapped, tapped_steps) = found[False], found[True]
-    name = make.__name__
-    show(f"{name}: a plain step", sum(plain_steps) / steps * 1e3, unit="ms")
+    for process in multiprocessing.active_children():
+        process.join()
+    return found[False], found[True]
+
+
+def measure(name, steps, rounds):
+    make, target = MODELS[name]
+    runs = [run_both(make, steps) for _ in range(rounds)]
+    plain, tapped = (np.array([run[side][0] for run in runs]) for side in (0, 1))
+    plain_steps, tapped_steps = (np.array([run[side][1] for run in runs]) for side in (0, 1))
+    show(f"{name}: a plain step", plain_steps.ravel() * 1e3, unit="ms")
     show(f"{name}: {steps} steps under doctor, against plain", tapped / plain, at_most=target)
-    ratios = [ours / theirs for ours, theirs in zip(tapped_steps, plain_steps, strict=True)]
-    for label, is_inspected in (("an inspected step", True), ("any other step", False)):
-        some = [ratio for step, ratio in enumerate(ratios) if step and (step in INSPECTED) == is_inspected]
-        show(f"{name}: {label}, the median of {len(some)}", statistics.median(some))
-    once = tapped - plain - sum(tapped_steps[1:]) + sum(plain_steps[1:])
-    show(f"{name}: added once, by the first step and by detaching", once, unit="s")
+    ratios, is_inspected = (tapped_steps / plain_steps)[:, 1:], np.isin(range(1, steps), INSPECTED)
+    show(f"{name}: an inspected step", ratios[:, is_inspected].ravel())
+    show(f"{name}: any other step", ratios[:, ~is_inspected].ravel())
+    once = tapped - plain - (tapped_steps - plain_steps)[:, 1:].sum(1)
+    show(f"{name}: added once, by the first step and by detaching", once * 1e3, unit="ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=["mlp", "distilgpt2_short"], help="or distilgpt2")
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"among {', '.join(MODELS)}")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rounds", type=int, help="default: 9, and 1 for distilgpt2")
     options = parser.parse_args()
     for name in options.models:
-        measure(globals()[name], options.steps, {"mlp": 1.3}.get(name, 1.03))
+        measure(name, options.steps, options.rounds or (1 if name == "distilgpt2" else 9))

@@ -44,6 +44,7 @@ class Status:
     detail: str = ""
 
 
+@functools.lru_cache(maxsize=4096)
 def _fold(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).casefold()
 

@@ -8,11 +8,11 @@ All of it is reached from one thread-local, ``state.scope``. Code that changes i
 - a `Paused`, inside a hook or `untraced`.
 """
 
-import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -166,26 +166,37 @@ state = _State()
 
 
 @overload
-def untraced() -> "contextlib._GeneratorContextManager[None]": ...
+def untraced() -> "_Pause": ...
 @overload
 def untraced(function: _F, /) -> _F: ...
 def untraced(function: Any = None, /) -> Any:
     """A context manager and decorator: in it, this thread's operators have no address and meet no hook."""
-    return _paused() if function is None else _paused()(function)
+    return _Pause() if function is None else _Pause()(function)
 
 
-@contextlib.contextmanager
-def _paused() -> Iterator[None]:
-    outer = state.scope
-    try:
+class _Pause:
+    """What `untraced` returns. Hooks enter one several times a step, and a generator would cost more."""
+
+    __slots__ = ("_outer",)
+
+    def __call__(self, function: _F) -> _F:
+        @functools.wraps(function)
+        def paused(*args: Any, **kwargs: Any) -> Any:
+            with _Pause():
+                return function(*args, **kwargs)
+
+        return cast(_F, paused)
+
+    def __enter__(self) -> None:
+        self._outer = outer = state.scope
         if outer is OUTSIDE:
             state.scope = PAUSED
         elif not isinstance(outer, Paused):
             callbacks = (scope.forward.tracer.on_unaddressed_call for scope in outer)
             state.scope = Paused(tuple(callback for callback in callbacks if callback is not None))
-        yield
-    finally:
-        state.scope = outer
+
+    def __exit__(self, *_: object) -> None:
+        state.scope = self._outer
 
 
 def is_tracing() -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
 
 from optap.tracing import Handle, eager_unless_inlined
@@ -102,7 +102,7 @@ def _is_torchs_own(module: nn.Module, frame: FrameType | None) -> bool:
 
 @eager_unless_inlined
 def _before(module: nn.Module, args: Any) -> None:
-    if is_compiling():
+    if is_dynamo_compiling():  # cheaper than is_compiling, and this runs for every module
         return
     # Every module's call passes through the torch function that calls this hook, so a second
     # frame of it means a nested call. Unlike a count of depth, the stack is right after Ctrl-C.
@@ -113,7 +113,7 @@ def _before(module: nn.Module, args: Any) -> None:
             return
         frame = frame.f_back
     # Checkpointing runs modules again during backward.
-    if _thread.is_muted or _torch.backward_id() != -1 or _is_torchs_own(module, caller):
+    if _thread.is_muted or _torch.backward_id() != -1 or is_compiling() or _is_torchs_own(module, caller):
         return
     _call_code[:] = [code]
     _thread.is_muted = True
@@ -132,7 +132,9 @@ def _before(module: nn.Module, args: Any) -> None:
 
 @eager_unless_inlined
 def _after(module: nn.Module, args: Any, output: Any) -> None:
-    if is_compiling() or _thread.running[0] != id(module) or _thread.running[1] != id(sys._getframe(1)):
+    if is_dynamo_compiling() or _thread.running[0] != id(module):
+        return
+    if _thread.running[1] != id(sys._getframe(1)):
         return
     _thread.running = (0, 0)
     for reference in tuple(_listeners):

@@ -165,7 +165,7 @@ class ScriptObserver:
         weights = [w for w in root.parameters() if not nn.parameter.is_lazy(w) and w.requires_grad]
         chosen = [
             weight
-            for weight in weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:]
+            for weight in dict.fromkeys(weights[:: len(weights) // _WATCHED_WEIGHTS + 1] + weights[-1:])
             if weight.is_leaf
         ]
         if chosen:
