@@ -14,6 +14,7 @@ from optap._pickles import loads_old_fields, moved_classes
 from optap._signals import is_failure
 from optap._torch import is_transformed, own_tensors
 from optap.features._active_feature import check_features
+from optap.features._feature_tap import watch_unaddressed
 from optap.features._json import from_json
 from optap.features._ranks import has_process_group, launched_rank
 from optap.features._reducer import RECENT, Folder, RankTransport, Reducer, ends_cleanly, warn_of_fork
@@ -43,6 +44,7 @@ from optap.tracing._call import gemm_axes, mark_as_weight
 from optap.tracing._index import module_paths
 from optap.tracing._names import name_of
 from optap.tracing._selectors import as_selector
+from optap.tracing._state import is_untraced
 from optap.tracing._tracer import newer_taps_only
 
 if TYPE_CHECKING:
@@ -122,6 +124,7 @@ __all__ = [
     "is_finding",
     "is_symbolic",
     "is_transformed",
+    "is_untraced",
     "launched_rank",
     "loads_old_fields",
     "located",
@@ -135,4 +138,5 @@ __all__ = [
     "supports_dtype",
     "warn",
     "warn_of_fork",
+    "watch_unaddressed",
 ]

@@ -43,6 +43,7 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 
 # The function that runs a backward pass. Its variable `tensors` is a tuple of what is differentiated.
 BACKWARD_CODE = torch.autograd.backward.__code__
+_APPLY_CODE = torch.autograd.Function.apply.__code__
 
 
 # A number for the backward pass that this thread is running; -1 outside one.
@@ -81,9 +82,15 @@ def has_dispatch_modes() -> bool:
 
 
 def has_modes() -> bool:
-    """Whether a TorchFunctionMode is on, other than a default device's, which keeps to the bottom."""
-    modes = _C._len_torch_function_stack()
-    return modes > 0 and type(_C._get_function_stack_at(modes - 1)).__name__ != "DeviceContext"
+    """Whether a TorchFunctionMode is on that will end by popping whichever mode is on top.
+
+    A default device's keeps to the bottom, and the tracer takes its own off wherever that is.
+    """
+    for place in range(_C._len_torch_function_stack()):
+        kind = type(_C._get_function_stack_at(place))
+        if kind.__name__ != "DeviceContext" and not kind.__module__.startswith("optap.tracing."):
+            return True
+    return False
 
 
 def push_mode(mode: Any) -> None:
@@ -124,6 +131,15 @@ def initialize_fsdp(module: Any) -> None:
 def function_of(node: Any) -> Any:
     """The ``autograd.Function`` whose backward this node is; None for one of torch's operators."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def running_function() -> str | None:
+    """The name of the innermost ``autograd.Function`` whose forward is running, unless it is a checkpoint."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _APPLY_CODE:
+        frame = frame.f_back
+    name: str | None = None if frame is None else frame.f_locals["cls"].__name__
+    return None if name is None or "Checkpoint" in name else name
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from optap_plugins.cli.run import Job
 from optap_plugins.cli.script import Script
 
 CONFIG = {"features": [{"use": "doctor", "curves": False, "action": "print"}]}
-INSPECTED = (0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 62, 93, 140)
+INSPECTED = (0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 61, 81, 101, 121, 141, 161, 181)
 
 
 def mlp(rows):

@@ -14,6 +14,7 @@ from optap.tracing._hook_table import Hook
 from optap.tracing._index import Match, ModuleIndex
 from optap.tracing._outside import Outside
 from optap.tracing._selectors import Selector, SelectorLike, as_selector
+from optap.tracing._state import UnaddressedCallback
 from optap.tracing._tracer import Tracer
 
 
@@ -170,3 +171,8 @@ class FeatureTap:
         self._due = due
         for hook in self._hooks:
             self._switch(hook, due)
+
+
+def watch_unaddressed(tap: FeatureTap, callback: UnaddressedCallback | None) -> None:
+    """Have `callback` hear of the model's calls that are no operators, such as ``item()``. None ends that."""
+    tap._tracer.on_unaddressed_call = callback

@@ -242,7 +242,7 @@ def run_in(scope: Scope, function: Callable[..., Any], args: tuple[Any, ...], kw
         state.scope = outer
         if push:
             _remove_mode()
-        elif pop and mode_count() < count:
+        elif pop and (mode_count() < count or not _is_on_stack()):
             push_mode(MODE)
 
 

@@ -199,6 +199,11 @@ class _Pause:
         state.scope = self._outer
 
 
+def is_untraced() -> bool:
+    """Whether this thread is in a hook or in `untraced`."""
+    return isinstance(state.scope, Paused)
+
+
 def is_tracing() -> bool:
     """Whether an operator that this thread calls now is seen by a tap."""
     return any(scope.table is not None for scope in state.scope)

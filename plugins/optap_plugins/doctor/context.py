@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +18,9 @@ from optap_plugins.doctor.tape import ModelCall, Recorder, Tape
 from optap_plugins.features.training.losses import Backward
 from optap_plugins.features.training.steps import OptimizerStep, StepWatch
 
-_LONGEST_GAP = 100  # steps between two inspections
+_SHORT_RUN_GAP, _LONGEST_GAP = 20, 100  # steps between two inspections
+_MOST_OPTIMIZERS = 8  # whose first step asks for an inspection: a script may make a new one on every step
+_takes_gradients = operator.attrgetter("requires_grad")
 
 
 class GradientLedger:
@@ -77,6 +80,8 @@ class ModelWatch:
     has_diverged: bool = False
     backwards: int = 0
     magnitudes: dict[str, float] = attrs.Factory(dict)
+    _frozen: list[nn.Parameter] = attrs.Factory(list)
+    _fewest: dict[int, int] = attrs.Factory(dict)  # by optimizer, of its parameters that had a gradient
 
     def list_parameters(self) -> None:
         found = self.steps.parameters_of(self.tap)
@@ -86,12 +91,28 @@ class ModelWatch:
             if not nn.parameter.is_lazy(one) and not (self.ignored and self.ignored.matches_parameter(name))
         }
         self.names = {one: name for name, one in self.parameters.items()}
+        # A GAN may freeze and thaw its layers on every step, so only those count that have never learned.
+        received = self.gradients.received
+        self._frozen = [one for one in self.names if not (one.requires_grad or one in received)]
         self.gradients.watch(self.parameters.values())
 
+    def inspect_within(self, steps: int) -> None:
+        self.asked_for = min(self.asked_for, self.age + max(steps, 1))
+
+    def note_change(self, step: OptimizerStep) -> None:
+        """Inspect the step after a new optimizer's, or after one with fewer gradients than ever."""
+        alive = len(step.parameters) - step.norms.count(0)
+        if step.number < _MOST_OPTIMIZERS and alive < self._fewest.get(step.number, math.inf):
+            self._fewest[step.number] = alive
+            self.inspect_within(1)
+
     def next_step(self) -> None:
-        """Steps 0, 1, 2, 3, 5, 8, 12, 18 and so on are inspected: each gap is half the steps so far."""
+        """Steps 0, 1, 2, 3, 5, 8, 12, 18 and so on are inspected, and the one after a layer has thawed."""
         if self.age == self.next_regular:
-            self.next_regular += min(max(1, (self.age + 1) // 2), _LONGEST_GAP)
+            longest = min(max(_SHORT_RUN_GAP, self.age // 8), _LONGEST_GAP)
+            self.next_regular += min(max(1, (self.age + 1) // 2), longest)
+        if any(map(_takes_gradients, self._frozen)):
+            self.inspect_within(1)
         self.age += 1
         self.is_inspected = self.age == self.next_regular or self.age >= self.asked_for
         if self.age >= self.asked_for:
@@ -174,7 +195,7 @@ class CheckContext:
 
     def inspect_within(self, steps: int) -> None:
         """Ask for an inspected step no later than this many steps from now."""
-        self._watch.asked_for = min(self._watch.asked_for, self._watch.age + max(steps, 1))
+        self._watch.inspect_within(steps)
 
     def note_checked(self) -> None:
         """Say that the check has had something to judge. Only then does an all-clear name it."""

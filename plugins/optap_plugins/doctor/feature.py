@@ -18,6 +18,7 @@ from optap.provisional import is_capturing_graph, is_transformed, warn
 from optap.tracing import Call, Handle, Run, Selector
 from optap_plugins import _torch
 from optap_plugins.autotap.calls import watch_calls
+from optap_plugins.autotap.frames import script_line
 from optap_plugins.doctor.context import CheckContext, ModelWatch
 from optap_plugins.doctor.inspection import EagerStance, Inspection
 from optap_plugins.doctor.protocol import METHODS
@@ -169,7 +170,7 @@ class Doctor:
         }
         self._active = self._methods
         hook = self._around if self._methods["on_operator"] or self._methods["on_recomputation"] else None
-        self._inspection = Inspection(self._watch, hook, shared.eager)
+        self._inspection = Inspection(self._watch, hook, self._on_unaddressed, shared.eager)
         if not shared.doctors:
             steps.on_begin = shared.recorder.pause
             steps.before[:] = [shared.recorder.end_tape]  # before any check reads the tape
@@ -216,6 +217,13 @@ class Doctor:
             self._tell("on_recomputation" if call.recomputing else "on_operator", call, output)
         return output
 
+    def _on_unaddressed(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """``item()``, ``float()`` and ``tolist()`` are no operators, and yet they cut the graph."""
+        if type(result) in (float, list) and args and getattr(args[0], "requires_grad", False):
+            with optap.untraced():
+                op, source = "item" if type(result) is float else "tolist", script_line(sys._getframe())
+                self._tell("on_outside", op, [args[0]], result, source or "")
+
     def _on_outside(self, *facts: Any) -> None:
         with optap.untraced():
             for doctor in self._shared.doctors:
@@ -255,6 +263,7 @@ class Doctor:
         watch = self._watch
         watch.gradients.update()
         self._counts["updates"] += step.owner is watch.tap
+        watch.note_change(step)
         if math.isfinite(step.grad_norm + (step.loss or 0)):
             watch.has_diverged = False
         elif step.owner is watch.tap:

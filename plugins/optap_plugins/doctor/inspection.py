@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from optap.provisional import module_paths
+from optap.provisional import module_paths, watch_unaddressed
 from optap.tracing import Call, Handle, Run, Selector
 from optap_plugins.autotap.registry import unwrapped
 from optap_plugins.doctor.context import ModelWatch
@@ -51,14 +51,20 @@ class Inspection:
     """
 
     def __init__(
-        self, watch: ModelWatch, hook: Callable[[Call, Run], Any] | None, eager: EagerStance
+        self,
+        watch: ModelWatch,
+        hook: Callable[[Call, Run], Any] | None,
+        on_unaddressed: Callable[..., None],
+        eager: EagerStance,
     ) -> None:
-        self._watch, self._hook, self._eager = watch, hook, eager
+        self._watch, self._hook, self._on_unaddressed, self._eager = watch, hook, on_unaddressed, eager
         self._handle: Handle | None = None
         self._excluded: tuple[str, ...] = ()
         # By the module and its mode. A rollout without gradients must not use up the turns of training.
         self._calls: Counter[object] = Counter()  # in this step
         self._evaluations: Counter[object] = Counter()  # in the run
+        self._evaluated: set[int] = set()  # the ids of the modules called in eval mode in this step
+        self._most_training = 0
         self._backwards = 0  # before this step
         self._was_called_whole = False  # in this step, with gradients on
         self._is_forced = False  # this step began with the hook on
@@ -70,6 +76,7 @@ class Inspection:
             self._is_unheard = not self._was_called_whole and watch.steps.is_trained(watch.tap)
         self._backwards, self._was_called_whole = watch.backwards, False
         self._calls.clear()
+        self._evaluated.clear()
         self._is_forced = watch.is_inspected and self._is_unheard
         if self._is_forced or self._handle is not None:
             self._switch(self._is_forced)
@@ -89,9 +96,19 @@ class Inspection:
             # An evaluation may come on any step, and be long: its calls 1, 2, 4, 16, 64 and so on are tapped.
             number = self._evaluations[key] = self._evaluations[key] + 1
             is_wanted |= number <= 2 or (number.bit_count() == 1 and number.bit_length() % 2 == 1)
+            is_wanted |= not call.is_training and self._has_other_modes(call.module)
         watch.is_call_inspected = is_wanted
         if is_wanted or self._handle is not None:
             self._switch(is_wanted)
+
+    def _has_other_modes(self, module: nn.Module) -> bool:
+        """Whether more of its parts are in training mode than in any evaluation so far. Once a step."""
+        if id(module) in self._evaluated:
+            return False
+        self._evaluated.add(id(module))
+        training = sum(one.training for one in module.modules())
+        is_more, self._most_training = training > self._most_training, max(training, self._most_training)
+        return is_more
 
     def after_call(self) -> None:
         """With gradients on, the hook stays for the recomputation of checkpoints."""
@@ -110,6 +127,8 @@ class Inspection:
             self._handle = None
         if is_wanted and self._handle is None and self._hook is not None and "" not in excluded:
             self._handle, self._excluded = watch.tap.around(Selector("*", excluded), self._hook), excluded
+        # It would hear of the calls in the excluded modules too, and so take them off their fused path.
+        watch_unaddressed(watch.tap, None if self._handle is None or excluded else self._on_unaddressed)
         if self._handle is None:
             self._eager.release(self)
 

@@ -26,7 +26,10 @@ class Check(Protocol):
         """Activation checkpointing has run such an operator again."""
 
     def on_outside(self, context: CheckContext, op: str, inputs: list[Any], output: Any, source: str) -> None:
-        """On an inspected step, an operator outside the models has worked on a model's result."""
+        """On an inspected step, an operator outside the models has worked on a model's result.
+
+        ``item`` and ``tolist`` have no address, so they come here also from inside a model.
+        """
 
     def after_call(self, context: CheckContext, output: Any) -> None:
         """A call of the model, or of a part of it, has returned to the script. This comes on every step."""

@@ -18,6 +18,7 @@ from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from optap.provisional import is_untraced
 from optap.tracing import eager_unless_inlined, map_tensors, named_tensors, tensors_in
 from optap_plugins import _torch
 from optap_plugins.autotap.frames import script_line
@@ -25,6 +26,7 @@ from optap_plugins.capture.generators import default_generators
 
 _MOST_ENTRIES = 2048
 _MOST_MODULES = 16
+_MOST_TESTED = 64
 _MOST_BYTES = 1 << 28
 _HOLE = torch.empty(0)  # stands among an entry's arguments for a result of an earlier entry
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
@@ -112,6 +114,8 @@ class Tape:
         """The size of the first axis of the first input, which is the batch's in most scripts."""
         self.without_gradients: dict[int, nn.Module] = {}
         """By id, the first few modules that were called like that. Such calls are not among the entries."""
+        self.tested: list[torch.Tensor] = []
+        """Losses that the script has tested for NaN, or has read as one. It may then skip their step."""
         self._writes: list[int] = []  # for each input, how often it had been written
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
         self._count = self._bytes = 0
@@ -250,7 +254,7 @@ class Recorder:
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator outside the models, and put it on the tape if it works on what is there."""
         tape, inputs = self.tape, tensors_in((*args, *kwargs.values()))
-        if set(map(tape.number_of, inputs)) <= {None} or _torch.backward_id() != -1:
+        if set(map(tape.number_of, inputs)) <= {None} or _torch.backward_id() != -1 or is_untraced():
             return func(*args, **kwargs)
         if func in _BACKWARD:
             tape.add(None, (inputs[0],), {}, script_line(sys._getframe(1)))
@@ -259,6 +263,10 @@ class Recorder:
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         results, name = tensors_in(result), getattr(func, "__name__", "")
+        name = "item" if name == "__float__" else name
+        is_test = name in ("isnan", "isfinite") or (name == "item" and result != result)
+        if is_test and inputs[0].requires_grad and not inputs[0].dim() and len(tape.tested) < _MOST_TESTED:
+            tape.tested.append(inputs[0].detach())
         if results or name in ("__setitem__", "item", "tolist", "numpy"):
             source = script_line(sys._getframe(1))
             if results or name == "__setitem__":

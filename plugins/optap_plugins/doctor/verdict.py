@@ -72,7 +72,7 @@ class Verdict:
                 f"optap saw {seen} step of a torch.optim.Optimizer on a model, and most checks need that."
             )
         return cls(
-            in_order(_without_echoes(list(found.values()))),
+            in_order(_one_for_each_cause(_without_echoes(list(found.values())))),
             list(checked),
             {name: why for name, why in idle.items() if name not in checked},
             most["steps"],
@@ -113,6 +113,23 @@ def _without_echoes(findings: list[Finding]) -> list[Finding]:
         if (one.details or {}).get("is_explained", True)
         or not any(other.step == one.step and other.rank != one.rank for other in explained)
     ]
+
+
+def _one_for_each_cause(findings: list[Finding]) -> list[Finding]:
+    """Each model has its own checks, so a line that concerns several has given a finding for each."""
+    groups: dict[object, list[Finding]] = {}
+    for one in findings:
+        has_cause = one.source and one.advice and one.kind != "spike"
+        cause: object = (one.kind, one.level, one.source, one.advice) if has_cause else id(one)
+        if any(other.model == one.model for other in groups.get(cause, ())):
+            cause = id(one)
+        groups.setdefault(cause, []).append(one)
+    merged = []
+    for first, *others in groups.values():
+        places = [" in ".join(filter(None, (one.parameter or one.address, one.model))) for one in others]
+        more = f" It is the same for {listed(places, 3)}." if others else ""
+        merged.append(attrs.evolve(first, message=first.message + more))
+    return merged
 
 
 def _nearness_to_cause(spike: Finding) -> tuple[int, bool, bool]:

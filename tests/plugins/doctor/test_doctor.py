@@ -99,8 +99,8 @@ def test_the_inspected_steps_thin_out(register):
     register("checks", noting=Noting)
     model = nn.Linear(8, 2)
     with optap.attach(model, config(checks=["noting"])) as tap:
-        train(model, tap, steps=45)
-    assert sorted(steps) == [0, 1, 2, 3, 5, 8, 12, 18, 27, 41]
+        train(model, tap, steps=85)
+    assert sorted(steps) == [0, 1, 2, 3, 5, 8, 12, 18, 27, 41, 61, 81]
 
 
 def test_memory_is_flat_in_a_long_evaluation():
@@ -277,3 +277,13 @@ def test_a_compiled_step_stays_compiled_unless_it_is_inspected(how):
     assert set(range(30)) - set(compiled) <= {0, 1, 2, 3, 4, 5, 6, 8, 9, 12, 13, 18, 19, 27, 28}
     assert len(compiled) >= 19 and max(graphs) < 10
     assert verdict(tap).outcome == "ok" and "growth" in verdict(tap).checked
+
+
+def test_the_code_outside_the_model_stays_tapped_beside_doctor():
+    model = net()
+    entries = config({"use": "probe", "select": ["4", "*/mse_loss"], "tensors": "output"})
+    with optap.attach(model, entries) as tap, tap.outside():
+        train(model, tap, steps=17, spoil=outlier)
+    losses = [one for one in tap.records if one["feature"] == "probe" and one.get("model") == "script"]
+    assert [one["step"] for one in losses] == list(range(17))
+    assert [one.details["rows"] for one in verdict(tap).findings] == [[5]]

@@ -1,6 +1,7 @@
 """The check ``dead``."""
 
 import re
+import weakref
 from typing import Any
 
 import attrs
@@ -10,7 +11,6 @@ from torch import nn
 from optap.tracing import Call, tensors_in
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import read, readable, some_of
-from optap_plugins.features.training.steps import OptimizerStep
 from optap_plugins.wording import count
 
 _RECTIFIERS = re.compile(r"(relu6?|threshold|gelu|silu|mish|hardswish)_?")
@@ -19,11 +19,9 @@ _MIXTURE = re.compile(r"expert|moe|router|gat(e|ing)|mixture|switch", re.IGNOREC
 _SILENT = 1e-6  # a smooth rectifier never reaches zero
 _LOOKS = 3  # inspected steps in a row in which a unit must be silent
 _ROWS = 64  # that it must be silent for, at least
-_DEAD, _RISE, _BORN_DEAD = (
-    0.8,
-    0.3,
-    0.97,
-)  # shares of a layer's units; a healthy one may have half of them dead
+# Shares of a layer's units. A healthy one may lose half of them, but early or little by little.
+_DEAD, _RISE, _BORN_DEAD, _AT_ONCE = 0.8, 0.3, 0.97, 0.45
+_SETTLED = 8  # the step from which a loss of units counts as sudden
 _PICKS = 32  # for each expert, among which a dead one has none
 
 
@@ -37,6 +35,8 @@ class _Layer:
     """How often each fired on the first inspected step."""
     recent: list[tuple[set[int], int]] = attrs.Factory(list)
     """Those that were silent on each of the latest ones, with its number of rows."""
+    usual: float = 1.0
+    """The share of silent ones on the latest inspected step that raised no suspicion, once settled."""
 
     def stopped(self) -> list[int]:
         """The silent ones, if they are enough for a finding."""
@@ -46,7 +46,8 @@ class _Layer:
             stopped = [at for at in silent if self.first[at] >= fair / 4]
             return stopped if 2 * len(stopped) >= units else []
         share, at_first = len(silent) / units, self.first.count(0) / units
-        return silent if share >= _BORN_DEAD or (share >= _DEAD and share >= at_first + _RISE) else []
+        limit = min(_BORN_DEAD, max(_DEAD, at_first + _RISE), self.usual + _AT_ONCE)
+        return silent if share >= limit else []
 
     @property
     def rows_needed(self) -> int:
@@ -66,6 +67,13 @@ def _is_router(call: Call, experts: int) -> bool:
     )
 
 
+def _clamps_at_zero(call: Call) -> bool:
+    if call.op.rstrip("_") not in ("clamp", "clamp_min", "clip"):
+        return False
+    low = call.args[1] if len(call.args) > 1 else call.kwargs.get("min")
+    return isinstance(low, (int, float)) and low == 0
+
+
 class Dead:
     """Finds layers in which most units have stopped firing, and routers that have dropped their experts."""
 
@@ -75,15 +83,8 @@ class Dead:
         self._layers: dict[str, _Layer] = {}
         self._counts: dict[str, tuple[torch.Tensor, int]] = {}  # of this step, with the number of rows
         self._is_channels_first = False
-        self._fewest: dict[int, int] = {}  # by optimizer
+        self._gemm: tuple[weakref.ref[torch.Tensor], str] | None = None  # the latest: result, address
         self._reported: set[bool] = set()  # whether of routers
-
-    def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
-        """Fewer parameters with a gradient than ever are a sign that costs nothing, on any step."""
-        alive = len(step.parameters) - step.norms.count(0)
-        if self._layers and context.age >= _LOOKS and alive < self._fewest.setdefault(step.number, alive):
-            self._fewest[step.number] = alive
-            context.inspect_within(1)
 
     def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
         if not (context.is_inspected and context.is_learning):
@@ -91,15 +92,9 @@ class Dead:
         op = call.op
         if op.startswith("conv") or op in ("linear", "addmm", "matmul"):
             self._is_channels_first = op.startswith("conv")
-        elif _RECTIFIERS.fullmatch(op) and (values := readable(output)) is not None and values.dim() >= 2:
-            axis = 1 if self._is_channels_first else values.dim() - 1
-            if values.shape[axis] >= 4:
-                peaks = values.abs().amax([other for other in range(values.dim()) if other != axis])
-                # Positions of an image are much alike, so each sample counts as one row.
-                rows = (
-                    values.shape[0] * 4 if self._is_channels_first else values.numel() // values.shape[axis]
-                )
-                self._note(call, peaks > _SILENT, rows, is_router=False)
+            self._gemm = (weakref.ref(output), call.address) if isinstance(output, torch.Tensor) else None
+        elif _RECTIFIERS.fullmatch(op) or (_clamps_at_zero(call) and self._gemm_of(call.tensors)):
+            self._note_units(call.address, call.source, output)
         elif op in _CHOICES and (scores := readable(call.tensors[0])) is not None and scores.dim() >= 2:
             chosen = readable(tensors_in(output)[-1])
             is_of_rows = chosen is not None and chosen.shape[: scores.dim() - 1] == scores.shape[:-1]
@@ -112,16 +107,34 @@ class Dead:
             ):
                 picks = chosen.reshape(-1).clamp(0, experts - 1)
                 counts = picks.new_zeros(experts).scatter_add_(0, picks, torch.ones_like(picks))
-                self._note(call, counts, len(picks), is_router=True)
+                self._note(call.address, _Layer(call.source, is_router=True), counts, len(picks))
 
-    def _note(self, call: Call, counts: torch.Tensor, rows: int, *, is_router: bool) -> None:
-        if call.address not in self._layers:
-            self._layers[call.address] = _Layer(call.source, is_router)
-        earlier, more = self._counts.get(call.address, (None, 0))
+    def on_outside(self, context: CheckContext, op: str, inputs: list[Any], output: Any, source: str) -> None:
+        """A script, or a Lightning module's step, may call the layers itself. The units are the layer's."""
+        if _RECTIFIERS.fullmatch(op) and context.is_learning and (address := self._gemm_of(inputs)):
+            self._note_units(address, source, output)
+
+    def _gemm_of(self, inputs: list[torch.Tensor]) -> str | None:
+        """The address of the latest GEMM, if the first input is its result."""
+        return self._gemm[1] if self._gemm and inputs and self._gemm[0]() is inputs[0] else None
+
+    def _note_units(self, address: str, source: str | None, output: Any) -> None:
+        if (values := readable(output)) is None or values.dim() < 2:
+            return
+        axis = 1 if self._is_channels_first else values.dim() - 1
+        if values.shape[axis] >= 4:
+            peaks = values.abs().amax([other for other in range(values.dim()) if other != axis])
+            # Positions of an image are much alike, so each sample counts as one row.
+            rows = values.shape[0] * 4 if self._is_channels_first else values.numel() // values.shape[axis]
+            self._note(address, _Layer(source, is_router=False), peaks > _SILENT, rows)
+
+    def _note(self, address: str, if_new: _Layer, counts: torch.Tensor, rows: int) -> None:
+        self._layers.setdefault(address, if_new)
+        earlier, more = self._counts.get(address, (None, 0))
         # One module may serve layers of several widths. The last one counts then.
         if earlier is not None and earlier.shape == counts.shape:
             counts, rows = earlier + counts, rows + more
-        self._counts[call.address] = counts.float(), rows
+        self._counts[address] = counts.float(), rows
 
     def end_step(self, context: CheckContext) -> None:
         if not self._counts:
@@ -138,6 +151,8 @@ class Dead:
                 layer.recent = layer.recent[-1:]
             if context.age >= _LOOKS - 1:
                 context.note_checked()
+            if not layer.stopped() and context.age >= _SETTLED:
+                layer.usual = fired.count(0) / len(fired)
             if not layer.stopped() or layer.is_router in self._reported or context.ignores(address):
                 layer.recent = []
             elif len(layer.recent) >= _LOOKS and layer.rows >= layer.rows_needed:

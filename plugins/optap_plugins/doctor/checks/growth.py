@@ -56,11 +56,25 @@ class _Curve:
     first_step: int
     first: float
     latest: deque[float] = attrs.Factory(lambda: deque(maxlen=3))
+    earlier: deque[float] = attrs.Factory(lambda: deque(maxlen=3))
+    """As `latest`, but each from a step that is a quarter later in the run. They show a slow rise."""
+    _next_age: float = 0
+
+    def add(self, size: float, age: int) -> None:
+        self.latest.append(size)
+        if age >= self._next_age:
+            self.earlier.append(size)
+            self._next_age = 1.25 * age
 
     @property
     def is_rising(self) -> bool:
         """Twice in a row, so that one odd batch is no trend."""
-        return len(self.latest) == 3 and self.latest[0] * 1.05 < self.latest[1] < self.latest[2] / 1.05
+        is_sustained = len(self.earlier) == 3 and min(self.latest) > self.earlier[1]
+        return _rises(self.latest) or (is_sustained and _rises(self.earlier))
+
+
+def _rises(sizes: deque[float]) -> bool:
+    return len(sizes) == 3 and sizes[0] * 1.05 < sizes[1] < sizes[2] / 1.05
 
 
 def _attention_logits(call: Call) -> torch.Tensor | None:
@@ -102,6 +116,7 @@ class Growth:
         what: _What = "exponent" if op == "exp" else "attention" if is_attention else "logits"
         # A mask is far below zero, and a softmax ignores what is.
         size = largest(values) if op == "binary_cross_entropy_with_logits" else values.amax()
+        size = size.abs() if what == "logits" else size  # output logits may also all sink together
         self._note(_Place(what, address, op, source, values.dtype), size)
 
     def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
@@ -151,7 +166,7 @@ class Growth:
             if place.what == "activation" and place.address is not None:
                 context.magnitudes[place.address] = size
             curve = self._curves.setdefault(place, _Curve(context.step, max(size, 1.0)))
-            curve.latest.append(size)
+            curve.add(size, context.age)
             if len(curve.latest) == 3:
                 context.note_checked()
             # A regression must grow to the size of its targets, which its first loss tells.

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from optap.tracing import Call, tensors_in
+from optap_plugins import _torch
 from optap_plugins.doctor.context import CheckContext, held_parameters
 from optap_plugins.doctor.samples import some_of
 from optap_plugins.features.training.steps import OptimizerStep
@@ -21,7 +22,9 @@ _ROUTERS = frozenset({"topk", "argmax", "multinomial", "max", "nonzero", "one_ho
 # They read only the shape of their input.
 _LIKE = re.compile(r".*_like|new_.*|type_as|expand_as")
 _TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite"})
-_COPIES = frozenset({"detach", "data", "item", "tolist", "numpy", "tensor"})
+_NUMBERS = frozenset({"item", "tolist", "numpy"})
+_COPIES = _NUMBERS | {"detach", "data", "tensor"}
+_CASTS = frozenset({"to", "type", "long", "int", "short", "char", "byte"})  # as cuts, they give integers
 
 
 @attrs.frozen
@@ -34,17 +37,28 @@ class _Cut:
     is_under_no_grad: bool
     is_plain: bool
     """It gives the same numbers, so that it is likelier the mistake than a comparison or an argmax is."""
+    function: str | None = None
+    """The ``autograd.Function`` whose forward runs it. That is a cut only if its backward gives None."""
 
     @property
     def likelihood(self) -> int:
         """Ranks the cuts behind one parameter. A Python number or a comparison is most often for a log."""
-        if self.op in ("item", "tolist", "numpy") or self.op in _TESTS:
+        if self.function is not None:
+            return 1
+        if self.op in _NUMBERS or self.op in _TESTS:
             return 0
-        return 2 if self.is_plain else 1
+        if self.op in _CASTS and not self.is_under_no_grad:
+            return 4  # a quantizer also detaches, for its scale
+        return 3 if self.is_plain else 2
 
     def in_words(self) -> tuple[str, str]:
         """The cause and the advice."""
         where = f"{self.op} at {self.address}" if self.address else f"{self.op} outside the model"
+        if self.function is not None:
+            advice = f"Return a gradient for that input from {self.function}.backward."
+            return f"the backward of {self.function}, which runs {where}, gives none", advice
+        if self.op in _NUMBERS:
+            return f"{self.op}() takes the numbers out of the graph", "Compute with the tensor itself."
         if self.is_under_no_grad and not self.is_plain:
             advice = "Take it out of torch.no_grad(). Of a distribution, call rsample() in place of sample()."
             return f"{where} runs with gradients off", advice
@@ -54,8 +68,9 @@ class _Cut:
                 "a gradient: pass use_reentrant=False."
             )
             return f"{where} runs with gradients off", advice
-        if self.op in _FLAT:
-            return f"{where} has a derivative of zero", "Pass the gradient through: x + (f(x) - x).detach()."
+        if self.op in _FLAT | _CASTS:
+            what = "has a derivative of zero" if self.op in _FLAT else "casts to integers, which have none"
+            return f"{where} {what}", "Pass the gradient through: x + (f(x) - x).detach()."
         advice = "Remove it." if self.is_plain else "Use a differentiable form of it, such as a softmax."
         return f"{where} cuts the graph", advice
 
@@ -86,7 +101,7 @@ class NoGradient:
         self._delivered: set[nn.Parameter] = set()  # of those, the ones whose optimizer has got zeros
         self._empty_steps: Counter[nn.Parameter] = Counter()  # of its optimizer, since a backward reached it
         self._noted = False
-        self._cuts: dict[nn.Parameter, _Cut] = {}
+        self._cuts: dict[tuple[nn.Parameter, bool], _Cut] = {}  # also by whether it passes zeros back
         self._used: dict[nn.Parameter, tuple[str, str | None]] = {}  # the first operator that took each
         self._followed = self._steps = 0
         self._has_router = False
@@ -146,9 +161,16 @@ class NoGradient:
         is_of_weights = cut.is_under_no_grad and cut.is_plain
         self._followed += not is_of_weights
         starts = [one for one in inputs if one.requires_grad and (one.is_leaf or not is_of_weights)]
+        if cut.is_under_no_grad:
+            cut = attrs.evolve(cut, function=_torch.running_function())
         for one in self._waiting.intersection(_leaves(starts)):
-            if one not in self._cuts or cut.likelihood > self._cuts[one].likelihood:
-                self._cuts[one] = cut
+            key = one, cut.op in _FLAT
+            if key not in self._cuts or cut.likelihood > self._cuts[key].likelihood:
+                self._cuts[key] = cut
+
+    def _cut_behind(self, context: CheckContext, parameter: nn.Parameter) -> _Cut | None:
+        flat = self._cuts.get((parameter, True))
+        return flat if context.has_had_gradient(parameter) else self._cuts.get((parameter, False), flat)
 
     def end_step(self, context: CheckContext) -> None:
         self._followed = 0
@@ -168,15 +190,15 @@ class NoGradient:
         return [one for one in context.parameters.values() if one in self._waiting and one.requires_grad]
 
     def _report_cuts(self, context: CheckContext, *, is_final: bool) -> None:
-        groups: dict[object, list[nn.Parameter]] = {}
+        groups: dict[object, tuple[_Cut, list[nn.Parameter]]] = {}
         for one in self._candidates(context):
-            cut = self._cuts.get(one)
-            if cut is not None and (cut.op in _FLAT or not context.has_had_gradient(one)):
+            if (cut := self._cut_behind(context, one)) is not None:
                 # One line may run in many layers, and one block without gradients has many lines.
-                groups.setdefault(cut.is_under_no_grad or (cut.op, cut.source), []).append(one)
-        for parameters in groups.values():
+                cause = cut.function or cut.is_under_no_grad or (cut.op, cut.source)
+                groups.setdefault(cause, (cut, []))[1].append(one)
+        for cut, parameters in groups.values():
             self._waiting.difference_update(parameters if is_final else ())
-            cut, names = self._cuts[parameters[0]], [context.name_of(one) or "" for one in parameters]
+            names = [context.name_of(one) or "" for one in parameters]
             cause, advice = cut.in_words()
             context.report(
                 f"{_subject(names)} in an optimizer and {'never got a' if is_final else 'so far got no'} "

@@ -153,9 +153,11 @@ class ReplicasDiffer:
             return context.skip_until_inspected()
         if isinstance(context.call.module, nn.parallel.DistributedDataParallel):
             self._wrapper = context.call.module
-        found = (readable(one) for one in tensors_in((context.call.args, context.call.kwargs)))
-        # A vector of integers may be positions, which are the same everywhere.
-        data = [one for one in found if one is not None and (one.dim() > 1 or one.is_floating_point())]
+        given = map(readable, tensors_in((context.call.args, context.call.kwargs)))
+        data = [one for one in given if one is not None]
+        if context.call.module is not self._wrapper:
+            # A model that takes just a vector of integers may embed positions, which are equal everywhere.
+            data = [one for one in data if one.dim() > 1 or one.is_floating_point()]
         if len(self._inputs) < 16:
             self._inputs += [sample(one, 4096) for one in data]
         self._call_source = self._call_source or context.call.source

@@ -36,6 +36,8 @@ class _History:
     highest_rise: float = 0.0
     """Of the loss from one step to the next, in the whole run. Rare hard samples escape a window."""
     rows: int = 0
+    backwards: int = 0
+    """How many its first step had."""
     weight: int | None = None
     """The id of the optimizer's first parameter."""
     lines: set[str | None] = attrs.Factory(set)
@@ -44,6 +46,11 @@ class _History:
     """Steps in a row that have jumped because other lines computed the loss."""
     calm: PastStep | None = None
     """The latest step whose loss and gradient norm were no higher than those before it."""
+
+    def excess(self, step: OptimizerStep) -> float:
+        """By what the loss and the gradient of `step` may be larger, as sums of more micro-batches."""
+        self.backwards = self.backwards or len(step.backwards)
+        return max(len(step.backwards) / (self.backwards or 1), 1.0)
 
     def loss_jump(self, loss: float, *, is_noisy: bool) -> float | None:
         """The usual loss, if `loss` is far above it. With `is_noisy`, it must be farther."""
@@ -62,7 +69,10 @@ class _History:
         # Near zero, one hard sample makes a loss many times the usual one. So the start sets the scale.
         if is_noisy:
             return usual if jump > 10 * noise and jump > 5 * scale else None
-        is_large = jump > max(6 * noise, 0.5 * scale, 2 * self.highest_rise)
+        # A loss with noise as large as itself has heavy tails, and tops its record several times over.
+        widest = max(noise, self.highest_rise)
+        tail = 8 * widest * (widest / scale if widest < scale else 1)
+        is_large = jump > max(6 * noise, 0.5 * scale, 2 * self.highest_rise, tail)
         return usual if is_large or (jump > 100 * noise and jump > 10 * abs(usual)) else None
 
     def norm_jump(self, norm: float) -> float | None:
@@ -104,7 +114,8 @@ class Spike:
         if not context.owns(step):
             return
         history = self._histories.get(step.number) or self._new_history(step)
-        loss, norm, tape, age = step.loss, step.grad_norm, context.tape, context.age
+        loss, tape, age, excess = step.loss, context.tape, context.age, history.excess(step)
+        loss, norm = loss and loss / excess, step.grad_norm / excess
         if self._held_back is not None and context.step >= self._held_back["step"] + SPIKE_PAUSE:
             self._release(context)
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
@@ -116,7 +127,8 @@ class Spike:
             context.note_checked()
         jump = None
         if age >= self._quiet_until and self._found < _MOST:
-            jump = self._jump(context, step, history, is_short=is_short)
+            jump = self._jump(context, loss, norm, history, is_short=is_short)
+            jump = jump and Jump(jump.what, jump.usual * excess, jump.value * excess)
         if (jump is not None and not self._judge(context, step, history, jump)) or is_short:
             return
         history.other_losses = 0
@@ -141,15 +153,15 @@ class Spike:
             self._weights = {name: sample(values, 256) for name, values in found if values is not None}
 
     def _jump(
-        self, context: CheckContext, step: OptimizerStep, history: _History, *, is_short: bool
+        self, context: CheckContext, loss: float | None, norm: float, history: _History, *, is_short: bool
     ) -> Jump | None:
-        if (loss := step.loss) is not None and (usual := history.loss_jump(loss, is_noisy=False)) is not None:
+        if loss is not None and (usual := history.loss_jump(loss, is_noisy=False)) is not None:
             # In a GAN the loss moves with the other model, and in Q-learning with the one that makes targets.
             is_noisy = is_short or context.has_several_losses or context.tape.has_target_network()
             if not is_noisy or history.loss_jump(loss, is_noisy=True) is not None:
                 return Jump("loss", usual, loss)
-        if not is_short and (usual := history.norm_jump(step.grad_norm)) is not None:
-            return Jump("gradient norm", usual, step.grad_norm)
+        if not is_short and (usual := history.norm_jump(norm)) is not None:
+            return Jump("gradient norm", usual, norm)
         return None
 
     def _judge(self, context: CheckContext, step: OptimizerStep, history: _History, jump: Jump) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import some_of
@@ -35,6 +36,7 @@ class StaleGradients:
         self._carries: dict[tuple[int, bool], _Carry] = {}  # by optimizer, and whether they are `foreign`
         self._applied: dict[int, list[nn.Parameter]] = {}  # by optimizer, from an inspected step to its next
         self._is_shared = False  # one backward pass serves several optimizers
+        self._hook: Any = None
         self._is_done = False
 
     def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
@@ -48,6 +50,15 @@ class StaleGradients:
         # Not `step.norms`: L-BFGS makes further gradients, and other optimizers write to theirs.
         if context.is_inspected and (norms := _left_in(list(filter(context.name_of, step.parameters)))):
             self._carries[step.number, False], self._applied[step.number] = _Carry(norms), list(norms)
+            if context.call is None and self._hook is None:
+                # The script calls no module, only methods, so it is the weights that tell of a backward pass.
+                weights = [one for one in norms if one.requires_grad]
+                self._hook = register_multi_grad_hook(weights, lambda _: self._look(context), mode="any")
+
+    def finish(self, context: CheckContext) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
     def after_call(self, context: CheckContext, output: Any) -> None:
         if not self._carries:
@@ -55,7 +66,7 @@ class StaleGradients:
         is_waiting = any(carry.norms for carry in self._carries.values())
         # A script may clear the gradients as late as between the forward and the backward pass.
         if is_waiting and (results := [one for one in results_in(output) if one.grad_fn is not None]):
-            torch.autograd.graph.register_multi_grad_hook(results, lambda _: self._look(context), mode="any")
+            register_multi_grad_hook(results, lambda _: self._look(context), mode="any")
 
     def _look(self, context: CheckContext) -> None:
         """A backward pass has reached the model. In a GAN, the other model's may come before the clearing."""
@@ -69,6 +80,7 @@ class StaleGradients:
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if not self._carries:
             return context.skip_until_inspected()
+        self.finish(context)
         self._applied.pop(step.number, None)
         for is_foreign in (False, True):
             carry = self._carries.pop((step.number, is_foreign), None)
