@@ -1,7 +1,6 @@
 """The check ``nan``."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -9,7 +8,7 @@ import torch
 
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.replay import ReplayError
-from optap_plugins.doctor.samples import K, largest, read, readable, some_of
+from optap_plugins.doctor.samples import largest, read, readable, some_of
 from optap_plugins.doctor.tape import Tape, results_in
 from optap_plugins.features.nonfinite.findings import RECEIVED, as_finding
 from optap_plugins.features.nonfinite.optimizers import blame_optimizer
@@ -21,7 +20,7 @@ _LAST_CALLS = 64  # more entries than this are an evaluation, and not a step tha
 _SKIPPED_STEPS = 50  # in a row, after which a GradScaler is not merely looking for its scale
 
 
-def _not_finite(tensors: Mapping[K, Any]) -> list[K]:
+def _not_finite(tensors: dict[str, Any]) -> list[str]:
     values = {name: readable(tensor) for name, tensor in tensors.items()}
     sizes = read(
         {name: largest(one) for name, one in values.items() if one is not None and one.is_floating_point()}
@@ -55,7 +54,7 @@ class Nan:
         # A GradScaler leaves it to a fused optimizer to skip a step whose gradients have overflowed.
         is_scaled = getattr(step.optimizer, "found_inf", None) is not None
         if math.isfinite(loss) and (is_scaled or math.isfinite(step.grad_norm)):
-            if context.tape.tested and _not_finite(dict(enumerate(context.tape.tested))):
+            if context.tape.tested and _not_finite({str(id(one)): one for one in context.tape.tested}):
                 symptom = "The script has skipped a batch whose loss is not finite"
                 self._explain(context, context.tape, symptom, context.backward_source)
             self._last, self._last_step = step, context.step

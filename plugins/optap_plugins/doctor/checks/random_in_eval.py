@@ -154,16 +154,11 @@ class RandomInEval:
                 "forward or kept in a plain list, eval() has not reached it: make that an attribute."
             )
         message = f"{address} {what} although the model is in eval mode."
-        fields = {
-            "message": message,
-            "level": "fault",
-            "advice": advice,
-            "address": address,
-            "source": source,
-        }
+        place: dict[str, Any] = {"address": address, "source": source, "step": context.step}
+        fields = {"message": message, "level": "fault", "advice": advice, **place}
         if call.owner.training and context.is_learning:
             self._sources.remove(cause)
-            self._doubtful = self._doubtful or fields | {"step": context.step}
+            self._doubtful = self._doubtful or fields
         else:
             context.report(**fields)
 
