@@ -19,40 +19,32 @@ from optap._devices import is_capturing_graph
 from optap.tracing._state import TracerProtocol, state, untraced
 
 _TORCH = os.path.join(torch.__path__[0], "")  # noqa: PTH118
-# The operators for which Inductor has a generator of its own, and those that draw only in training.
-_RANDOM = (
-    *(torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like),
-    *(torch.bernoulli, torch.normal, torch.randperm, nn.functional.gumbel_softmax, torch.Tensor.bernoulli),
-    *(getattr(torch.Tensor, f"{it}_") for it in ("bernoulli", "uniform", "normal", "exponential")),
-    *(getattr(torch.Tensor, f"{it}_") for it in ("cauchy", "geometric", "log_normal")),
-)
-_ALPHA_DROPOUTS = (nn.functional.alpha_dropout, nn.functional.feature_alpha_dropout)  # off by default
-_DROPOUTS = (*(getattr(nn.functional, f"dropout{it}") for it in ("", "1d", "2d", "3d")), *_ALPHA_DROPOUTS)
 _DRAWS = (
     "{} is compiled, and runs eagerly on the steps on which it is tapped. It then "
     "draws other random numbers than Inductor does, so this run departs from an untapped one. "
     "For the same draws in both, compile with options={{'fallback_random': True}}."
 )
+_has_broken_a_graph = False  # until then, no random operator needs a search of the stack
 
 
 def stand_in(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """What torch.compile traces in place of the mode's ``__torch_function__``."""
     kwargs = kwargs or {}
     if not _must_stay_whole():
-        if func in _RANDOM or (func in _DROPOUTS and _drops(func, *args, **kwargs)):
-            _notice_draw()
         _break_graph()
     return func(*args, **kwargs)
 
 
-def _drops(func: Any, input: Any, p: float = 0.5, training: Any = None, inplace: bool = False) -> bool:
-    return bool(func not in _ALPHA_DROPOUTS if training is None else training) and p != 0
+def notice_draw(name: str, tracer: TracerProtocol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Warn if this call of a random operator runs eagerly in a function that Inductor would have compiled."""
+    if not _has_broken_a_graph or ("dropout" in name and not _drops(*args, **kwargs)):
+        return
+    if _torch.draws_unlike_eager():
+        tracer.notify(_DRAWS, _DRAWS.format(f"A function in {tracer.index.name}"))
 
 
-@_torch.constant_when_compiled
-def _notice_draw() -> None:
-    for scope in state.scope if _torch.draws_unlike_eager() else ():
-        scope.forward.tracer.notify(_DRAWS, _DRAWS.format(f"A function in {scope.forward.tracer.index.name}"))
+def _drops(input: Any, p: float = 0.5, train: bool = True, *_: Any, **named: Any) -> bool:
+    return bool(named.get("training", train)) and p != 0
 
 
 @_torch.skip_frame_recursively
@@ -63,7 +55,9 @@ def _break_graph() -> None:
 @_torch.constant_when_compiled
 def _must_stay_whole() -> bool:
     """Whether the function being compiled allows no graph break. If it is the user's, warn of that."""
+    global _has_broken_a_graph
     if (code := _torch.unbreakable_code()) is None:
+        _has_broken_a_graph = True
         return False
     if not code.co_filename.startswith(_TORCH):
         for scope in state.scope:

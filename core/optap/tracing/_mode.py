@@ -141,6 +141,8 @@ def _dispatch(
             if op.name == "type" and len(args) + len(kwargs) == 1:  # x.type() reads metadata
                 addressed = False
             parameter = _roles.known_parameter(args[0], forward, table.node.module)
+        elif op.name in _names.RANDOM:
+            _compiled.notice_draw(op.name, forward.tracer, args, kwargs)
     proceed = func
     if opened or scope.next is not None:
         proceed = partial(_proceed, head, scope.next, func, opened, checkpointed)

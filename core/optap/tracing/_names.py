@@ -23,6 +23,13 @@ _ARITHMETIC = {
     "rshift": "bitwise_right_shift",
 }
 _SPECIAL = "digamma erf erfc erfinv exp2 expm1 i0 log1p log_softmax logit logsumexp round sinc softmax xlogy"
+# The operators for which Inductor has a random generator of its own.
+_RANDOM = (
+    "rand randn randint rand_like randn_like randint_like randperm bernoulli normal gumbel_softmax "
+    "bernoulli_ uniform_ normal_ exponential_ cauchy_ geometric_ log_normal_ "
+    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+)
+RANDOM = frozenset(_RANDOM.split())
 _SYNONYMS = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{f"special_{name}": name for name in _SPECIAL.split()},

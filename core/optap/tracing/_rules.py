@@ -230,7 +230,9 @@ class Rules(dict[Any, OpInfo]):
             if needs_inputs and len(given.get("inputs", ())) != 2:
                 raise PluginError(f"A rule makes {name!r} a GEMM, so it must name its two inputs.")
             keeps_weight = given.get("keeps_weight", False)
-            always_special = bool(opening) or name == "type" or name in _names.BOOKKEEPING
+            always_special = (
+                bool(opening) or name == "type" or name in _names.BOOKKEEPING or name in _names.RANDOM
+            )
             op = OpInfo(
                 name,
                 addressed=opening != "always",

@@ -588,9 +588,17 @@ def test_the_warning_on_draws_covers_compiled_functions(place, dropout, options,
     assert sum("draws other random numbers" in str(it.message) for it in caught) == warns
 
 
+def noise_in_a_loop(x):
+    """After a graph break in a loop, Dynamo traces no more of the function."""
+    for _ in range(2):
+        x = x * 2 + torch.rand_like(x)
+    return x
+
+
 @pytest.mark.parametrize(
     ("draw", "warns"),
     [
+        (noise_in_a_loop, True),
         (lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.5), True),
         (lambda x: torch.nn.functional.dropout1d(x), True),
         pytest.param(lambda x: x + torch.randint(3, x.shape), True, marks=pytest.mark.long),

@@ -142,7 +142,9 @@ def test_a_model_of_torch_modules_alone_has_no_source_line(run):
     assert [row["source"] for row in rows] == [None] * 3
 
 
-def test_compile_takes_the_backend_for_the_compilers(run):
+def test_compile_takes_the_backend_for_the_compilers(run, tmp_path):
+    # With a hook that prints, torch 2.11 compiles nothing of a Sequential.
+    (tmp_path / "compared.py").write_text(SOURCE.replace('print("running")', "None"))
     result = run("--compile", "--backend", "eager", "--json")
     assert (result.exit_code, json.loads(result.stdout)["compiled"]["backend"]) == (0, "eager")
 
