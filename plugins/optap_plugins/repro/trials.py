@@ -1,7 +1,10 @@
 """Run the programs of a `Repro` in this process, from the same source that the script gets."""
 
 import functools
+import itertools
 import math
+import sys
+import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,26 +17,32 @@ from optap_plugins.repro.program import NotReproducibleError, Program, Repro
 
 _MARGIN = 8.0  # times the noise: the tolerance, where the fault is far beyond it
 _LEAST = 2.0  # times the noise: the smallest error that counts as a fault
+_numbers = itertools.count()
 
 
 def run(program: Program, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """The results of one program. Any error of torch or of a runtime is raised."""
-    function = _defined(script.definitions({"program": program}, tensors), "program")
+    module = _module_of(script.definitions({"program": program}, tensors))
     stored = {it.key: script.stored_form(tensors[it.key])[0].contiguous() for it in program.inputs}
-    with warnings.catch_warnings(action="ignore"):  # the script gives them, when the user runs it
-        return [it.detach().cpu() for it in function(stored)]
+    sys.modules[module.__name__] = module  # Dynamo imports the module of a function that it inlines
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the script gives them, when the user runs it
+            return [it.detach().cpu() for it in module.program(stored)]
+    finally:
+        del sys.modules[module.__name__]
 
 
-def _defined(source: str, name: str) -> Any:
-    namespace: dict[str, Any] = {"__name__": "repro"}
-    exec(compile(source, "<repro>", "exec", dont_inherit=True), namespace)
-    return namespace[name]
+def _module_of(source: str) -> Any:
+    """Each has a name of its own, since Dynamo remembers the modules that it has imported."""
+    module = types.ModuleType(f"_optap_repro_{next(_numbers)}")
+    exec(compile(source, "<repro>", "exec", dont_inherit=True), vars(module))
+    return module
 
 
 @functools.cache
 def _measure(source: str) -> Callable[..., torch.Tensor]:
     name = source.removeprefix("def ").partition("(")[0]
-    return _defined(f"import math\nimport torch\n{source}", name)  # type: ignore[no-any-return]
+    return getattr(_module_of(f"import math\nimport torch\n{source}"), name)  # type: ignore[no-any-return]
 
 
 def error_between(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import sys
 import sysconfig
 import textwrap
@@ -126,8 +127,14 @@ def _lambda_tree(function: types.FunctionType) -> ast.Lambda:
         first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
         return any(first <= it < last for it in starts)
 
+    def compiles_alike(tree: ast.Lambda) -> bool:
+        made = compile(ast.Expression(tree), "", "eval").co_consts
+        parts = operator.attrgetter("co_code", "co_consts", "co_varnames")
+        return any(isinstance(it, types.CodeType) and repr(parts(it)) == repr(parts(code)) for it in made)
+
     found = [it for it in nodes if isinstance(it, ast.Lambda) and it.lineno == code.co_firstlineno]
-    found = [it for it in found if holds_code(it.body)]
+    # Python 3.12 gives no columns for a lambda that only returns a constant.
+    found = [it for it in found if (holds_code(it.body) if starts else compiles_alike(it))]
     if not found:
         raise NotReproducibleError("the source of a lambda cannot be read")
     return found[-1]  # the innermost

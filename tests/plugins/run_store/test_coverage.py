@@ -312,7 +312,8 @@ def test_temporary_files_go_with_a_signal_that_still_ends_the_process(tmp_path, 
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_programs_own_handler_stays_and_none_is_left_behind(tmp_path):
+def test_the_programs_own_handler_stays_and_none_is_left_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("optap_plugins.files._temporary", {})  # the results of other tests may hold folders
     earlier = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         with temporary_folder("a", tmp_path):
