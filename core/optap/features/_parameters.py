@@ -116,7 +116,8 @@ class ParameterSites:
                 if old is not None:
                     # In 16 bits the difference itself would be rounded.
                     wide = torch.promote_types(old.dtype, torch.float32)
-                    change = local_part(parameter)[0].to(wide) - old.to(wide)
+                    new, old = local_part(parameter)[0].to(wide), old.to(wide)
+                    change = torch.sub(new, old, out=old) if type(old) is torch.Tensor else new - old
                     runner.inspect("update", with_local_part(parameter, change))
                 for key, state in optimizer.state.get(parameter, {}).items():
                     is_counter = key == "step"

@@ -2,10 +2,12 @@
 
 import os
 import shlex
+import warnings
 from typing import Any, get_args
 
 import click
 
+import optap
 from optap.features import PARAMETER_TENSORS
 from optap_plugins.cli.run import SCRIPT_SETTINGS, Job, script_options, summarize
 from optap_plugins.features.record.draws import Draws
@@ -82,6 +84,8 @@ def record(
         entries.append(
             {"use": "dump", "select": selector, "tensors": list(tensors), "start": last, "stop": last}
         )
+    if not keep:  # the sketches of a sum's terms add up to that of the sum
+        warnings.filterwarnings("ignore", ".* is a Partial DTensor", optap.OptapWarning)
     process, tap = os.getpid(), None
     try:
         with job.tapped({"features": entries}, outside=not no_operators, eager=not no_operators) as tap:

@@ -113,6 +113,78 @@ def test_a_mean_of_means_is_named_with_its_line_only_if_the_parts_are_unequal(de
     assert "cross_entropy" in Path(file).read_text().splitlines()[int(line) - 1]
 
 
+def test_a_weight_may_be_initialised_through_a_view_while_recording(tmp_path):
+    model = net()
+    with optap.attach(model, {"features": [{"use": "record"}]}, out=tmp_path / "a") as tap, tap.outside():
+        embedding = nn.Embedding(5, 4, padding_idx=2)
+        hidden = model(torch.arange(4))
+        with torch.no_grad():
+            row = hidden[0].zero_()
+        assert not embedding.weight[2].any() and not row.detach().any()
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_clipping_does_not_hide_a_factor(device, tmp_path, is_seen):
+    def run(name, factor, divisor):
+        model = net().to(device)
+        optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(20, device=device).view(2, 10)
+        config = {"features": [{"use": "record", "operators": is_seen}]}
+        with optap.attach(model, config, out=tmp_path / name) as tap, tap.outside():
+            for _ in range(2):
+                (model(ids).square().mean() * factor).backward()
+                for parameter in model.parameters():
+                    parameter.grad /= divisor
+                assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.1
+                optimizer.step()
+                optimizer.zero_grad()
+                tap.step()
+        return tmp_path / name
+
+    reference = run("a", 1.0, 1.0)
+    found = diff(reference, run("b", 4.0, 1.0))
+    if is_seen:
+        assert place(found) == ("differs", 0, "forward", "/mul/0")
+        assert "4.00 times as large before clipping" in found.cause
+        assert diff(reference, run("c", 4.0, 4.0)).ok
+        assert diff(reference, run("d", 1.0, 0.5)).cause.startswith("Before clipping, every gradient is 2.00")
+    else:
+        assert found.outcome == "unknown" and "Clipping would hide" in found.cause
+
+
+def test_the_rounding_of_a_large_gradients_norm_is_no_fault(tmp_path):
+    def run(shards):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2048, 4096), nn.Linear(4096, 2))
+        with optap.attach(model, {"features": [{"use": "record"}]}, out=tmp_path / str(shards)) as tap:
+            with tap.outside():
+                model(torch.randn(2, 2048)).sum().backward()
+                pieces = [piece for one in model.parameters() for piece in one.grad.chunk(shards)]
+                nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, nn.utils.get_total_norm(pieces))
+                torch.optim.SGD(model.parameters()).step()
+        return tmp_path / str(shards)
+
+    assert diff(run(1), run(16)).ok
+
+
+def test_an_operator_is_named_although_the_runs_pad_differently(device, tmp_path):
+    def run(name, length, activation):
+        model = net(activation).to(device)
+        optimizer = torch.optim.SGD(model.parameters())
+        ids = functional.pad(torch.arange(1, 19, device=device).view(3, 6), (0, length - 6))
+        with (
+            optap.attach(model, {"features": [{"use": "record"}]}, out=tmp_path / name) as tap,
+            tap.outside(),
+        ):
+            functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0).backward()
+            optimizer.step()
+        return tmp_path / name
+
+    reference = run("a", 6, nn.SiLU())
+    found = diff(reference, run("b", 9, nn.SiLU()))
+    assert found.ok and "5 operators were compared" in found.notes[0]
+    assert place(diff(reference, run("c", 9, nn.GELU()))) == ("differs", 0, "forward", "3/gelu/0")
+
+
 def test_the_size_grows_neither_with_the_batch_nor_with_the_width(tmp_path):
     small = train(tmp_path / "a", steps=1)
     large = train(tmp_path / "b", net(width=256), steps=1, rows=64, parts=4)

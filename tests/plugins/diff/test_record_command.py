@@ -89,6 +89,15 @@ def test_the_printed_command_keeps_the_culprits_tensors(script):
     torch.testing.assert_close(y, torch.nn.functional.layer_norm(x, [16], eps=0.5))
 
 
+def test_for_other_data_the_printed_command_keeps_the_first_call_that_reads_it(script, tmp_path):
+    (tmp_path / "other.py").write_text(LOOP.replace("randn(4, 8)", "randn(4, 8) + (step == 3)"))
+    for name, file in (("a", script), ("b", "other.py")):
+        record(name, file, "1e-5", options=["--full", "0:1"])
+    found = diff("a", "b")
+    assert (found.step, found.phase) == (3, "data")
+    assert found.commands[1] == "optap record -o b-step3 --steps 4 --keep 0/linear/0 other.py 1e-5"
+
+
 @pytest.mark.long
 def test_a_compiled_script_gets_an_all_clear_only_if_it_ran_compiled(script):
     for name in "ab":

@@ -46,6 +46,8 @@ HARMLESS = {
     "uneven micro-batches": Case("accumulate=3"),
     "padding that differs with the split": Case("accumulate=4 trimmed"),
     "gradients divided in place of the loss": Case("accumulate=2 undivided divided_later"),
+    "the same with clipping": Case("accumulate=2 undivided divided_later clip=0.1", reference="clip=0.1"),
+    "DDP that exchanges float16": Case("ranks=2 ddp compressed"),
     "rows in another order": Case("shuffled accumulate=2"),
     "checkpointing": Case("checkpoint"),
     "reentrant checkpointing": Case("checkpoint=reentrant"),
@@ -101,6 +103,9 @@ FAULTS = {
     "a norm's eps under other padding": Case(
         "norm_eps attention_scale accumulate=4 trimmed", 0, "forward", "blocks.0.norm1/*"
     ),
+    "another activation under other padding": Case(
+        "other_activation accumulate=4 trimmed", 0, "forward", "blocks.1/relu/0", "silu"
+    ),
     "wrong positions": Case("half_positions", 0, "forward", "/*div*"),
     "dropout in one run": Case("dropout=0.1", 0, "forward", "blocks.0.drop/dropout/0", "0.1"),
     "a wrong mask in a sharded embedding": Case(
@@ -110,6 +115,12 @@ FAULTS = {
         "ranks=4 ddp rank_scale", 0, "forward", "blocks.1/mul/0", "rank 2 alone", "ranks=4 ddp no_rank_scale"
     ),
     "a loss not divided": Case("accumulate=2 undivided", 0, "forward", "/div/*", "2.00 times"),
+    "a loss not divided, behind clipping": Case(
+        "accumulate=2 undivided clip=0.1", 0, "forward", "/div/*", "2.00 times", "clip=0.1"
+    ),
+    "a mean for a sum": Case(
+        "accumulate=2 mean_of_means", 0, "forward|backward", "/cross_entropy/0", "unequally", "accumulate=2"
+    ),
     "tokens weighted unequally": Case(
         "accumulate=2 mean_of_means", 0, "forward|backward", "/cross_entropy/0", "unequally", "mean_of_means"
     ),
@@ -124,11 +135,17 @@ FAULTS = {
         "ranks=2 by_hand skips_norms", 0, "gradients", "blocks.0.norm2.weight"
     ),
     "gradients summed over ranks": Case("ranks=2 by_hand summed", 0, "gradients", says="2.00 times"),
+    "gradients summed over ranks, behind clipping": Case(
+        "ranks=2 by_hand summed clip=0.1", 0, "gradients", says="2.00 times", reference="clip=0.1"
+    ),
     "a gradient wrong on one rank": Case(
         "ranks=4 ddp rank_gradient", 0, "gradients", "blocks.1.v.weight", "rank 2 alone"
     ),
     "clipping by a shard's norm": Case(
         "ranks=2 fsdp clip_by_shard", 0, "gradients", says="clip", reference="clip=0.1"
+    ),
+    "clip_grad_norm_ on shards": Case(
+        "ranks=2 fsdp clip_shards", 0, "gradients", says="its own gradients", reference="clip=0.1"
     ),
     "clipping before unscaling": Case(
         "scaler clip=0.1 clips_scaled", 0, "gradients", says="times", reference="clip=0.1"

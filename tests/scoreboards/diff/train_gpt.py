@@ -14,6 +14,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -172,7 +173,10 @@ def build():
         kind = torch.optim.Adam if "coupled_decay" in WORDS else torch.optim.AdamW
         optimizer = kind(groups, lr=1e-3, fused="fused" in WORDS or None, **options)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 2) / 8))
-    return (nn.parallel.DistributedDataParallel(model) if "ddp" in WORDS else model), optimizer, schedule
+    model = nn.parallel.DistributedDataParallel(model) if "ddp" in WORDS else model
+    if "compressed" in WORDS:
+        model.register_comm_hook(None, fp16_compress_hook)
+    return model, optimizer, schedule
 
 
 def batch_of(number):
@@ -227,6 +231,12 @@ def finish_gradients(model):
         norm = torch.stack([one.norm() for one in local]).norm()
         for one in local:
             one *= min(1.0, 0.1 / (norm.item() + 1e-6))
+    elif "clip_shards" in WORDS:
+        norm = nn.utils.get_total_norm([gradient.to_local() for _, gradient in named])
+        shards = [torch.empty_like(gradient.to_local()) for _, gradient in named]
+        for shard, (_, gradient) in zip(shards, named, strict=True):
+            shard.grad = gradient.to_local()
+        nn.utils.clip_grads_with_norm_(shards, 0.1, norm)
     elif "clip" in WORDS:
         nn.utils.clip_grad_norm_(model.parameters(), float(WORDS["clip"]))
 

@@ -1,20 +1,20 @@
 """`diff`: go through the steps of two recorded runs, and draw the conclusion."""
 
 import os
-import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 import optap
+from optap_plugins.analysis.diffing.commands import command_at, command_for
 from optap_plugins.analysis.diffing.judge import Judge
 from optap_plugins.analysis.diffing.parameters import overall_of
 from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.reading import RecordedRun, find_offset
 from optap_plugins.analysis.diffing.result import Diff
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
-from optap_plugins.features.record.stored import Node, Parameter, Update
+from optap_plugins.features.record.stored import Parameter, Update
 from optap_plugins.wording import count, listed
 
 _MOST_OPERATOR_STEPS = 24  # whose distances by operator are kept, beside those of the step at which they part
@@ -172,25 +172,15 @@ class _Walk:
             return self._with_parting(result, *found)
         if doubt := self._doubt():
             cause, remedy = doubt
-            again = self._commands(lambda _: remedy, "again") if remedy else ()
+            again = (
+                *command_for(self.reference, remedy, "again"),
+                *command_for(self.candidate, remedy, "again"),
+            )
             return attrs.evolve(result, outcome="unknown", cause=cause, commands=again)
         return result
 
     def _with_parting(self, result: Diff, step: int, parting: Parting) -> Diff:
         place = parting.theirs or parting.ours
-
-        def options(run: RecordedRun) -> str:
-            is_reference = run is self.reference
-            own = parting.ours if is_reference else parting.theirs
-            shift = 0 if is_reference else self.offset
-            if parting.remedy.startswith("--full"):
-                first, last = (max(0, int(one) - shift) for one in parting.remedy.split()[1].split(":"))
-                return f"--full {first}:{last} --steps {last + 1}"
-            kept = _selector(own)
-            return parting.remedy or (
-                f"--steps {step - shift + 1} --keep {shlex.quote(kept)}" if kept else ""
-            )
-
         return attrs.evolve(
             result,
             outcome="differs" if parting.verdict == "differs" else "unknown",
@@ -203,26 +193,11 @@ class _Walk:
             distance=parting.distance,
             limit=parting.limit,
             cause=parting.cause,
-            commands=self._commands(options, "again" if parting.remedy else f"step{step}"),
+            commands=(
+                *command_at(self.reference, parting.ours, parting, step, 0),
+                *command_at(self.candidate, parting.theirs, parting, step, self.offset),
+            ),
         )
-
-    def _commands(self, options: Callable[[RecordedRun], str], ending: str) -> tuple[str, ...]:
-        commands = []
-        for run in (self.reference, self.candidate):
-            command, own = run.options.get("command"), options(run)
-            if own and isinstance(command, dict):
-                earlier = "" if "--draws" in own or "--no-operators" in own else command.get("options")
-                out = shlex.quote(f"{run.name.rstrip('/')}-{ending}")
-                parts = (
-                    command.get("launcher") or "optap",
-                    "record -o",
-                    out,
-                    earlier,
-                    own,
-                    command.get("script"),
-                )
-                commands.append(" ".join(str(part) for part in parts if part))
-        return tuple(commands)
 
     def _doubt(self) -> tuple[str, str] | None:
         """Why finding nothing is no all-clear, and the options with which to record again."""
@@ -235,6 +210,8 @@ class _Walk:
                 "could be recorded. To judge the compiled run, record only the parameters.",
                 "--no-operators",
             )
+        if doubt := self.judge.unseen_clipping.doubt():
+            return doubt, ""
         lone = self._unpaired()
         if lone and (len(self.judged) < 2 or len(lone) > 2 * len(self.first.pairs)):
             return (
@@ -302,15 +279,6 @@ class _Walk:
             yield f"The reference's last recorded step is {ends[0]}, and the candidate's {ends[1]}."
         for run in (self.reference, self.candidate):
             yield from (f"{run.name}: {gap}" for gap in run.folder.coverage().losses)
-
-
-def _selector(place: Node | Parameter | None) -> str | None:
-    if isinstance(place, Parameter):
-        return None if place.model is None and place.name.startswith("<") else place.name
-    if place is None or place.origin != "op":
-        return None
-    # Outside the models, each micro-batch's call has another number.
-    return place.address.rpartition("/")[0] if place.address.startswith("/") else place.address
 
 
 def _steps_in_words(steps: list[int]) -> str:

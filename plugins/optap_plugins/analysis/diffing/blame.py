@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from optap_plugins.analysis.diffing.clipping import is_clipped
 from optap_plugins.analysis.diffing.gaps import Gap, activation_gap, limit_of, lone_rank
-from optap_plugins.analysis.diffing.pairing import Side
+from optap_plugins.analysis.diffing.pairing import Side, is_scalar
 from optap_plugins.analysis.diffing.parting import Parting, Phase, alone, times
-from optap_plugins.analysis.diffing.sweeps import Reading, Sweeps, is_scalar
+from optap_plugins.analysis.diffing.sweeps import Reading, Sweeps
 from optap_plugins.features.record.stored import Node, Parameter
 from optap_plugins.wording import count, figure, listed
 
@@ -185,7 +186,11 @@ def _reduces_unlike(sweeps: Sweeps, place: int, limit: float) -> bool:
 
 def _split_words(sweeps: Sweeps, place: int) -> str:
     ours, theirs = sweeps.partner(place), sweeps.b.nodes[place]
-    if ours is None or ours.calls == theirs.calls or not is_scalar(theirs):
+    if ours is None or not is_scalar(theirs):
+        return ""
+    # The number of means that each run takes. A sum is the same in any number of parts.
+    means = [1 if "sum" in (one.op, one.options.get("reduction")) else one.calls for one in (ours, theirs)]
+    if means[0] == means[1]:
         return ""
     return (
         f" It reduces the batch in {count(theirs.calls, 'part')}, and the reference in {ours.calls}. A mean "
@@ -195,13 +200,13 @@ def _split_words(sweeps: Sweeps, place: int) -> str:
 
 
 def loss_parting(sweeps: Sweeps, ratio: float, limit: float, factor: float | None) -> Parting:
-    """`factor` is that of all gradients, if they differ in nothing else."""
+    """`factor` is that of all gradients before any clipping, if they differ in nothing else."""
     a, b = sweeps.a.update, sweeps.b.update
     cause = f"The loss is {b.loss:.6g}, and {a.loss:.6g} in the reference."
     if factor is not None:
         cause = (
             f"The loss is {times(ratio)} times as large, and every gradient is {times(factor)} times as "
-            "large."
+            f"large{' before clipping' * (is_clipped(a) or is_clipped(b))}."
         )
         passes = (b.backwards or 1) / (a.backwards or 1)
         if passes != 1 and (abs(ratio / passes - 1) < limit or abs(ratio * passes - 1) < limit):
@@ -221,7 +226,9 @@ def loss_parting(sweeps: Sweeps, ratio: float, limit: float, factor: float | Non
     elif partner is not None and factor is None:
         names = [name for name, value in node.options.items() if partner.options.get(name, value) != value]
         names = [name for name in names if not name.isdigit()]
-        cause += f" Its {listed(names, 3)} differs." if names else _split_words(sweeps, place)
+        for name in names:
+            cause += f" Its {name} is {node.options[name]!r}, and {partner.options[name]!r} in the reference."
+        cause += _split_words(sweeps, place) if set(names) <= {"reduction"} else ""
     return _parting(sweeps, "forward", place, cause, Reading(Gap(abs(ratio - 1), ratio), limit))
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import attrs
 
-from optap_plugins.analysis.diffing import blame
+from optap_plugins.analysis.diffing import blame, clipping
 from optap_plugins.analysis.diffing.gaps import FLOOR, limit_of
+from optap_plugins.analysis.diffing.pairing import is_scalar
 from optap_plugins.analysis.diffing.parameters import GradientCheck
 from optap_plugins.analysis.diffing.parting import Parting, times
-from optap_plugins.analysis.diffing.sweeps import Sweeps, is_scalar
+from optap_plugins.analysis.diffing.sweeps import Sweeps
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
 from optap_plugins.wording import listed
 
@@ -107,7 +108,7 @@ def from_the_loss(both: UpdatePair, check: GradientCheck, noise: float) -> Parti
     if found is None:
         return attrs.evolve(check.parting, cause=f"{check.parting.cause} {_hint(both, check)}".strip())
     computing = (at for at in sweeps.b.calls if sweeps.computes(at) and not is_scalar(sweeps.b.nodes[at]))
-    if not sweeps.is_padded and any(sweeps.forward[at].gap for at in computing):
+    if sweeps.live_gaps or (not sweeps.is_padded and any(sweeps.forward[at].gap for at in computing)):
         return found
     why = "they are padded differently" if sweeps.is_padded else "they are not recorded"
     doubt = f"It may begin earlier: the operators' results cannot be compared, as {why}."
@@ -131,6 +132,8 @@ def _by_the_loss(both: UpdatePair, limit: float, factor: float | None) -> Partin
 def _hint(both: UpdatePair, check: GradientCheck) -> str:
     if not check.wants_hint:
         return ""
+    if words := clipping.clipping_words(both, check.factor):
+        return words
     if not any(one.gap for one in both.sweeps.backward):
         return "It may begin earlier: the operators' gradients are not there to compare."
     start = "Those of the operators' results agree, so look at"
@@ -145,7 +148,7 @@ def notes_on_conventions(both: UpdatePair, noise: float) -> Iterator[str]:
     """For gradients that agree: what differs all the same, and what was not compared."""
     if both.loss_ratio is not None and both.loss_differs(max(limit_of(noise), 0.01)):
         yield f"The loss is {times(both.loss_ratio)} times as large, but the gradients agree."
-    if both.sweeps.is_padded:
+    if both.sweeps.is_padded and not both.sweeps.live_gaps:
         yield "The data is the same but for its padding, so the operators' results are not compared."
     yield from list(blame.option_notes(both.sweeps))[:3]
     if names := [one.theirs.name for one in both.pairs if "grad" in one.gaps and one.gaps["grad"].by_norm]:

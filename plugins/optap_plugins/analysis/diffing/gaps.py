@@ -10,7 +10,7 @@ import torch
 
 from optap_plugins.analysis.comparison.runs.tape import unit
 from optap_plugins.features.record.sketch import Sketch
-from optap_plugins.features.record.stored import Copies
+from optap_plugins.features.record.stored import Copies, Live
 
 FLOOR = 1e-6
 """The noise of a sketch's own float32 sums, and of a float32 kernel's."""
@@ -152,6 +152,23 @@ def activation_gap(a: Sketch, b: Sketch, factor: float = 1.0, repeats: float = 1
         ways = [(scale * share, scale**2 * share), (scale, scale**2), (scale, None), (scale / repeats, None)]
     gaps = [gap_of(a, b, halves, *way) for way in ways if halves or way[1] is not None]
     return min(filter(None, gaps), key=lambda gap: gap.size, default=None)
+
+
+def live_gap(a: Sketch, b: Sketch, ours: Live | None, theirs: Live | None, repeats: float) -> Gap | None:
+    """For two results that are padded differently, the gap of the rows that are no padding."""
+    if not (ours and theirs and ours[0] and math.isfinite(sum(ours) + sum(theirs))):
+        return None
+    if a.shape[-1] is None or a.shape[-1:] != b.shape[-1:] or not (a.is_finite and b.is_finite):
+        return None
+    if not any(math.isclose(ours[0] * by, theirs[0], rel_tol=1e-6) for by in (1, repeats)):
+        return None
+    share = ours[0] / theirs[0]
+    x, y = math.sqrt(abs(ours[2])), math.sqrt(abs(theirs[2] * share))
+    if not (norm := max(x, y)):
+        return Gap(0.0, 1.0)
+    error = max(abs(ours[1] - theirs[1] * share), abs(x - y))
+    largest = max(norm, float(min(np.linalg.norm(a.sums[0]), np.linalg.norm(b.sums[0]) * share)))
+    return Gap(max(error / largest, abs(x - y) / norm), y / x if x else math.inf, error, norm)
 
 
 def parameter_gap(a: Copies | None, b: Copies | None, factor: float = 1.0) -> Gap | None:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import attrs
 
-from optap_plugins.analysis.diffing import blame, explaining, parameters, updates
+from optap_plugins.analysis.diffing import blame, clipping, explaining, parameters, updates
 from optap_plugins.analysis.diffing.drift import Drift
 from optap_plugins.analysis.diffing.exact import first_unequal
 from optap_plugins.analysis.diffing.gaps import MOST_LIMIT, gradient_limit, limit_of
@@ -30,6 +30,7 @@ class Judge:
     """For the latest gradients."""
     is_lost: bool = False
     """The runs have drifted apart, so only what is exact can still be compared."""
+    unseen_clipping: clipping.UnseenClipping = attrs.Factory(clipping.UnseenClipping)
     _last_full: int | None = None
     _drift: Drift = attrs.Factory(Drift)
     # The names of the data that has always agreed, and of the options that have differed to no effect.
@@ -109,6 +110,7 @@ class Judge:
         check = parameters.check_gradients(pairs, noise, both.noise_at)
         distance = overall_of(pairs, "grad") or 0.0
         self.limit = gradient_limit(max(noise, both.measured("grad", None)))
+        check = clipping.before_clipping(both, check, self.limit)
         replicas = parameters.replicas_differ(pairs, "gradients", "grad", limit_of(unit))
         found = explaining.before_the_loss(step, both, bool(check.wrong or replicas), distance)
         if found := found or replicas or self._too_noisy(check, distance, self.limit):
@@ -116,6 +118,7 @@ class Judge:
         if check.parting is not None:
             return explaining.from_the_loss(both, check, noise)
         self.noise = distance
+        self.unseen_clipping.add(both, noise)
         if self._last_full is None:
             self.notes += explaining.notes_on_conventions(both, noise)
         return self._judge_updates(both)

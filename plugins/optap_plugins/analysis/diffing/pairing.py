@@ -111,7 +111,18 @@ def pair(a: Side, b: Side) -> Pairing:
         for (x, _), (y, _) in zip(a.nodes[at].inputs, b.nodes[to].inputs, strict=False):
             if min(x, y) >= 0 and a.nodes[x].origin == b.nodes[y].origin == "unseen":
                 nodes.setdefault(y, x)
+    # Losses of one kind correspond, however each run goes on to scale its own.
+    lone = [
+        [at for at in found if at not in taken and is_scalar(side.nodes[at])]
+        for side, found, taken in zip((a, b), ends, (set(nodes.values()), set(nodes)), strict=True)
+    ]
+    nodes |= {to: at for at, to in _match(lone[0], lone[1], _keys(a, b, lambda node: node.op))}
     return Pairing(parameters, nodes)
+
+
+def is_scalar(node: Node) -> bool:
+    """One number for each call, such as a loss. Each split of a batch makes other ones."""
+    return bool(node.results) and all(sketch.count == node.calls for sketch in node.results.values())
 
 
 def _keys(a: Side, b: Side, key: Callable[[Node], Any]) -> tuple[Callable[[int], Hashable], ...]:

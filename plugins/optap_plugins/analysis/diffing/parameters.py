@@ -72,7 +72,11 @@ def median(values: Iterable[float], default: float = 0.0) -> float:
 
 
 def how_many(wrong: list[ParameterPair], pairs: list[ParameterPair]) -> str:
-    return f" So it is with {len(wrong):,} of {count(len(pairs), 'parameter')}." if len(wrong) > 1 else ""
+    if len(wrong) < 2:
+        return ""
+    # A fault in the backward pass lies next to the last of them.
+    last = f", the last of which is {wrong[-1].theirs.name}" * (wrong[-1] is not pairs[-1])
+    return f" So it is with {len(wrong):,} of {count(len(pairs), 'parameter')}{last}."
 
 
 def in_words(gap: Gap, rest: Gap | None, limit: float) -> str:

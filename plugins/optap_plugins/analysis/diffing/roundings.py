@@ -18,6 +18,14 @@ def unit_at(side: Side, place: int) -> float:
     return unit_of(node.dtype)
 
 
+def reduction_unit(settings: dict[str, object]) -> float:
+    """That of the 16 bits in which the ranks exchange their gradients, if they do."""
+    name = str(settings.get("gradient reduction"))
+    if "bf16" in name or "bfloat16" in name:
+        return unit_of("bfloat16")
+    return unit_of("float16") if "fp16" in name or "float16" in name else 0.0
+
+
 def shortcut_unit(settings: dict[str, object], kind: str) -> float:
     """That of TF32 or bfloat16, if torch's switches let float32 operators of this kind use them."""
     is_cpu = str(settings.get("devices")).startswith(("cpu", "xpu"))

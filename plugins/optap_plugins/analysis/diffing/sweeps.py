@@ -5,7 +5,7 @@ further, although its inputs are not, is a suspect. What follows from it is tain
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
@@ -17,11 +17,12 @@ from optap_plugins.analysis.diffing.gaps import (
     Gap,
     activation_gap,
     limit_of,
+    live_gap,
     overall,
     same_order,
     unit_of,
 )
-from optap_plugins.analysis.diffing.pairing import Pairing, Side
+from optap_plugins.analysis.diffing.pairing import Pairing, Side, is_scalar
 from optap_plugins.analysis.diffing.roundings import unit_at
 from optap_plugins.features.record.sketch import Sketch
 from optap_plugins.features.record.stored import Node, Parameter
@@ -57,11 +58,6 @@ class Reading:
         return self.gap is not None and self.gap.size > self.limit
 
 
-def is_scalar(node: Node) -> bool:
-    """One number for each call, such as a loss. Each split of a batch makes other ones."""
-    return bool(node.results) and all(sketch.count == node.calls for sketch in node.results.values())
-
-
 class Sweeps:
     """The forward and the backward sweep over one pair of updates.
 
@@ -94,6 +90,8 @@ class Sweeps:
             self._of_data.append(
                 node.origin in ("data", "unseen") or any(self._of_data[at] for at in b.sources(place))
             )
+        self.live_gaps = dict(self._live_gaps()) if self.is_padded else {}
+        """Where the runs pad differently: by place, the gap of a result's rows that are no padding."""
         self._checked = {at for place, at in self.partners.items() if self.sketches(place)}
         self._our_units = self._unchecked_units()
         self.forward: list[Reading] = []
@@ -109,6 +107,14 @@ class Sweeps:
         if kind == "results" and place in self.partners and bool(ours) != bool(theirs):
             ours, theirs = self.a.results(self.partners[place]), self.b.results(place)
         return [(ours[at], sketch) for at, sketch in theirs.items() if at in ours]
+
+    def _live_gaps(self) -> Iterator[tuple[int, Gap]]:
+        for place, at in self.partners.items():
+            ours, theirs = self.a.nodes[at], self.b.nodes[place]
+            if self._of_data[place] and 0 in ours.results and 0 in theirs.results:
+                lives = ours.live.get(0), theirs.live.get(0)
+                if gap := live_gap(ours.results[0], theirs.results[0], *lives, self.repeats):
+                    yield place, gap
 
     def computes(self, place: int) -> bool:
         call = self.b.calls.get(place)
@@ -129,7 +135,7 @@ class Sweeps:
         if not self.computes(place) or place not in self.partners:
             return False
         ours, theirs = self.a.calls[self.partners[place]], self.b.calls[place]
-        has_shapes = all(
+        has_shapes = place in self.live_gaps or all(
             x.shape == y.shape and y.count in (x.count, x.count * self.repeats)
             for x, y in self.sketches(place)
         )
@@ -175,6 +181,8 @@ class Sweeps:
                     limit,
                     max(limit_of(0), 5 * reading.noise, 4 * self._measured("forward", self.partners[place])),
                 )
+            if pairs and place in self.live_gaps:
+                reading.gap, reading.sketches, pairs = self.live_gaps[place], pairs[0], []
             for x, y in pairs:
                 gap = activation_gap(x, y, repeats=self.repeats)
                 if gap is None or (gap.size > limit and not self._is_comparable(place, x, y)):

@@ -8,7 +8,7 @@ from optap_plugins.analysis.diffing import parameters
 from optap_plugins.analysis.diffing.gaps import FLOOR, unit_of
 from optap_plugins.analysis.diffing.pairing import Side, pair
 from optap_plugins.analysis.diffing.parameters import History, ParameterPair
-from optap_plugins.analysis.diffing.roundings import shortcut_unit, unit_at
+from optap_plugins.analysis.diffing.roundings import reduction_unit, shortcut_unit, unit_at
 from optap_plugins.analysis.diffing.sweeps import Sweeps
 from optap_plugins.features.record.stored import Parameter, Update
 
@@ -72,6 +72,7 @@ class UpdatePair:
         units = [FLOOR, *(one.unit for one in self.pairs)]
         for side in (self.sweeps.a, self.sweeps.b):
             units += (unit_at(side, place) for place in side.calls)
+            units.append(reduction_unit(side.update.settings))
             if not side.calls:
                 settings = side.update.settings
                 units += (

@@ -15,6 +15,18 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def gradient_reduction(module: Any) -> str | None:
+    """The name of DDP's communication hook, or the dtype in which FSDP2 is told to reduce gradients."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        hooks = [getattr(hook, "__name__", type(hook).__name__) for hook, _ in module._comm_hooks]
+        return ", ".join(hooks) or None
+    if hasattr(type(module), "_get_fsdp_state") and (
+        dtype := module._get_fsdp_state()._mp_policy.reduce_dtype
+    ):
+        return str(dtype).removeprefix("torch.")
+    return None
+
+
 def strided_offset(tensor: Any) -> tuple[int, ...]:
     """Where this rank's part of a DTensor begins, if both FSDP and tensor parallelism divide one axis."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset

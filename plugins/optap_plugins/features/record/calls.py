@@ -25,7 +25,14 @@ from optap.tracing import Call, GradientWatch, named_tensors, tensors_in
 from optap_plugins._torch import WRAPPER_PACKAGES, backward_id, function_of
 from optap_plugins.features.record import _torch
 from optap_plugins.features.record.partial import NodeSums, UpdatePartial
-from optap_plugins.features.record.sketching import DeviceSketch, part_of, sketch_activation
+from optap_plugins.features.record.sketching import (
+    DeviceSketch,
+    Rows,
+    part_of,
+    sketch_activation,
+    sketch_gradient,
+    sketch_result,
+)
 from optap_plugins.features.record.stored import Node, Origin
 from optap_plugins.operator_names import CASTS, MOVES, RESHAPES
 
@@ -67,6 +74,9 @@ class _Seen:
     inputs: "list[tuple[_Seen | None, int]]" = attrs.Factory(list)
     results: dict[int, DeviceSketch] = attrs.Factory(dict)
     gradients: dict[int, DeviceSketch] = attrs.Factory(dict)
+    rows: dict[int, Rows | None] = attrs.Factory(dict)
+    """Of each result, until its gradient has come."""
+    live: dict[int, torch.Tensor] = attrs.Factory(dict)
     is_blank: bool = False
     """Its result may hold uninitialised memory."""
     key: Hashable = None
@@ -130,15 +140,17 @@ class CallRecorder:
         tensors, has_gradients = call.tensors, torch.is_grad_enabled()
         if not tap.is_outside:
             group = self._groups.get(tap)
+        elif call.in_place and isinstance(next(iter(tensors), None), nn.Parameter):
+            group = None  # it initialises a weight, or is the optimizer's
         elif any((has_gradients and one.requires_grad) or self._is_result(one) for one in tensors):
             group = _Group()
         else:
-            group = None  # it loads data, or is the optimizer's
+            group = None  # it loads data, or works on gradients
         if group is None:
             return None
         is_fed = any(id(one) in self._made or id(one) in group.arguments for one in tensors)
-        if not is_fed and _is_called_by_wrapper():
-            return None
+        if not is_fed and calling_module().startswith(WRAPPER_PACKAGES):
+            return None  # DDP or FSDP makes the call, as to gather weights, and not the model
         source = call.source
         node = Node(address=call.address, model=tap.name, source=source, options=_options(call))
         # Outside the models, an address counts from the start of the step.
@@ -146,7 +158,7 @@ class CallRecorder:
         inputs = [self._input(tensor, place, node, name, group) for place, tensor in enumerate(tensors)]
         seen = call.memory[_KEY] = _Seen(node, group, next(self._numbers), self._step, name, inputs)
         group.calls.append(seen)
-        return Begun(seen, GradientWatch(call) if has_gradients else None)
+        return Begun(seen, GradientWatch(call) if has_gradients and all(map(_has_history, tensors)) else None)
 
     def end(self, begun: Begun, call: Call, result: Any, draws: int) -> None:
         seen, node, outputs = begun.seen, begun.seen.node, tensors_in(result)
@@ -168,8 +180,12 @@ class CallRecorder:
             is_weight = is_move and len(seen.inputs) == 1 and source is None
             for index, output in enumerate(outputs):
                 self._remember(output, seen, index)
-                if not (is_same or is_weight or seen.is_blank) and (part := part_of(output)) is not None:
+                if is_same or is_weight or seen.is_blank or (part := part_of(output)) is None:
+                    continue
+                if is_move or not output.is_floating_point():
                     seen.results[index] = sketch_activation(part)
+                else:
+                    seen.results[index], seen.rows[index] = sketch_result(part)
             if call.in_place and outputs and (base := _torch.base_of(outputs[0])) is not None:
                 self._remember(base, seen, 0)
         if begun.watch is not None and any(output.requires_grad for output in outputs):
@@ -178,8 +194,7 @@ class CallRecorder:
     def _remember(self, tensor: torch.Tensor, seen: _Seen, index: int) -> None:
         key, made = id(tensor), self._made
         made[key] = weakref.ref(tensor, lambda _: made.pop(key, None)), seen, index
-        node: Any = tensor.grad_fn
-        if node is not None:
+        if (node := _node_of(tensor)) is not None:
             node.metadata.setdefault(_KEY, {})[tensor.output_nr] = seen, index
 
     def _is_result(self, tensor: torch.Tensor) -> bool:
@@ -193,7 +208,7 @@ class CallRecorder:
             return None, len(node.weights) - 1
         known = self._made.get(id(tensor))
         found = known[1:] if known else self._through_autograd(tensor)
-        function = function_of(tensor.grad_fn) if tensor.requires_grad else None
+        function = function_of(_node_of(tensor)) if tensor.requires_grad else None
         if function is not None and not function.__module__.startswith("torch."):
             (known[1].node if known else node).function = function.__name__
         if found is not None:
@@ -216,8 +231,7 @@ class CallRecorder:
 
     def _through_autograd(self, tensor: torch.Tensor) -> tuple[_Seen, int] | None:
         """The call whose result this was before DDP, FSDP, a checkpoint or a DTensor wrapped it anew."""
-        node: Any = tensor.grad_fn
-        number = tensor.output_nr
+        node, number = _node_of(tensor), tensor.output_nr
         for _ in range(_MOST_HOPS):
             if node is None:
                 break
@@ -235,7 +249,12 @@ class CallRecorder:
             self._reach(seen.group, update)
             if is_kept and (part := part_of(gradient)) is not None:
                 gradients = seen.gradients if seen.sums is None else seen.sums.gradients
-                gradients[index] = sketch_activation(part).plus(gradients.get(index))
+                sketch, live = sketch_gradient(part, seen.rows.pop(index, None))
+                gradients[index] = sketch.plus(gradients.get(index))
+                if live is not None and seen.sums is None:
+                    seen.live[index] = live
+                elif live is not None and seen.sums is not None:
+                    seen.sums.add_live(index, live)
 
     def _reach(self, group: _Group, update: UpdatePartial) -> None:
         waiting = [group]
@@ -262,18 +281,35 @@ class CallRecorder:
                 visits[seen.name] += node.origin != "data"
                 seen.key = seen.name, node.visit
                 inputs = [(source and source.key, index) for source, index in seen.inputs]
-                sums, seen.gradients = NodeSums(node, inputs, dict(seen.results), seen.gradients), {}
+                sums = NodeSums(node, inputs, dict(seen.results), seen.gradients, seen.live)
+                seen.gradients, seen.live = {}, {}
                 seen.sums = update.nodes.setdefault(seen.key, sums)
                 if seen.sums is not sums:
                     seen.sums.add(sums)
 
 
-def _is_called_by_wrapper() -> bool:
-    """Whether DDP or FSDP makes the running call, as to gather weights, and not the model."""
+def _has_history(tensor: torch.Tensor) -> bool:
+    """Not a view that was made without gradients and has been written to since, as in ``weight[0].zero_()``.
+
+    torch raises for the mere question of its ``grad_fn``.
+    """
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return False
+    return True
+
+
+def _node_of(tensor: torch.Tensor) -> Any:
+    return tensor.grad_fn if _has_history(tensor) else None
+
+
+def calling_module() -> str:
+    """The name of the Python module that makes the running operator call."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (name := frame.f_globals.get("__name__", "")).startswith(_PASSED_BY):
         frame = frame.f_back
-    return frame is not None and name.startswith(WRAPPER_PACKAGES)
+    return "" if frame is None else name
 
 
 def arguments_of(args: Any, kwargs: Any) -> list[tuple[str, torch.Tensor]]:

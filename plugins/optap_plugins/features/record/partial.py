@@ -10,7 +10,7 @@ import torch
 
 from optap_plugins.features.record.sketch import BUCKETS, Sketch
 from optap_plugins.features.record.sketching import DeviceSketch
-from optap_plugins.features.record.stored import VERSION, Copies, Node, Parameter, Update, to_values
+from optap_plugins.features.record.stored import VERSION, Copies, Live, Node, Parameter, Update, to_values
 
 _MOST_ODD_RANKS = 4
 
@@ -25,6 +25,8 @@ class NodeSums:
     results: dict[int, Any] = attrs.Factory(dict)
     """Each a `DeviceSketch`, and on the host a `Sketch`."""
     gradients: dict[int, Any] = attrs.Factory(dict)
+    live: dict[int, Any] = attrs.Factory(dict)
+    """Each a tensor, and on the host a list."""
 
     def add(self, other: "NodeSums") -> None:
         self.node.calls += other.node.calls
@@ -32,6 +34,16 @@ class NodeSums:
         for ours, theirs in ((self.results, other.results), (self.gradients, other.gradients)):
             for index, sketch in theirs.items():
                 ours[index] = sketch.plus(ours.get(index))
+        for index, numbers in other.live.items():
+            self.add_live(index, numbers)
+
+    def add_live(self, index: int, numbers: Any) -> None:
+        if (earlier := self.live.get(index)) is None:
+            self.live[index] = numbers
+        elif isinstance(numbers, torch.Tensor):
+            self.live[index] = earlier + numbers.to(earlier)
+        else:
+            self.live[index] = [x + y for x, y in zip(earlier, numbers, strict=True)]
 
 
 @attrs.define(eq=False)
@@ -116,6 +128,8 @@ class UpdatePartial:
     loss: Any = None
     """This rank's, and on the host the sum of the ranks'."""
     loss_scale: Any = None
+    clipping: list[Any] = attrs.Factory(list)
+    """The factor of each call on this rank, and on the host the least and the largest of the ranks'."""
     draws: int = 0
     has_stepped: bool = False
     """An optimizer has stepped, so another backward pass begins the next update."""
@@ -128,11 +142,13 @@ class UpdatePartial:
             return self
         self.ranks, self.ranks_with_loss = 1, int(self.loss is not None)
         self.loss, self.loss_scale = _number(self.loss), _number(self.loss_scale)
+        self.clipping = [min(map(_number, self.clipping))] if self.clipping else []
         for group in self.groups:
             group.update({name: _number(value) for name, value in group.items()})
         for sums in self.nodes.values():
             for sketches in (sums.results, sums.gradients):
                 sketches.update({index: sketch.on_host(self.rank) for index, sketch in sketches.items()})
+            sums.live = {index: numbers.tolist() for index, numbers in sums.live.items()}
         for pieces in self.parameters.values():
             pieces.on_host(self.rank)
         return self
@@ -142,6 +158,8 @@ class UpdatePartial:
         first.ranks += second.ranks
         first.draws = (first.draws + second.draws) % 2**32
         first.ranks_with_loss += second.ranks_with_loss
+        factors = sorted(first.clipping + second.clipping)
+        first.clipping = factors[:1] + factors[-1:]
         if second.loss is not None:
             first.loss = second.loss + (first.loss or 0.0)
         for name, value in second.settings.items():
@@ -172,6 +190,7 @@ class UpdatePartial:
                 inputs=[(places[key], index) for key, index in sums.inputs],
                 results=sums.results,
                 gradients=sums.gradients,
+                live={index: _shortened(*numbers) for index, numbers in sums.live.items()},
             )
             for sums in self.nodes.values()
         ]
@@ -183,6 +202,7 @@ class UpdatePartial:
             backwards=self.backwards,
             loss=None if self.loss is None else self.loss / self.ranks_with_loss,
             loss_scale=self.loss_scale,
+            clipping=(self.clipping[0], self.clipping[-1]) if self.clipping else None,
             draws=self.draws,
             groups=groups,
             nodes=nodes,
@@ -190,6 +210,11 @@ class UpdatePartial:
             settings=self.settings,
         )
         return to_values(update)
+
+
+def _shortened(count: float, total: float, squares: float) -> Live:
+    """With no more digits than float32 has."""
+    return count, float(f"{total:.8g}"), float(f"{squares:.8g}")
 
 
 def _number(value: Any) -> Any:

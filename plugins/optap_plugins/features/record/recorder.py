@@ -13,13 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 import optap
-from optap.features import FeatureTap, Site
+from optap.features import FeatureTap, Site, local_part
 from optap.provisional import is_capturing_graph, is_transformed
 from optap.tracing import watch_optimizers
 from optap_plugins import _torch
 from optap_plugins.autotap.calls import watch_calls
 from optap_plugins.autotap.frames import script_line
 from optap_plugins.capture.generators import default_generators
+from optap_plugins.features.record._torch import gradient_reduction
 from optap_plugins.features.record.calls import CallRecorder, arguments_of, data_key
 from optap_plugins.features.record.draws import generator_states
 from optap_plugins.features.record.partial import NodeSums, ParameterPieces, UpdatePartial
@@ -113,6 +114,8 @@ class Recorder:
         if not torch.is_grad_enabled() or is_transformed() or self.sync() is None:
             return
         self.note_autocast()
+        if (reduction := gradient_reduction(module)) is not None:
+            self._facts["gradient reduction"] = reduction
         if self.has_operators(self._step):
             return
         weight = next(module.parameters(), None)
@@ -161,6 +164,12 @@ class Recorder:
                 update.nodes[key].add(sums)
 
     # Parameters
+
+    def on_clipping(self, factor: torch.Tensor) -> None:
+        """`factor` is the one by which ``clip_grad_norm_`` is about to multiply the gradients."""
+        if (update := self._current(is_backward=False)) is not None:
+            with optap.untraced():
+                update.clipping.append(local_part(factor)[0])
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         if (update := self._current(is_backward=False)) is None:

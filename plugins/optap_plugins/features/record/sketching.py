@@ -13,6 +13,7 @@ Only for an activation of one or two axes, u[1] does depend on that index, to sh
 import contextlib
 import functools
 import math
+import threading
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -26,6 +27,8 @@ from optap_plugins.features.record.sketch import BUCKETS, MIXERS, Sketch, common
 _CHUNK = 1 << 18  # elements; on a CPU, the several passes over a chunk find it in the cache
 _DEVICE_CHUNK = 1 << 26  # elsewhere, chunks only bound the size of temporary tensors
 _MOST_CACHED = 1 << 20  # weights along one side of the matrix
+_LEAST_WIDTH = 16  # for narrower tensors, two numbers for each row would take too much memory
+_scratch = threading.local()
 
 
 @attrs.define(eq=False)
@@ -102,8 +105,7 @@ def placed(values: torch.Tensor, shard: Shard | None, like: torch.Tensor) -> Par
 
 def sketch_activation(part: Part, *, is_data: bool = False) -> DeviceSketch:
     """The sketch of a tensor whose first axis may be divided among micro-batches and ranks in any way."""
-    shape = (None, *part.shape[1:]) if part.shape else ()
-    sketch = _sketch(part, max(1, len(shape) - 1), shape, is_activation=True)
+    sketch = _sketch(part, is_activation=True)[0]
     if is_data and not part.values.is_floating_point():
         values = part.values.long()
         bag = torch.stack([_mixed(values).sum(), values.sum()])
@@ -113,7 +115,36 @@ def sketch_activation(part: Part, *, is_data: bool = False) -> DeviceSketch:
 
 def sketch_parameter(part: Part) -> DeviceSketch:
     """The sketch of a tensor in which every element has its own place, such as a weight or its gradient."""
-    return _sketch(part, int(len(part.shape) > 1), part.shape, is_activation=False)
+    return _sketch(part, is_activation=False)[0]
+
+
+class Rows(NamedTuple):
+    """Two numbers for each row of a result. They wait for its gradient, which shows what is padding."""
+
+    numbers: torch.Tensor
+    """The rows' products with v, and their sums of squares."""
+    layout: tuple[Any, ...]
+
+
+def sketch_result(part: Part) -> tuple[DeviceSketch, Rows | None]:
+    """`sketch_activation`, for a result that may get a gradient."""
+    has_rows = len(part.shape) > 1 and part.shape[-1] >= _LEAST_WIDTH and not part.is_term
+    sketch, norms, products = _sketch(part, is_activation=True, projects=has_rows)
+    if products is None:
+        return sketch, None
+    with _torch.modes_off():
+        return sketch, Rows(torch.stack([products, norms.square()]), (part.values.shape, part.offset))
+
+
+def sketch_gradient(part: Part, rows: Rows | None) -> tuple[DeviceSketch, torch.Tensor | None]:
+    """`sketch_activation` of a gradient, and the numbers of `stored.Live` for the result that has `rows`."""
+    sketch, norms, _ = _sketch(part, is_activation=True)
+    if rows is None or rows.layout != (part.values.shape, part.offset):
+        return sketch, None
+    with _torch.modes_off():
+        is_live = norms != 0
+        count = is_live.sum(0, keepdim=True) * part.values.shape[-1]
+        return sketch, torch.cat([count.to(rows.numbers), rows.numbers.where(is_live, 0).sum(1)])
 
 
 def _mixed(values: torch.Tensor) -> torch.Tensor:
@@ -122,17 +153,28 @@ def _mixed(values: torch.Tensor) -> torch.Tensor:
     return (values ^ (values >> 29)) * MIXERS[1]
 
 
-def _sketch(part: Part, split: int, shape: tuple[int | None, ...], *, is_activation: bool) -> DeviceSketch:
+def _sketch(
+    part: Part, *, is_activation: bool, projects: bool = False
+) -> tuple[DeviceSketch, torch.Tensor, torch.Tensor | None]:
+    """With the sketch come the rows' norms and, if it `projects`, their products with v."""
+    shape = (None, *part.shape[1:]) if is_activation and part.shape else part.shape
+    split = max(1, len(shape) - 1) if is_activation else int(len(shape) > 1)
     kind = part.values.device.type
     with _torch.modes_off():
         is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         with torch.autocast(kind, enabled=False) if is_autocast else contextlib.nullcontext():
-            numbers, checksum = _reduce(part, split, is_activation)
+            numbers, checksum, norms, products = _reduce(part, split, is_activation, projects)
         name = str(part.values.dtype).removeprefix("torch.")
-        return DeviceSketch(numbers, checksum, shape, name, part.values.numel(), part.is_term)
+        return (
+            DeviceSketch(numbers, checksum, shape, name, part.values.numel(), part.is_term),
+            norms,
+            products,
+        )
 
 
-def _reduce(part: Part, split: int, is_activation: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _reduce(
+    part: Part, split: int, is_activation: bool, projects: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The axes before `split` make the rows of the matrix, and the others its columns."""
     values, device = part.values, part.values.device
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
@@ -144,21 +186,37 @@ def _reduce(part: Part, split: int, is_activation: bool) -> tuple[torch.Tensor, 
     weights = weigh(axes[:split], axes[split:], is_activation, device, dtype)
     height = max(1, (_CHUNK if values.is_cpu else _DEVICE_CHUNK) // matrix.shape[1])
     columns = torch.zeros(2, weights.width, dtype=dtype, device=device)
-    used = columns[:, weights.start : weights.start + matrix.shape[1]].unbind()
-    norms, hashes = [], []
+    span = slice(weights.start, weights.start + matrix.shape[1])
+    used, across = columns[:, span].unbind(), weights.columns[span]
+    norms, hashes, products = [], [], []
     for start in range(0, len(matrix), height):
         chunk = matrix[start : start + height].to(dtype).contiguous()
         # Unlike a product of matrices, one with a vector never uses TF32.
         for total, rows in zip(used, weights.rows, strict=True):
             total.addmv_(chunk.T, rows[start : start + height])
         norms.append(torch.linalg.vector_norm(chunk, dim=1))
+        if projects:
+            products.append(torch.mv(chunk, across))
         bits = chunk.view(torch.int32)
         if dtype is torch.float64:
             bits = bits[:, ::2] + bits[:, 1::2]
-        hashes.append((bits * weights.column_keys).sum(1, dtype=torch.int32))
+        hashes.append(torch.mul(bits, weights.column_keys, out=_room_for(bits)).sum(1, dtype=torch.int32))
     sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
-    squares = _joined(norms).square().sum(0, keepdim=True)
-    return torch.cat([sums.view(-1), squares]), (_joined(hashes) * weights.row_keys).sum(0, keepdim=True)
+    lengths = _joined(norms)
+    numbers = torch.cat([sums.view(-1), lengths.square().sum(0, keepdim=True)])
+    checksum = (_joined(hashes) * weights.row_keys).sum(0, keepdim=True)
+    return numbers, checksum, lengths, _joined(products) if projects else None
+
+
+def _room_for(bits: torch.Tensor) -> torch.Tensor | None:
+    """On a CPU, the page faults of a new temporary for each chunk can cost more than all the arithmetic."""
+    if not bits.is_cpu or bits.numel() > _CHUNK:
+        return None
+    if not hasattr(_scratch, "room"):
+        with torch.inference_mode(False):
+            _scratch.room = torch.empty(_CHUNK, dtype=torch.int32, device="cpu")
+    room: torch.Tensor = _scratch.room
+    return room.as_strided(bits.shape, (bits.shape[1], 1))
 
 
 def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:

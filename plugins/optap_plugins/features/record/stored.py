@@ -11,6 +11,9 @@ from optap_plugins.features.record.sketch import Sketch
 
 VERSION = 1
 Origin: TypeAlias = Literal["op", "data", "buffer", "unseen"]
+Live: TypeAlias = tuple[float, float, float]
+"""Of a result's rows whose gradient is not zero, and so are no padding: the number of elements, the sum of
+the rows' products with the weights of the columns, and the sum of squares."""
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -38,6 +41,7 @@ class Node:
     results: dict[int, Sketch] = attrs.Factory(dict)
     """A call that only casts or reshapes has none."""
     gradients: dict[int, Sketch] = attrs.Factory(dict)
+    live: dict[int, Live] = attrs.Factory(dict)
     draws: int = 0
     """If it drew random numbers, a hash of the generator's state and of the shape."""
     function: str | None = None
@@ -90,6 +94,8 @@ class Update:
     loss: float | None = None
     """Summed over the backward passes, averaged over the ranks, and without the loss scale."""
     loss_scale: float | None = None
+    clipping: tuple[float, float] | None = None
+    """The least and the largest factor by which a rank's ``clip_grad_norm_`` has scaled the gradients."""
     draws: int = 0
     """Without operators: if random numbers were drawn in a forward pass, a hash of the generators' states."""
     groups: list[dict[str, Any]] = attrs.Factory(list)
