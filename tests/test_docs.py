@@ -44,6 +44,12 @@ def pages_with_examples():
             yield pytest.param(page, code, marks=marks, id=name(page))
 
 
+def forget_saved_modules(code):
+    """Several pages have a net.py, and so have other tests."""
+    for module in re.findall(r"^# (\w+)\.py$", code, re.MULTILINE):
+        sys.modules.pop(module, None)
+
+
 @pytest.mark.parametrize(("page", "code"), list(pages_with_examples()))
 def test_the_examples_run(page, code, tmp_path, monkeypatch):
     if 'backend="onnxruntime"' in code or 'target="onnxruntime"' in code:
@@ -56,13 +62,12 @@ def test_the_examples_run(page, code, tmp_path, monkeypatch):
     importlib.invalidate_caches()
     monkeypatch.setattr(_catalog, "_registered", [])
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    forget_saved_modules(code)
     try:
         manual.run(page, vars(module))
     finally:
         sys.path.remove(str(tmp_path))
-        # Several pages have a net.py.
-        for file in tmp_path.glob("*.py"):
-            sys.modules.pop(file.stem, None)
+        forget_saved_modules(code)
 
 
 @pytest.mark.parametrize(
