@@ -4,6 +4,8 @@ Each plan is exported, and measured in a process that cannot import optap. The t
 The default is ``quantize_dynamic`` with no options, or torchao's ``Int8DynamicActivationInt8WeightConfig``.
 The sweep rounds one layer at a time as the default does, in plain PyTorch. It then leaves the worst layers
 out of the default, as few as meet the budget. resnet-50 needs a folder with at least 8 photographs.
+The published figures are for scikit-image's astronaut, camera, chelsea, clock_motion, coffee, coins,
+motorcycle_left and rocket.
 """
 
 import argparse
