@@ -1,6 +1,6 @@
 """What a step of distilgpt2 (4 x 128, AdamW) costs under ``optap record``, beside torch's DebugMode.
 
-    python tests/benchmarks/bench_record.py [--steps N]
+    python tests/benchmarks/bench_record.py [--steps N] [--keep-memory]
 
 Three forks train the same model. They take turns step by step, so that all meet the same load, and each
 counts its own CPU time. The first step, in which the optimizer makes its state, is left out.
@@ -9,14 +9,13 @@ counts its own CPU time. The first step, in which the optimizer makes its state,
 import argparse
 import contextlib
 import multiprocessing
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 import transformers
-from timing import show
+from timing import keep_freed_memory, show
 from torch.utils._debug_mode import DebugMode
 
 from optap_plugins.analysis import diff
@@ -48,7 +47,9 @@ def contestant(name, model, steps, folder, turn, next_turn, results):
     results.put((name, times[1:]))
 
 
-def measure(steps, folder):
+def measure(steps, keeps_memory, folder):
+    if keeps_memory:
+        keep_freed_memory()
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     context, names = multiprocessing.get_context("fork"), ("plain", "record", "DebugMode")
@@ -57,11 +58,10 @@ def measure(steps, folder):
         arguments = name, model, steps, folder, turns[place], turns[(place + 1) % len(names)], results
         context.Process(target=contestant, args=arguments).start()
     times = dict(results.get() for _ in names)
-    show("a plain step", statistics.median(times["plain"]), unit="s")
+    show("a plain step", times["plain"], unit="s")
     for name, target in (("record", 1.25), ("DebugMode", None)):
         ratios = [ours / plain for ours, plain in zip(times[name], times["plain"], strict=True)]
-        label = f"{name}, against plain ({min(ratios):.2f} to {max(ratios):.2f})"
-        show(label, statistics.median(ratios), at_most=target)
+        show(f"{name}, against plain", ratios, at_most=target)
     size = sum(file.stat().st_size for file in folder.iterdir()) / (steps + 1)
     show("the run folder, for each step", size / 1e3, at_most=300, unit="kB")
     start = time.process_time()
@@ -72,5 +72,7 @@ def measure(steps, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--keep-memory", action="store_true", help="have malloc keep what is freed")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        measure(parser.parse_args().steps, Path(root, "run"))
+        measure(options.steps, options.keep_memory, Path(root, "run"))

@@ -338,6 +338,15 @@ def test_a_damaged_record_is_an_error_that_names_the_run(tmp_path, spoil, says):
         diff(good, tmp_path / "b")
 
 
+def test_a_copy_that_was_cut_short_gets_no_all_clear_but_a_shorter_run_does(tmp_path):
+    whole = train(tmp_path / "a")
+    file = shutil.copytree(whole, tmp_path / "b") / "records.jsonl"
+    file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:2]))
+    found = diff(whole, tmp_path / "b")
+    assert found.outcome == "unknown" and "lost records" in found.cause
+    assert diff(whole, train(tmp_path / "c", steps=2)).outcome == "equal"
+
+
 def test_a_run_of_another_feature_is_refused(tmp_path):
     RunFolder.create(tmp_path / "a").close()
     with pytest.raises(optap.OptapError, match="without the feature record"):

@@ -203,6 +203,15 @@ class _Walk:
         """Why finding nothing is no all-clear, and the options with which to record again."""
         if self.first is None:
             return self._why_nothing_was_judged()
+        for run, other, shift in (
+            (self.reference, self.candidate, -self.offset),
+            (self.candidate, self.reference, self.offset),
+        ):
+            if not {step + shift for step in run.lost_steps()}.isdisjoint(other.steps):
+                return (
+                    f"Nothing was found, but {run.name} has lost records of steps that the other run has.",
+                    "",
+                )
         a, b = self.first.a, self.first.b
         if any(one.settings.get("torch.compile") and one.settings.get("operators") for one in (a, b)):
             return (

@@ -168,7 +168,8 @@ def live_gap(a: Sketch, b: Sketch, ours: Live | None, theirs: Live | None, repea
         return Gap(0.0, 1.0)
     error = max(abs(ours[1] - theirs[1] * share), abs(x - y))
     largest = max(norm, float(min(np.linalg.norm(a.sums[0]), np.linalg.norm(b.sums[0]) * share)))
-    return Gap(max(error / largest, abs(x - y) / norm), y / x if x else math.inf, error, norm)
+    distance = max(error / largest, abs(x - y) / norm)
+    return Gap(distance, y / x if x else math.inf, distance * norm, norm)
 
 
 def parameter_gap(a: Copies | None, b: Copies | None, factor: float = 1.0) -> Gap | None:

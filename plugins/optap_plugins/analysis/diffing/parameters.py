@@ -190,10 +190,11 @@ def check_gradients(
     def limit(pair: ParameterPair) -> float:
         own = max(noise, own_noise(pair))
         # A gradient whose terms cancel, as that of a key's bias, is made of their rounding errors.
-        is_sum = sum(length != 1 for length in pair.theirs.tensors["grad"].mean.shape) < 2
         module = by_module[pair.theirs.name.rpartition(".")[0]]
-        terms = 0.3 * max(typical, module) if is_sum else 0.02 * typical
-        return gradient_limit(own) * (1 + (terms / sizes[pair] if sizes[pair] else 0.0))
+        terms = 0.3 * max(typical, module) if _is_vector(pair) else 0.02 * typical
+        # In a trained model, a few outlier channels make most of a norm's gradient, and of its error.
+        least = 1.5 if _is_vector(pair) else 1.0
+        return gradient_limit(own) * (least + (terms / sizes[pair] if sizes[pair] else 0.0))
 
     limits = {pair: limit(pair) for pair in compared}
 
@@ -201,7 +202,7 @@ def check_gradients(
         if gap is None:
             return 0.0
         # The norm of few elements changes as much as they do.
-        is_small = pair.theirs.tensors["grad"].mean.count < 64
+        is_small = pair.theirs.tensors["grad"].mean.count < 64 or _is_vector(pair)
         return max(gap.distance, 2 * gap.change * (not is_small)) / limits[pair]
 
     wrong = [pair for pair in compared if excess(pair, pair.gaps["grad"]) > 1]
@@ -245,6 +246,10 @@ def check_gradients(
     cause = f"Its gradient {in_words(pair.gaps['grad'], without_factor(pair, 'grad'), limits[pair])}."
     parting = pair.parting("gradients", cause + how_many(wrong, pairs), "grad", limits[pair])
     return GradientCheck(wrong, parting, None, largest, wants_hint=not pair.is_untied)
+
+
+def _is_vector(pair: ParameterPair) -> bool:
+    return sum(length != 1 for length in pair.theirs.tensors["grad"].mean.shape) < 2
 
 
 def _rms(pair: ParameterPair) -> float:

@@ -57,6 +57,14 @@ class RecordedRun:
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise optap.OptapError(f"{self.name}: the record of step {step} is damaged: {error!r}") from None
 
+    def lost_steps(self) -> Iterator[int]:
+        """Those whose records cannot be trusted. A job that is killed may lack some ranks in its last."""
+        coverage = self.folder.coverage()
+        last = max(coverage.complete, default=-1)
+        for gap in coverage.gaps:
+            if gap.cause in ("unwritten", "missing", "damaged", "silent_ranks"):
+                yield from (step for step in gap.steps if gap.cause != "silent_ranks" or step < last)
+
     def beginnings(self) -> Iterator[tuple[int, Update]]:
         """The first update of each step in which an optimizer stepped."""
         for step in self.steps:
