@@ -83,6 +83,61 @@ def test_other_random_numbers_are_no_fault_and_another_distribution_is(scale, cu
     assert (result.ok, result.culprit) == (culprit is None, culprit)
 
 
+def attend(x):
+    return functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+
+
+def attention_by_hand(query, key, value, dropout_p, scale=0.25):
+    weights = (query @ key.mT * scale).softmax(-1)
+    return weights * (torch.randn_like(weights) > -1.28155) / (1 - dropout_p) @ value
+
+
+def with_half_gradient(y):
+    return (y + y.detach()) / 2
+
+
+def sdpa(*args, **options):
+    return functional.scaled_dot_product_attention(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("attention", "phase"),
+    [
+        pytest.param(lambda *x, **p: sdpa(*x, **p, scale=0.251), "forward", id="scale"),
+        pytest.param(
+            lambda *x, **p: with_half_gradient(sdpa(*x, **p)), "backward", id="gradient", marks=long
+        ),
+        pytest.param(attention_by_hand, None, id="other draws", marks=long),
+        pytest.param(
+            lambda *x, **p: attention_by_hand(*x, **p).flip(-2), "forward", id="and other rows", marks=long
+        ),
+        pytest.param(
+            lambda *x, **p: with_half_gradient(attention_by_hand(*x, **p)),
+            "backward",
+            id="and another gradient",
+            marks=long,
+        ),
+    ],
+)
+def test_dropout_hides_no_fault_of_attention(attention, phase):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), Apply(attend)), torch.randn(4, 2, 12, 16)
+    backend = replacing(functional.scaled_dot_product_attention, attention)
+    result = compare(model, compiled(model, backend), x, gradients=True)
+    expected = [("2/scaled_dot_product_attention/0", phase)] * bool(phase)
+    assert ([(it.address, it.phase) for it in result.suspects], result.ok) == (expected, not phase)
+    assert result.confirmed is (True if phase else None)
+
+
+@long
+def test_dropping_an_outlier_is_no_other_distribution():
+    model, x = nn.Dropout(0.05), torch.randn(32, 16).index_put((torch.tensor(0),) * 2, torch.tensor(1e4))
+
+    def drops_it(x, p, *_):
+        return x * (torch.randn_like(x) > -1.645) * (x < 1e3) / (1 - p)
+
+    assert compare(model, compiled(model, replacing(functional.dropout, drops_it)), x).ok
+
+
 @long
 def test_a_fault_is_found_behind_other_random_numbers():
     model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5), Block(miscompiling.relu))

@@ -223,6 +223,8 @@ def _resolve(
         raise optap.ConfigError(
             "The candidate is a torch.nn.Module, an ONNX file, a config or the folder of a saved run, "
             f"not a {type(candidate).__name__}."
+            + " For a function, as a compiled one, give the model again and run_candidate=."
+            * callable(candidate)
         )
     if config is not None:
         raise optap.ConfigError("The candidate is a config already, so config= cannot be given too.")

@@ -25,7 +25,14 @@ from optap.tracing import Call, map_tensors, tensors_in
 from optap_plugins._torch import is_compile_wrapper
 from optap_plugins.analysis.comparison.compiled import _torch
 from optap_plugins.analysis.comparison.compiled.compilers import run_eagerly
-from optap_plugins.analysis.comparison.compiled.graphs import Mode, NodeCall, Recording, op_of, source_of
+from optap_plugins.analysis.comparison.compiled.graphs import (
+    OPENED,
+    Mode,
+    NodeCall,
+    Recording,
+    op_of,
+    source_of,
+)
 from optap_plugins.analysis.comparison.runs.runner import describe
 from optap_plugins.capture import preserve_model
 from optap_plugins.capture.tensors import is_plain
@@ -33,7 +40,6 @@ from optap_plugins.capture.tensors import is_plain
 ModelOf: TypeAlias = Callable[[nn.Module], tuple[str, nn.Module]]
 """The name and the root of the model that holds a module."""
 
-_OPENED = "multi_head_attention_forward"  # one node, and only the operators inside it have addresses
 _VARIABLE = re.compile(r"([LG])\['(\w+)'\]")
 _PART = re.compile(r"\.([^.\[]+)|\['([^']*)'\]|\[(-?\d+)\]")
 
@@ -231,7 +237,7 @@ class KeptSite:
         for node, owner in self._owners[-1]:
             if not (inlined := _torch.modules_of(node)) and site.is_start and site.around:
                 owner = site.around.module
-            if owner is None or op_of(node) == _OPENED:
+            if owner is None or op_of(node) == OPENED:
                 continue
             (name, root), key = self._models[id(owner)], (tuple(it[0] for it in inlined), op_of(node))
             if (path := paths[id(root)].get(id(owner))) is not None:

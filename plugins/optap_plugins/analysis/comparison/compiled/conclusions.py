@@ -11,7 +11,7 @@ from optap_plugins.analysis.comparison.checks.causes import ADVICE
 from optap_plugins.analysis.comparison.checks.forward import error_between
 from optap_plugins.analysis.comparison.checks.weights import difference
 from optap_plugins.analysis.comparison.compiled.compilers import Regions
-from optap_plugins.analysis.comparison.compiled.graphs import NodeCall
+from optap_plugins.analysis.comparison.compiled.graphs import OPENED, NodeCall
 from optap_plugins.analysis.comparison.compiled.investigation import Investigation
 from optap_plugins.analysis.comparison.compiled.locating import FirstStage
 from optap_plugins.analysis.comparison.compiled.repro import reproducer_of
@@ -185,6 +185,8 @@ def what_is_wrong(fault: Outcome, stage: FirstStage | None) -> tuple[str, str]:
         return "dynamo", f"From here on, the graph departs from the model's own code.{ending}"
     wrong = f"{'its backward' if fault.phase == 'backward' else 'it'} {_WRONG[fault.failure or 'error']}"
     if len(calls) == 1:
+        if calls[0].op == OPENED:
+            wrong += f". For the compiler it is one node with the operators before it: {OPENED}"
         return "compiler", f"Compiled, {wrong}.{ending}"
     others = [it.address for it in calls[:-1]]
     listed = ", ".join(others[-_NAMED:]) + f" and {len(others) - _NAMED:,} more" * (len(others) > _NAMED)

@@ -26,6 +26,9 @@ from optap_plugins.capture.tensors import is_plain
 NodeKey: TypeAlias = tuple[int, str, str]
 """The number of the graph, the path of the subgraph and the node's name: the same in every trace."""
 
+OPENED = "multi_head_attention_forward"
+"""It is one node, and only the operators inside it have addresses."""
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = f"{torch.__path__[0]}/"
 

@@ -81,6 +81,10 @@ class Group:
         return any(node.op == "get_attr" for node in self.values)
 
     @property
+    def is_random(self) -> bool:
+        return any(it.is_random for it in self.calls)
+
+    @property
     def is_dynamic(self) -> bool:
         return any(it.symbolic_axes or isinstance(it.value, int) for it in self.operands)
 

@@ -25,7 +25,7 @@ _DYNAMO = FirstStage(
 )
 _NO_GRAPH = (
     "torch.compile made no graph, so no compiled code was checked. Dynamo has given up on the model, as at "
-    "its recompile limit. Call torch.compiler.reset() first, and see TORCH_LOGS=graph_breaks."
+    "a graph break in a loop or at its recompile limit. See TORCH_LOGS=graph_breaks,recompiles."
 )
 _RANDOM = "The compiled model draws other random numbers. Call eval() on it, or set its dropout to 0."
 _STALE = (
@@ -198,6 +198,9 @@ class Investigation:
         """This and the next two return whether they have settled the case."""
         outcomes = self._locator.nodes_alone()
         self._other_draws = [it.group.calls[0] for it in outcomes if it.draws_otherwise]
+        # Nodes that draw as eager does when they are alone may still take turns in another order.
+        if len(random := [it for it in self._recording.calls if it.is_random and not it.has_body]) > 1:
+            self._other_draws = list(dict.fromkeys([*self._other_draws, *random]))
         self._take([it for it in outcomes if it.failure])
         if not (self._known or self._other_draws):
             return False

@@ -79,7 +79,7 @@ def _operators(group: Group, tensors: Tensors, *, backward: bool) -> Operators:
         tuple(_finished(steps[it.node], it, values) for it in group.calls),
         tuple(name for name, _ in results),
         Gradients(tuple(leaves), weights) if backward else None,
-        is_random=any(it.is_random for it in group.calls),
+        is_random=group.is_random,
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -12,7 +13,7 @@ import torch
 from optap.tracing import tensors_in
 from optap_plugins.analysis.comparison.checks.judging import Limit
 from optap_plugins.analysis.comparison.checks.replay import perturbed
-from optap_plugins.analysis.comparison.compiled import _torch
+from optap_plugins.analysis.comparison.compiled import _torch, draws
 from optap_plugins.analysis.comparison.compiled.compilers import Backend
 from optap_plugins.analysis.comparison.compiled.graphs import Stored
 from optap_plugins.analysis.comparison.compiled.groups import Group, graph_of
@@ -20,16 +21,17 @@ from optap_plugins.analysis.comparison.compiled.wide import widen
 from optap_plugins.analysis.comparison.distance import Distance, is_same, widened, worst
 from optap_plugins.analysis.comparison.runs.runner import describe
 from optap_plugins.analysis.comparison.runs.tape import is_narrow, unit
-from optap_plugins.capture.generators import default_generators, seeded
+from optap_plugins.capture.generators import default_generators, save_torch_generators, seeded
 
 Phase: TypeAlias = Literal["forward", "backward"]
 Values: TypeAlias = dict[Phase, list[torch.Tensor]]
 """A group's results, and the gradients of its inputs."""
 Criterion: TypeAlias = Literal["rounding", "bits", "finite"]
 """What compiled code must keep to: eager's values but for rounding, eager's bits, or just being finite."""
+_Start: TypeAlias = Callable[[], None]
+"""Gives the generators the states from which a group draws."""
 
 _PERTURBATIONS = 4
-_DRAWS = 16
 
 
 @attrs.frozen(eq=False)
@@ -65,14 +67,48 @@ class Trials:
                 # One node that cannot be traced again must not cost the others their trial.
                 usual = [it for it in groups if not it.has_subgraphs]
                 found = self._try(usual, backend) if len(usual) < len(groups) else None
-            return [it for group, got in found or () for it in self._judge(group, got)]
+            if not found:
+                return []
+            starts, others = _first_draws(list(found), 0), self._drawing_otherwise(found, backend)
+            return [
+                outcome
+                for group, got in found.items()
+                for outcome in (
+                    [self._judge_draws(group, got)]
+                    if group in others
+                    else self._judge(group, got, starts.get(group))
+                )
+            ]
 
-    def _try(self, groups: list[Group], backend: Backend | None) -> list[tuple[Group, Values]] | None:
+    def _try(self, groups: list[Group], backend: Backend | None) -> dict[Group, Values] | None:
         try:
-            return list(zip(groups, self._run_compiled(groups, backend), strict=True)) if groups else []
+            return dict(zip(groups, self._run_compiled(groups, backend), strict=True)) if groups else {}
         except Exception as error:
             self.failures.append(describe(error))
             return None
+
+    def _drawing_otherwise(self, found: dict[Group, Values], backend: Backend | None) -> list[Group]:
+        """The random groups whose compiled form does not draw eager's numbers."""
+        groups, others = list(found), []
+        runs: dict[Group, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        for group, start in _first_draws(groups, 0).items():
+            got, control = found[group]["forward"], self._run_eagerly(group, start=start)["forward"]
+            if worst(got, control) is None:
+                others.append(group)
+            elif not _are_same(got, control):
+                runs[group] = []
+        for seed in draws.SEEDS if runs else ():
+            compiled = dict(zip(groups, self._run_compiled(groups, backend, seed), strict=True))
+            starts = _first_draws(groups, seed)
+            for group, pairs in runs.items():
+                eager = self._run_eagerly(group, start=starts[group])
+                pairs.append(
+                    (draws.elements_of(compiled[group]["forward"]), draws.elements_of(eager["forward"]))
+                )
+        return [
+            *others,
+            *(it for it, pairs in runs.items() if not draws.draw_alike(*zip(*pairs, strict=True))),
+        ]
 
     def _runs_alone(self, group: Group) -> bool:
         try:
@@ -83,7 +119,12 @@ class Trials:
         return True
 
     def _run_eagerly(
-        self, group: Group, wide: torch.dtype | None = None, perturbation: int = 0, seed: int = 0
+        self,
+        group: Group,
+        wide: torch.dtype | None = None,
+        perturbation: int = 0,
+        seed: int = 0,
+        start: _Start | None = None,
     ) -> Values:
         generator = torch.Generator().manual_seed(perturbation)
         size = unit(group.dtype) if perturbation else 0.0
@@ -93,9 +134,11 @@ class Trials:
 
         args, leaves = group.load(change)
         with _seeded([group], seed):
+            if start is not None:
+                start()
             return self._differentiate([group], [group.run(args, wide)], [leaves])[0]
 
-    def _run_compiled(self, groups: list[Group], backend: Backend | None) -> list[Values]:
+    def _run_compiled(self, groups: list[Group], backend: Backend | None, seed: int = 0) -> list[Values]:
         graph = groups[0].graph
         is_dynamic = any(it.is_dynamic for it in groups)
         key = backend, tuple(tuple(call.key for call in it.calls) for it in groups)
@@ -112,7 +155,7 @@ class Trials:
         with (
             torch.compiler.set_stance("default"),
             _torch.settings(same_draws=True, fullgraph=graph.compiler.fullgraph),
-            _seeded(groups, 0),
+            _seeded(groups, seed),
         ):
             with graph.mode.entered():
                 results = self._compiled[key](*args)
@@ -149,21 +192,21 @@ class Trials:
                 values["backward"] = taken
         return found
 
-    def _judge(self, group: Group, got: Values) -> Iterator[Outcome]:
-        control = self._run_eagerly(group)
-        if any(call.is_random for call in group.calls) and not _are_same(got["forward"], control["forward"]):
-            yield self._judge_draws(group, got["forward"], control["forward"])
-            return
+    def _judge(self, group: Group, got: Values, start: _Start | None) -> Iterator[Outcome]:
+        control = self._run_eagerly(group, start=start)
         exact: list[Values] = []  # the first has the recorded inputs, and the others perturbed ones
 
         def wide_run(number: int, phase: Phase) -> list[torch.Tensor] | None:
             if number == len(exact):
                 try:
-                    exact.append(self._run_eagerly(group, torch.float64, number))
+                    exact.append(self._run_eagerly(group, torch.float64, number, start=start))
                 except Exception:  # an operator may have no kernel for float64, and then eager is the measure
                     exact.append({})
             found = exact[number].get(phase)
-            return found if found and worst(found, control[phase]) is not None else None
+            if not found or (apart := worst(found, control[phase])) is None:
+                return None
+            # Some operators draw other numbers in float64.
+            return None if group.is_random and apart.rel_l2 > 2 * math.sqrt(unit(group.dtype)) else found
 
         for phase in got:
             outcome = self._judge_phase(group, phase, got[phase], control[phase], wide_run)
@@ -200,29 +243,23 @@ class Trials:
         explained = max(it.relative for it in limits)
         return Outcome(group, phase, worst(got, centre), explained, None if passed else "error")
 
-    def _judge_draws(self, group: Group, got: list[torch.Tensor], control: list[torch.Tensor]) -> Outcome:
+    def _judge_draws(self, group: Group, got: Values) -> Outcome:
         """Other random numbers are no fault, but another distribution is."""
-        if (apart := worst(got, control)) is None:
-            return Outcome(group, "forward", failure="shape", got=got)
-        if any(map(is_newly_nonfinite, got, control)):
-            return Outcome(group, "forward", apart, failure="overflow", got=got)
-        draws = torch.stack(
-            [_moments(self._run_eagerly(group, seed=it + 1)["forward"]) for it in range(_DRAWS)]
-        )
-        # With few elements, all of the draws may agree by chance.
-        least = draws.abs().mean(0) / math.sqrt(max(min(it.numel() for it in got), 1)) / 4
-        spread = torch.maximum(draws.std(0), least) + 4 * unit(group.dtype) * draws.abs().mean(0)
-        is_far = (
-            min(it.numel() for it in got) >= 64 and ((_moments(got) - draws.mean(0)).abs() > 8 * spread).any()
-        )
-        if is_far and self.criterion != "finite":
-            return Outcome(group, "forward", apart, failure="distribution", got=got)
+        control = self._run_eagerly(group)
+
+        def draw(phase: Phase, seed: int) -> list[torch.Tensor]:
+            return self._run_eagerly(group, seed=seed)[phase]
+
+        for phase, ours in got.items():
+            if (apart := worst(ours, control[phase])) is None:
+                return Outcome(group, phase, failure="shape", got=ours)
+            if any(map(is_newly_nonfinite, ours, control[phase])):
+                return Outcome(group, phase, apart, failure="overflow", got=ours)
+            if self.criterion != "finite" and not draws.could_be_drawn(
+                ours, partial(draw, phase), unit(group.dtype)
+            ):
+                return Outcome(group, phase, apart, failure="distribution", got=ours)
         return Outcome(group, "forward", draws_otherwise=True)
-
-
-def _moments(tensors: list[torch.Tensor]) -> torch.Tensor:
-    values = [widened(it).cpu() for it in tensors]
-    return torch.stack([it for x in values for it in (x.mean(), x.square().mean(), (x == 0).double().mean())])
 
 
 def _are_same(got: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
@@ -240,6 +277,19 @@ def is_newly_nonfinite(got: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool(((got.isnan() & ~expected.isnan()) | (got.isinf() & is_ordinary)).any())
 
 
+def _devices(groups: list[Group]) -> set[torch.device]:
+    return {it.device for group in groups for call in group.calls for it in call.results}
+
+
 def _seeded(groups: list[Group], seed: int) -> contextlib.AbstractContextManager[None]:
-    devices = {it.device for group in groups for call in group.calls for it in call.results}
-    return seeded(default_generators(devices), seed)
+    return seeded(default_generators(_devices(groups)), seed)
+
+
+def _first_draws(groups: list[Group], seed: int) -> dict[Group, _Start]:
+    """Side by side in one graph, each random group draws where the one before it has stopped."""
+    starts = {}
+    with _seeded(groups, seed):
+        for group in (it for it in groups if it.is_random):
+            starts[group] = save_torch_generators(_devices([group]))
+            group.run(group.load()[0])
+    return starts
