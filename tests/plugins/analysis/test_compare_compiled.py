@@ -385,6 +385,17 @@ def test_a_fault_that_only_dynamic_shapes_have(dynamic):
 
 
 @long
+@long
+def test_the_repair_under_dynamic_shapes_of_an_operator_with_a_float_option():
+    def wrong_slope(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.leaky_relu.default):
+            node.args = (node.args[0], 0.5)
+
+    model, x = small(nn.LeakyReLU(0.1))
+    result = compare(model, compiled(model, after_aot_autograd(wrong_slope), dynamic=True), x)
+    assert (result.culprit, result.confirmed) == ("1.activation/leaky_relu/0", True)
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_under_autocast(inside):
     class Lowered(Block):

@@ -62,7 +62,7 @@ def test_a_compiler_that_fails_gives_no_all_clear():
     report = find_nan(model_with(Backend(lambda graph: 1 / 0)), torch.randn(8, 4))
     assert not report.ok and report.culprit is None
     assert str(report).startswith("Unknown") and "Compiled code was not checked" in str(report)
-    assert report.conclusions[0].level == "warning"
+    assert report.conclusions[0].level == "warning" and "ZeroDivisionError" in str(report)
 
 
 @pytest.mark.long

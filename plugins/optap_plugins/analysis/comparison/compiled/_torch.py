@@ -152,6 +152,14 @@ def settings(*, same_draws: bool, fullgraph: bool = False) -> Iterator[None]:
         yield
 
 
+def floats_as_constants() -> contextlib.AbstractContextManager[Any]:
+    """Under it, every trace gives the same nodes.
+
+    With dynamic shapes, Dynamo makes inputs of floats, and AOTAutograd may have it trace again without.
+    """
+    return _module("_dynamo.config").patch(specialize_float=True)  # type: ignore[no-any-return]
+
+
 # Graphs
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 from optap_plugins.analysis.comparison.case import Settings
@@ -131,7 +132,8 @@ class Investigation:
 
     def _explain(self) -> None:
         self._settings.bars.stage("Running Dynamo's graphs eagerly", None)
-        traced = self._run_through(self._recording.backend)
+        with _torch.floats_as_constants():
+            traced = self._run_through(self._recording.backend)
         assign_addresses(self._recording, self.tape)
         if self._judge.judge(traced).wrong:
             return self._blame_dynamo()
@@ -187,7 +189,8 @@ class Investigation:
         held_out = HeldOut(self._recording, [*calls, *self._other_draws], repeated)
         self.repaired, self.held_out = None, sum(map(can_be_held_out, set(calls)))
         try:
-            results = self._run_through(held_out)
+            with _torch.floats_as_constants() if calls or repeated or self._other_draws else nullcontext():
+                results = self._run_through(held_out)
         except Exception as error:
             self.notes.append(f"The model failed with the suspects kept from the compiler: {describe(error)}")
         else:

@@ -220,7 +220,8 @@ class ModelRunner:
 
 def describe(error: Exception) -> str:
     """What a further run of a model has raised, in one line for a note."""
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    first, second, *_ = f"{error}\n".split("\n")
+    return f"{type(error).__name__}: {first}{f' {second}' * (first.endswith(':') and bool(second))}"
 
 
 def input_name(place: int) -> str:
