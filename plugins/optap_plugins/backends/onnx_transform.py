@@ -26,7 +26,7 @@ def transformed(
     transform: Callable[[Any], Any],
     inputs: Sequence[str],
 ) -> Transformed:
-    """A transform that fails with the views, or does nothing, is called once more without them.
+    """A transform that fails with the views, or has no use for them, is called once more without them.
 
     It may be looking for a product by way of its weight's ``Transpose``.
     """
@@ -40,7 +40,7 @@ def transformed(
         offer = _Offer(exported, weights, inputs, with_views=False)
         result = transform(offer.model)  # if it fails again, the traceback has both errors
     else:
-        if offer.is_unchanged(result):
+        if offer.views_are_untouched(result):
             offer = _Offer(exported, weights, inputs, with_views=False)
             result = transform(offer.model)
     return offer.taken_back(result)
@@ -60,14 +60,18 @@ class _Offer:
         self.model = copy.deepcopy(exported)
         self.views = onnx_weights.add_weights(self.model.graph, weights, with_views=with_views)
         self._weights, self._inputs, self._outputs = list(weights), inputs, len(exported.graph.output)
-        self._stored, self._nodes = _initializers(self.model), list(map(_digest, self.model.graph.node))
+        self._stored, self._readers = _initializers(self.model), self._view_readers(self.model)
 
-    def is_unchanged(self, result: object) -> bool:
+    def _view_readers(self, model: onnx.ModelProto) -> set[bytes]:
+        return {_digest(it) for it in model.graph.node if not self.views.keys().isdisjoint(it.input)}
+
+    def views_are_untouched(self, result: object) -> bool:
+        """Whether they are as they were, and so are the nodes that read them and all other initializers."""
         model = self.model if result is None else result
         return (
             isinstance(model, onnx.ModelProto)
-            and list(map(_digest, model.graph.node)) == self._nodes
-            and _initializers(model) == self._stored
+            and self._view_readers(model) == self._readers
+            and _initializers(model).items() >= self._stored.items()
         )
 
     def taken_back(self, result: object) -> Transformed:

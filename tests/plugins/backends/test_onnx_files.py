@@ -210,6 +210,11 @@ def by_its_product(model):
         double(model.graph, product.output[0])
 
 
+def with_another_edit(model):
+    by_its_product(model)
+    next(it for it in model.graph.node if it.op_type == "Relu").name = "activation"
+
+
 def by_a_constant(model):
     torch.manual_seed(0)
     weight = 2 * Net().up.weight.detach().numpy()
@@ -217,7 +222,9 @@ def by_a_constant(model):
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "module.up.weight"))
 
 
-@pytest.mark.parametrize("transform", [by_its_input, by_its_transpose, by_its_product, by_a_constant])
+@pytest.mark.parametrize(
+    "transform", [by_its_input, by_its_transpose, by_its_product, with_another_edit, by_a_constant]
+)
 def test_a_transform_for_the_first_release_has_its_effect(offload, transform):
     fast, tokens = offload(transform=transform), torch.randint(50, (3, 4))
     doubled = copy.deepcopy(fast.original)
@@ -234,9 +241,10 @@ def test_a_transform_gets_a_valid_model_with_all_inputs_and_nodes(offload):
         next(it for it in model.graph.node if it.op_type == "Relu").op_type = "Abs"
 
     fast = offload(transform=look)
-    ((inputs, ops),) = seen
-    assert inputs[1:] == [f"module.{name}" for name, _ in fast.original.named_parameters()]
-    assert "Transpose" in ops
+    assert len(seen) == 2  # with the transposed weights, for which it has no use, and without
+    for inputs, ops in seen:
+        assert inputs[1:] == [f"module.{name}" for name, _ in fast.original.named_parameters()]
+        assert "Transpose" in ops
 
 
 @pytest.mark.parametrize(
