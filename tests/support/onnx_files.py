@@ -343,7 +343,27 @@ def _owners(model, array):
     return {key.rpartition(".")[0] for key in found}
 
 
-def faults(model, graph, floats, count, seed=0):
+def _makers(model, example, array):
+    """The modules that return this array, which an exporter has computed in advance."""
+    found = set()
+
+    def look(name, result):
+        for it in result if isinstance(result, tuple) else (result,):
+            if (
+                torch.is_tensor(it)
+                and it.numel() == array.size
+                and np.allclose(it.flatten(), array.ravel(), atol=1e-6)
+            ):
+                found.add(name)
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(lambda _, __, it, name=name: look(name, it)))
+        model(*example)
+    return found
+
+
+def faults(model, example, graph, floats, count, seed=0):
     """Up to `count` seeded faults. The values of `floats`, the unquantized file, tell the modules."""
     rng, nodes = np.random.default_rng(seed), list(graph.graph.node)
     originals = {it.name: numpy_helper.to_array(it) for it in floats.graph.initializer}
@@ -372,6 +392,8 @@ def faults(model, graph, floats, count, seed=0):
         if twin is not None:
             change_initializer(twin, name, lambda array, change=change: _CHANGES[change](array, rng))
         readers = [at for at, node in enumerate(nodes) if name in node.input]
+        if not modules and name in originals:
+            modules = _makers(model, example, originals[name])
         yield Fault(
             f"{name} {change}",
             changed,

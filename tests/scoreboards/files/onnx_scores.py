@@ -73,7 +73,7 @@ def score(case, folder, count, backend=None, seed=0, fresh=False):
 
     healthy = judged(graph)
     yield "healthy", "ok" if healthy.ok else "accused", healthy
-    for fault in onnx_files.faults(model, graph, floats, count if healthy.ok else 0, seed):
+    for fault in onnx_files.faults(model, example, graph, floats, count if healthy.ok else 0, seed):
         try:
             result = judged(fault.graph)
         except BackendError:
