@@ -325,7 +325,12 @@ _ATTRIBUTES = {
 def _scope(node):
     """The module that either exporter has noted for a node."""
     if noted := {it.key: it.value for it in node.metadata_props}.get("pkg.torch.onnx.name_scopes"):
-        return {ast.literal_eval(noted)[-2]}
+        *_, module, operator = ast.literal_eval(noted)
+        # A convolution has the notes of the batch norm that is folded into it, and its own weight's name.
+        is_folded = "Conv" in node.op_type and "batch_norm" in operator
+        return {
+            next(it for it in node.input if ".weight" in it).partition(".weight")[0] if is_folded else module
+        }
     parts = []
     # ONNX Runtime names a fused node after one of its parts and the fusion.
     for part in re.sub(r"/\w+Fusion/?$", "", node.name).split("/")[1:-1]:

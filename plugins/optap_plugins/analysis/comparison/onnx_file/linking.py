@@ -5,6 +5,7 @@ exactly. A wrong one is not found. Then `Linker.split` looks for the value that 
 the one with which the calls that follow are found again.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 
@@ -26,6 +27,7 @@ from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
 from optap_plugins.capture import TensorStore
 from optap_plugins.operator_names import RESHAPES
 
+_CLAMPS = frozenset({"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clip"})
 _FALL = 4  # by how much a link must divide the error of a later value, to count as its explanation
 _MOST_CANDIDATES = 48  # on each side, for one split
 _LOOKAHEAD = 32  # calls
@@ -232,10 +234,23 @@ class Linker:
             if (number, match) not in self._tried:
                 self._tried.add((number, match))
                 if self._explains(number, match):
-                    self.links[number] = Link(match, math.inf, True)
+                    self.links[number := self._after_clamp(number, match)] = Link(match, math.inf, True)
                     self._walk({number})
                     return True
         return False
+
+    def _after_clamp(self, number: int, match: Match) -> int:
+        """A value that the graph has clamped already would also pass for the one before the clamp."""
+        tensor = self.values.of(match)
+        for call, later, result, _ in itertools.islice(self._following(number, tensor), 1):
+            is_clamp = call.op.removesuffix("_") in _CLAMPS and self.links.keys().isdisjoint((number, later))
+            if (
+                is_clamp
+                and is_same(result, tensor)
+                and not is_same(self.current(later), self.current(number))
+            ):
+                return later
+        return number
 
     def _explains(self, number: int, match: Match) -> bool:
         for call, later, result, has_computed in self._following(number, self.values.of(match)):

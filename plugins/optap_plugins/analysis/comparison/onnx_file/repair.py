@@ -24,7 +24,7 @@ def repaired(case: FileCase, segments: Sequence[Segment], *, as_it_is: bool = Fa
 
     case.settings.bars.stage("Trying a repair", None)
     try:
-        for segment in sorted(segments, key=lambda it: it.number):
+        for segment in _with_bypassing(case, segments):
             links = case.checker.links
             matches = {links[n].match for call in segment.calls for n in call.inputs if n in links}
             names = {match: name for match in matches if (name := name_of(match)) is not None}
@@ -43,6 +43,20 @@ def repaired(case: FileCase, segments: Sequence[Segment], *, as_it_is: bool = Fa
         return runner.values(graph, case.file.feeds, case.file.outputs.values(), replaced)
     except BackendError:
         return None
+
+
+def _with_bypassing(case: FileCase, segments: Sequence[Segment]) -> list[Segment]:
+    """In order, with the right ones that use their results in the reference, and not in the graph.
+
+    A fused node may give both a sum and its norm, and replacing the one leaves the other as it was.
+    """
+    graph, chosen = case.lowered.graph, {it.number: it for it in segments}
+    for segment in (it for it in case.segments if not it.fails):
+        name = segment.match.name
+        read = (chosen[n].match.name for call in segment.calls for n in call.inputs if n in chosen)
+        if any(not graph.follows(name, it) or graph.producer(name) is graph.producer(it) for it in read):
+            chosen.setdefault(segment.number, segment)
+    return sorted(chosen.values(), key=lambda it: it.number)
 
 
 def _laid_out(match: Match, tensor: torch.Tensor) -> torch.Tensor:
