@@ -43,7 +43,6 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 
 # The function that runs a backward pass. Its variable `tensors` is a tuple of what is differentiated.
 BACKWARD_CODE = torch.autograd.backward.__code__
-_APPLY_CODE = torch.autograd.Function.apply.__code__
 
 
 # A number for the backward pass that this thread is running; -1 outside one.
@@ -131,15 +130,6 @@ def initialize_fsdp(module: Any) -> None:
 def function_of(node: Any) -> Any:
     """The ``autograd.Function`` whose backward this node is; None for one of torch's operators."""
     return getattr(type(node), "_forward_cls", None)
-
-
-def running_function() -> str | None:
-    """The name of the innermost ``autograd.Function`` whose forward is running, unless it is a checkpoint."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _APPLY_CODE:
-        frame = frame.f_back
-    name: str | None = None if frame is None else frame.f_locals["cls"].__name__
-    return None if name is None or "Checkpoint" in name else name
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optap.tracing import Call, tensors_in
-from optap_plugins import _torch
+from optap_plugins.autograd_functions import running_functions
 from optap_plugins.doctor.context import CheckContext, held_parameters
 from optap_plugins.doctor.samples import some_of
 from optap_plugins.features.training.steps import OptimizerStep
@@ -162,7 +162,8 @@ class NoGradient:
         self._followed += not is_of_weights
         starts = [one for one in inputs if one.requires_grad and (one.is_leaf or not is_of_weights)]
         if cut.is_under_no_grad:
-            cut = attrs.evolve(cut, function=_torch.running_function())
+            name = next((cls.__name__ for _, cls in running_functions()), None)
+            cut = attrs.evolve(cut, function=None if name is None or "Checkpoint" in name else name)
         for one in self._waiting.intersection(_leaves(starts)):
             key = one, cut.op in _FLAT
             if key not in self._cuts or cut.likelihood > self._cuts[key].likelihood:

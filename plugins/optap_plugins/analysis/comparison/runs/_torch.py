@@ -1,14 +1,10 @@
 """The private names of torch that the comparison uses."""
 
 import functools
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -24,23 +20,14 @@ def parameter_of(op: str, path: str) -> tuple[str | None, str | None, Any]:
     return None, None, None
 
 
-def running_function() -> FrameType | None:
-    """The frame of the outermost ``Function.apply`` of a user's class. It has ``cls`` and ``args``."""
-    found, frame = None, sys._getframe(1).f_back
-    while frame is not None:
-        if frame.f_code is _APPLY and _is_users(frame.f_locals["cls"]):
-            found = frame
-        frame = frame.f_back
-    return found
-
-
 def function_of(node: Any) -> type[torch.autograd.Function] | None:
     """The user's ``autograd.Function`` that a node of the autograd graph belongs to."""
     cls = node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
-    return cls if cls is not None and _is_users(cls) else None
+    return cls if cls is not None and is_users(cls) else None
 
 
-def _is_users(cls: type) -> bool:
+def is_users(cls: type) -> bool:
+    """Whether a class is neither torch's nor optap's."""
     return not cls.__module__.startswith(("torch.", "optap."))
 
 

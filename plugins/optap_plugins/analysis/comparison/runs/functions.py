@@ -16,6 +16,7 @@ from optap.provisional import module_paths
 from optap.tracing import Call, named_tensors
 from optap_plugins.analysis.comparison.runs import _torch
 from optap_plugins.analysis.comparison.runs.tape import Tape, TapeCall
+from optap_plugins.autograd_functions import arguments_of, running_functions
 from optap_plugins.capture import CapturedCall
 from optap_plugins.capture.arguments import TensorSlot, without_tensors
 
@@ -71,11 +72,14 @@ class FunctionWatch:
 
     def is_inside(self, call: Call) -> bool:
         """Whether an operator is part of the forward of a Function. Ask before its inputs are numbered."""
-        frame = None if torch.is_grad_enabled() else _torch.running_function()
+        running = (
+            [] if torch.is_grad_enabled() else [it for it in running_functions() if _torch.is_users(it[1])]
+        )
+        frame = running[-1][0] if running else None
         if frame is not self._frame and frame is not None:
-            cls = frame.f_locals["cls"]
+            cls = running[-1][1]
             tensors: list[torch.Tensor] = []
-            args = without_tensors(tuple(frame.f_locals["args"]), tensors)
+            args = without_tensors(arguments_of(frame, cls), tensors)
             self.look_at(tensors)
             inputs = list(map(self._number_of, tensors))
             self._begun[_torch.latest_node_number()] = CapturedCall(cls.apply, args, {}), inputs

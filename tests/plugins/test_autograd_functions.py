@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch.autograd import Function
+
+from optap_plugins.autograd_functions import arguments_of, running_functions
+
+SEEN = []
+
+
+def look():
+    SEEN.append([(cls, arguments_of(frame, cls)) for frame, cls in running_functions()])
+
+
+class Scale(Function):
+    @staticmethod
+    def forward(ctx, x, factor=2, *more):
+        look()
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        look()
+        return gradient
+
+
+class Inherits(Scale):
+    pass
+
+
+class Decorated(Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x, factor=2, *more):
+        look()
+        return x * factor
+
+
+class WithoutContext(Function):
+    @staticmethod
+    @torch.no_grad()
+    def forward(x, factor=2):
+        look()
+        return x * factor
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+class Outer(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return Scale.apply(x, 3)
+
+
+@pytest.mark.parametrize("cls", [Scale, Inherits, Decorated, WithoutContext])
+@pytest.mark.parametrize("rest", [(), (3,)])
+def test_the_class_and_the_arguments_are_those_of_the_call(cls, rest):
+    cls.apply(x := torch.ones(()), *rest)
+    assert SEEN[-1][-1] == (cls, (x, *rest))
+
+
+def test_further_arguments_keep_a_default_in_its_place():
+    Scale.apply(x := torch.ones(()), 2, "more")
+    assert SEEN[-1] == [(Scale, (x, 2, "more"))]
+
+
+def test_the_innermost_comes_first():
+    Outer.apply(x := torch.ones(()))
+    assert SEEN[-1] == [(Scale, (x, 3)), (Outer, (x,))]
+
+
+def test_a_backward_and_a_function_with_the_same_decorator_are_no_forward():
+    Scale.apply(torch.ones((), requires_grad=True)).backward()
+    torch.no_grad()(look)()
+    assert SEEN[-2:] == [[], []]
