@@ -47,6 +47,7 @@ class LostUpdates:
         # The figures of the parameters that move well, and are followed no further.
         self._moving: dict[tuple[str, torch.dtype], list[float]] = {}
         self._rates: dict[int, float] = {}  # the latest, by optimizer
+        self._highest_rate = 0.0
         self._steady_steps = 0  # with a learning rate above zero that did not rise
         self._source: str | None = None
         self._gradients: dict[tuple[str, str | None], torch.Tensor] = {}  # of float16 results, backward order
@@ -98,7 +99,7 @@ class LostUpdates:
         if step.lr is not None and (context.is_inspected or isinstance(step.lr, float)):
             lr, earlier = float(step.lr), self._rates.get(step.number)
             self._steady_steps += earlier is not None and 0 < lr <= earlier
-            self._rates[step.number] = lr
+            self._rates[step.number], self._highest_rate = lr, max(lr, self._highest_rate)
         if not context.is_inspected or self._is_done:
             return
         for _, parameter, name in _stepped(context, step):
@@ -175,7 +176,7 @@ class LostUpdates:
         message = (
             f"{shares[worst]:.0%} of the elements of {worst} get gradients and have never moved: {dtype} "
             f"rounds their updates away. Its numbers near {size:.2g} are about {spacing:.1g} "
-            f"apart, and the learning rate is {max(self._rates.values()):.2g}."
+            f"apart, and the learning rate is at most {self._highest_rate:.2g}."
         )
         if len(names) > 1:
             message += f" The same holds for most of {some_of(names[1:])}."
