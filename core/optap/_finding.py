@@ -125,7 +125,8 @@ class Finding:
 
     def __str__(self) -> str:
         numbers = {"visit": self.visit or None, "rank": self.rank, "step": self.step}
-        places = [self.model, self.address, *self.related, self.parameter, self.tensor]
+        tensor = None if self.tensor == self.kind else self.tensor  # it only tells merged records apart
+        places = [self.model, self.address, *self.related, self.parameter, tensor]
         places += [f"{name} {number}" for name, number in numbers.items() if number is not None]
         unnamed = [place for place in places if place and not mentions([place]).search(self.message)]
         return f"{', '.join(unnamed)}: {self.message}" if unnamed else self.message

@@ -48,6 +48,7 @@ def distilgpt2(rows, tokens):
 MODELS = {
     "mlp": (partial(mlp, 64), 1.3),
     "mlp_128": (partial(mlp, 128), 1.3),
+    "mlp_256": (partial(mlp, 256), 1.3),
     "distilgpt2": (partial(distilgpt2, 1, 128), 1.03),
 }
 
