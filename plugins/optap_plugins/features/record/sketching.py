@@ -187,20 +187,35 @@ def _reduce(
     height = max(1, (_CHUNK if values.is_cpu else _DEVICE_CHUNK) // matrix.shape[1])
     columns = torch.zeros(2, weights.width, dtype=dtype, device=device)
     span = slice(weights.start, weights.start + matrix.shape[1])
-    used, across = columns[:, span].unbind(), weights.columns[span]
+    used, across = columns[:, span], weights.columns[span]
+    # Unlike a product of matrices, one with a vector never uses TF32 or bfloat16. But it takes two passes.
+    is_precise = values.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    is_whole = len(matrix) <= height
+    chunks = (
+        [(matrix, weights.rows)]
+        if is_whole
+        else zip(matrix.split(height), weights.rows.split(height, 1), strict=True)
+    )
+    is_ready = matrix.dtype is dtype and matrix.is_contiguous()
     norms, hashes, products = [], [], []
-    for start in range(0, len(matrix), height):
-        chunk = matrix[start : start + height].to(dtype).contiguous()
-        # Unlike a product of matrices, one with a vector never uses TF32.
-        for total, rows in zip(used, weights.rows, strict=True):
-            total.addmv_(chunk.T, rows[start : start + height])
+    room = None
+    for piece, rows in chunks:
+        chunk = piece if is_ready else piece.to(dtype).contiguous()
+        # The simplest pass comes first, since it waits for the memory.
         norms.append(torch.linalg.vector_norm(chunk, dim=1))
+        if is_precise:
+            used.addmm_(rows, chunk)
+        else:
+            for half in range(2):
+                used[half].addmv_(chunk.T, rows[half])
         if projects:
             products.append(torch.mv(chunk, across))
         bits = chunk.view(torch.int32)
         if dtype is torch.float64:
             bits = bits[:, ::2] + bits[:, 1::2]
-        hashes.append(torch.mul(bits, weights.column_keys, out=_room_for(bits)).sum(1, dtype=torch.int32))
+        if room is None or room.shape != bits.shape:
+            room = _room_for(bits)
+        hashes.append(torch.mul(bits, weights.column_keys, out=room).sum(1, dtype=torch.int32))
     sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
     lengths = _joined(norms)
     numbers = torch.cat([sums.view(-1), lengths.square().sum(0, keepdim=True)])
@@ -224,7 +239,7 @@ def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
 
 
 class _Weights(NamedTuple):
-    rows: list[torch.Tensor]
+    rows: torch.Tensor
     columns: torch.Tensor
     """With zeros on both sides, so that each column falls into its bucket."""
     start: int
@@ -261,7 +276,7 @@ def _weights(
     start %= BUCKETS
     padded = np.pad(across, (start, -(start + len(across)) % BUCKETS))
     keys = (tensor(one.view(np.int32), torch.int32) for one in (row_keys, column_keys))
-    return _Weights([tensor(one) for one in weightings], tensor(padded), start, len(padded), *keys)
+    return _Weights(tensor(np.stack(weightings)), tensor(padded), start, len(padded), *keys)
 
 
 _cached_weights = functools.lru_cache(maxsize=256)(_weights)
