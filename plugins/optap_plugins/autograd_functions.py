@@ -64,7 +64,7 @@ def _owner_of(code: CodeType) -> Any:
     return known[1]
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[Function]) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

@@ -54,13 +54,14 @@ class Outer(Function):
 
 
 @pytest.mark.parametrize("cls", [Scale, Inherits, Decorated, WithoutContext])
-@pytest.mark.parametrize("rest", [(), (3,)])
+@pytest.mark.parametrize("rest", [(), (2,), (3,)])
 def test_the_class_and_the_arguments_are_those_of_the_call(cls, rest):
     cls.apply(x := torch.ones(()), *rest)
-    assert SEEN[-1][-1] == (cls, (x, *rest))
+    default = (2,) if cls is WithoutContext else ()  # its setup_context gets that too
+    assert SEEN[-1][-1] == (cls, (x, *(rest or default)))
 
 
-def test_further_arguments_keep_a_default_in_its_place():
+def test_variadic_arguments_follow_the_others():
     Scale.apply(x := torch.ones(()), 2, "more")
     assert SEEN[-1] == [(Scale, (x, 2, "more"))]
 

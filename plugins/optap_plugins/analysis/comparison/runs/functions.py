@@ -72,9 +72,8 @@ class FunctionWatch:
 
     def is_inside(self, call: Call) -> bool:
         """Whether an operator is part of the forward of a Function. Ask before its inputs are numbered."""
-        running = (
-            [] if torch.is_grad_enabled() else [it for it in running_functions() if _torch.is_users(it[1])]
-        )
+        every = () if torch.is_grad_enabled() else running_functions()
+        running = [(frame, cls) for frame, cls in every if _torch.is_users(cls)]
         frame = running[-1][0] if running else None
         if frame is not self._frame and frame is not None:
             cls = running[-1][1]
