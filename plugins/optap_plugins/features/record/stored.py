@@ -1,7 +1,7 @@
 """The values of a record of ``record``: one update of the weights, and the passes that led to it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, get_args, get_origin
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 import cattrs
@@ -112,7 +112,7 @@ _converter.register_unstructure_hook(Sketch, Sketch.to_dict)
 _converter.register_structure_hook(Sketch, lambda stored, _: Sketch.from_dict(stored))
 # JSON's keys are text, and a record in memory must equal the stored one.
 _converter.register_unstructure_hook_func(
-    lambda kind: get_origin(kind) is dict and get_args(kind)[0] is int,
+    lambda kind: getattr(kind, "__origin__", None) is dict and get_args(kind)[0] is int,
     lambda by_index: {str(index): _converter.unstructure(it) for index, it in by_index.items()},
 )
 _converter.register_unstructure_hook_factory(
