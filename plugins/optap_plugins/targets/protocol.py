@@ -42,6 +42,8 @@ class Offer:
     """The same for the operator's input; None if that is not quantized."""
     default: bool = True
     """Whether ``tune`` considers it if the user names no format."""
+    fallback: bool = False
+    """Whether it then does so only for a weight that it would otherwise keep, as suits a slow format."""
 
 
 @attrs.frozen(eq=False)

@@ -37,6 +37,7 @@ def nodes_of(path):
     [
         ("int4", 4.5, {"MatMulNBits": 4, "GatherBlockQuantized": 1}),
         ("int8_block", 8.6, {"MatMulNBits": 4, "GatherBlockQuantized": 1}),
+        ("int8_weight_only", 8.6, {"MatMulNBits": 4, "GatherBlockQuantized": 1}),
         ("int8", 8.6, {"MatMulInteger": 4, "DynamicQuantizeLinear": 3}),  # two layers share an input
         ("int8_static", 8.6, {"MatMul": 4, "QuantizeLinear": 3}),
     ],
@@ -106,6 +107,17 @@ def test_the_file_of_a_smoothed_plan_is_smoothed(tmp_path):
     for results in (*(run(path, "input", batches) for path in paths), map(plan.apply(model), batches)):
         assert relative_error(results, map(model, batches)) == pytest.approx(plan.value, rel=1e-3)
     assert saved == plan and torch.equal(model[0].weight, weight)
+
+
+def test_the_slow_weight_only_format_goes_only_to_a_weight_that_would_be_kept(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 128)).eval()
+    x = torch.randn(32, 256)
+    # Every block of the input has an outlier that the first layer ignores.
+    x[:, ::32], model[0].weight.data[:, ::32] = 500.0, 0.0
+    plan = tune(model, [x], target="onnxruntime", max_error=0.03)
+    assert plan.weights["0.weight"] == "int8_weight_only" and plan.weights["2.weight"] != "int8_weight_only"
+    assert relative_error(run(plan.export(tmp_path / "model.onnx"), "input", [x]), [model(x)]) <= 0.03
 
 
 def test_a_size_that_varies_among_the_batches_is_free_in_the_file(tmp_path):

@@ -75,6 +75,28 @@ class FormatChooser:
         allowed = [pair for pair in self.search.tried if count_kept(pair[0]) <= limit]
         return choice or min(allowed, key=lambda pair: pair[1])[0]
 
+    def choose_with_fallbacks(self, max_keep: int | None, fallbacks: Mapping[str, Collection[int]]) -> Choice:
+        """As `choose`, but a weight gets one of its `fallbacks` only if it would otherwise be kept.
+
+        If the budget is missed without them, every weight may have them.
+        """
+
+        def choose(allowed: Collection[str]) -> Choice:
+            sizes = {
+                name: {k: bits for k, bits in each.items() if name in allowed or k not in fallbacks[name]}
+                for name, each in self.sizes.items()
+            }
+            return attrs.evolve(self, sizes=sizes).choose(max_keep)
+
+        def cost(choice: Choice) -> tuple[bool, float]:
+            value = self.search.reported_value(choice)
+            return (False, self.bits(choice) or 0) if value <= self.search.budget else (True, value)
+
+        first = choose(())
+        is_missed = cost(first)[0]
+        allowed = [name for name, level in first.items() if fallbacks[name] and (is_missed or level is None)]
+        return min(first, choose(allowed), key=cost) if allowed else first
+
     def curve(self, chosen: Choice, value: float) -> list[CurvePoint]:
         """Every choice that was run, and estimates along the `MoveOrder`, most of them near its start."""
         order = self._move_order(self.raw_losses)

@@ -88,7 +88,13 @@ def targeted_plan(
         tensors = {weight.name: weight.tensor for weight in builder.weights if weight.name in offers}
         scores = {name: [scored[address] for address in readers[name]] for name in offers}
         chooser = _chooser(tensors, offers, scores, labels, search)
-        choice = chooser.untuned if settings.goal.budget is None else chooser.choose(settings.max_keep)
+        fallbacks = {
+            name: {labels.index(it.format) for it in each[1:] if it.fallback and not formats}
+            for name, each in offers.items()
+        }
+        choice = chooser.untuned
+        if settings.goal.budget is not None:
+            choice = chooser.choose_with_fallbacks(settings.max_keep, fallbacks)
         untuned = search.reported_value(chooser.untuned) if untuned is None else untuned
         fields = _confirmed(study, builder, chosen := formats_of(choice))
 

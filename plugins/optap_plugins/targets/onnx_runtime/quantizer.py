@@ -87,9 +87,9 @@ class OnnxQuantizer:
             if bits == 4 or _HAS_ALL_BLOCKS:
                 row_bytes = blocks * (size * bits // 8 + _SCALE_BYTES) + math.ceil(blocks * bits / 8)
                 blocked = f"scaling=block,block_size={size}"
-                offers.append(
-                    Offer(format, rows * row_bytes, f"int{bits}({blocked},affine=true)", f"int8({blocked})")
-                )
+                is_float = format == "int8_weight_only"
+                simulated = f"int{bits}({blocked},affine=true)", None if is_float else f"int8({blocked})"
+                offers.append(Offer(format, rows * row_bytes, *simulated, fallback=is_float))
         return offers
 
     def build(self, formats: Mapping[str, str]) -> QuantizedModel:

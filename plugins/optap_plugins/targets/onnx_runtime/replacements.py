@@ -18,9 +18,10 @@ from optap_plugins.backends.onnx_weights import rename, write
 from optap_plugins.files import temporary_folder
 from optap_plugins.targets.onnx_runtime.float_graph import FloatGraph, Replacement
 
-BLOCK_BITS = {"int4": 4, "int8_block": 8}
+BLOCK_BITS = {"int4": 4, "int8_block": 8, "int8_weight_only": 8}
 """The formats that become ``MatMulNBits``."""
 _INT8_COMPUTE = 4  # the accuracy_level at which MatMulNBits rounds blocks of its input to int8, and is fast
+_FLOAT_COMPUTE = 1
 
 
 @contextlib.contextmanager
@@ -100,8 +101,9 @@ class NodeQuantizer:
 
     def _blocks(self, model: onnx.ModelProto, format: str) -> Any:
         with _quantizers(".matmul_nbits_quantizer") as tools:
+            level = _FLOAT_COMPUTE if format == "int8_weight_only" else _INT8_COMPUTE
             config = tools.DefaultWeightOnlyQuantConfig(
-                block_size=self._block_size, accuracy_level=_INT8_COMPUTE, bits=BLOCK_BITS[format]
+                block_size=self._block_size, accuracy_level=level, bits=BLOCK_BITS[format]
             )
             quantizer = tools.MatMulNBitsQuantizer(model, algo_config=config)
             quantizer.process()

@@ -17,10 +17,10 @@ class OnnxRuntimeTarget:
     """An ONNX file, quantized by ONNX Runtime's own quantizers and measured on its CPU provider.
 
     Options:
-        block_size: How many weights share a scale in ``int4`` and ``int8_block``.
+        block_size: How many weights share a scale in ``int4``, ``int8_block`` and ``int8_weight_only``.
     """
 
-    formats: ClassVar[tuple[str, ...]] = ("int4", "int8", "int8_static", "int8_block")
+    formats: ClassVar[tuple[str, ...]] = ("int4", "int8", "int8_static", "int8_block", "int8_weight_only")
 
     block_size: int = attrs.field(default=64, validator=attrs.validators.in_((16, 32, 64, 128, 256)))
 
