@@ -242,6 +242,15 @@ def test_a_nan_that_a_graph_only_writes_to_its_inputs(script, wrong, right, op, 
     assert nan(script.format(right), "--compiled").exit_code == 0
 
 
+@long
+def test_a_compiled_function_that_calls_backward_does_not_compile_the_check():
+    script = """
+    model = nn.Linear(4, 4)
+    torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")(torch.ones(4))
+"""
+    assert "in 1 call of 1 compiled graph" in nan(script, "--compiled").stdout
+
+
 def test_a_stance_of_the_scripts_own_leaves_no_all_clear():
     script = "    compiled(torch.sin)(torch.ones(2))\n    torch.compiler.set_stance('default')\n"
     result = nan(script, "--compiled")

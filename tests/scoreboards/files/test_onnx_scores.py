@@ -39,10 +39,11 @@ def test_the_healthy_file_is_ok_and_each_fault_is_named(case, folder):
         pytest.param("vit/script/fused", "linear", id="a node gives a sum and its norm"),
         pytest.param("recurrent/script/", "lstm", id="the file reads past a transpose"),
         pytest.param("convnet/script/qoperator", "conv2d", id="the range does the relu"),
+        pytest.param("llama/script/", "linear", id="a later value equals an earlier one"),
     ],
 )
 def test_the_repair_reaches_all_that_reads_the_culprits_result(case, op, folder):
-    if case.startswith("vit"):
+    if case.startswith(("vit", "llama")):
         pytest.importorskip("transformers")
     results = [result for _, _, result in scores["score"](case, folder, 6, seed=1)]
     assert {it.confirmed for it in results if f"/{op}/" in (it.culprit or "")} == {True}

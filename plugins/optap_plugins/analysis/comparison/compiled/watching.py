@@ -152,7 +152,7 @@ class GraphWatch:
                 cotangents = {at: given[it] for at, it in places.items() if given[it] is not None}
                 self._check(call, tensors_in(gradients), cotangents)
 
-            node.register_hook(check)
+            node.register_hook(torch.compiler.disable(check))  # a compiled function may call backward
         elif any(it.grad_fn is not None for it in results):
             self.plain_backwards += 1
 

@@ -46,15 +46,14 @@ def repaired(case: FileCase, segments: Sequence[Segment], *, as_it_is: bool = Fa
 
 
 def _with_bypassing(case: FileCase, segments: Sequence[Segment]) -> list[Segment]:
-    """In order, with the right ones that use their results in the reference, and not in the graph.
+    """In order, with the right ones that follow them in the reference, and come from their nodes.
 
     A fused node may give both a sum and its norm, and replacing the one leaves the other as it was.
     """
     graph, chosen = case.lowered.graph, {it.number: it for it in segments}
     for segment in (it for it in case.segments if not it.fails):
-        name = segment.match.name
-        read = (chosen[n].match.name for call in segment.calls for n in call.inputs if n in chosen)
-        if any(not graph.follows(name, it) or graph.producer(name) is graph.producer(it) for it in read):
+        read = (chosen[n] for call in segment.calls for n in call.inputs if n in chosen)
+        if any(graph.producer(segment.match.name) in it.main_nodes for it in read):
             chosen.setdefault(segment.number, segment)
     return sorted(chosen.values(), key=lambda it: it.number)
 
