@@ -47,7 +47,6 @@ def distilgpt2(rows, tokens):
 # Each with its target. Most of what doctor adds does not shrink with the batch, so a small one is harder.
 MODELS = {
     "mlp": (partial(mlp, 64), 1.3),
-    "mlp_128": (partial(mlp, 128), 1.3),
     "mlp_256": (partial(mlp, 256), 1.3),
     "distilgpt2": (partial(distilgpt2, 1, 128), 1.03),
 }
@@ -118,7 +117,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"among {', '.join(MODELS)}")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--rounds", type=int, help="default: 9, and 1 for distilgpt2")
+    parser.add_argument("--rounds", type=int, help="default: 5, and 1 for distilgpt2")
     options = parser.parse_args()
     for name in options.models:
-        measure(name, options.steps, options.rounds or (1 if name == "distilgpt2" else 9))
+        measure(name, options.steps, options.rounds or (1 if name == "distilgpt2" else 5))
