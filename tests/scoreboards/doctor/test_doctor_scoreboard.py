@@ -31,11 +31,16 @@ QUICK = [
     "rate jumps on resume",
     "dqn with target",
     "a term of the loss that is switched on",
+    "a head replaced late",
+    "two models never zeroed",
+    "a scale read by float",
+    "accumulation that grows",
 ]
 
 
 def test_a_sample_of_the_scoreboard_is_all_right():
-    command = [sys.executable, Path(__file__).with_name("score_doctor.py"), *QUICK, "--without", "lightning"]
+    script, slow_imports = Path(__file__).with_name("score_doctor.py"), ("lightning", "transformers")
+    command = [sys.executable, script, *QUICK, "--without", *slow_imports]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Faults named: 16 of 16.\nHealthy runs cleared: 6 of 6." in done.stdout
+    assert "Faults named: 21 of 21.\nHealthy runs cleared: 7 of 7." in done.stdout
