@@ -1,3 +1,4 @@
+import importlib.util
 import json
 
 import pytest
@@ -91,7 +92,8 @@ def test_the_error_counts_a_nan_and_ignores_equal_infinities():
 
 
 def test_the_demo_shows_a_row_for_each_size(tmp_path, capsys):
-    show(mlp(), torch.randn(2, 4), Demo(tmp_path, 2))
+    backend = "onnxruntime" if importlib.util.find_spec("onnxruntime") else "eager"
+    show(mlp(), torch.randn(2, 4), Demo(tmp_path, 2), backend)
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.rstrip().endswith("x")]
     assert [row[0] for row in rows] == ["1", "4", "16", "17"]
     assert all(float(row[1]) < 1e-5 for row in rows)

@@ -142,6 +142,17 @@ def test_a_mistake_is_refused_before_anything_runs_or_is_written(arguments, mess
     assert sorted(path.name for path in Path().iterdir()) == ["script.py", "stats.yaml", "wrong.yaml"]
 
 
+def test_the_demo_runs_on_one_thread_and_puts_the_count_back(monkeypatch):
+    counts = []
+    monkeypatch.setattr("optap_plugins.cli.demo.STAGES", ["training"])
+    monkeypatch.setattr("optap_plugins.cli.demo.training.run", lambda _: counts.append(list(threads)))
+    threads = [4]
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr("torch.set_num_threads", threads.append)
+    CliRunner().invoke(demo, "-o out", catch_exceptions=False)
+    assert counts == [[4, 1]] and threads == [4, 1, 4]
+
+
 def test_the_demo_trains_and_reports_what_it_recorded(monkeypatch):
     monkeypatch.setattr("optap_plugins.cli.demo.STAGES", ["training"])
     result = CliRunner().invoke(demo, "-o out --steps 40", catch_exceptions=False)

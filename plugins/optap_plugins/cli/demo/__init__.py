@@ -35,9 +35,15 @@ def demo(out: Path | None, steps: int) -> None:
     """Train a small transformer for a few seconds, offline, and show what optap finds in it."""
     torch.manual_seed(0)
     state = Demo(out or default_folder("demo"), steps)
-    for number, name in enumerate(STAGES, start=1):
-        stage = importlib.import_module(f"{__name__}.{name}").run
-        click.secho(f"{number}. {(inspect.getdoc(stage) or name).splitlines()[0]}\n", bold=True)
-        stage(state)
-        click.echo()
+    # The model is too small to gain from threads, and on a busy machine they wait for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for number, name in enumerate(STAGES, start=1):
+            stage = importlib.import_module(f"{__name__}.{name}").run
+            click.secho(f"{number}. {(inspect.getdoc(stage) or name).splitlines()[0]}\n", bold=True)
+            stage(state)
+            click.echo()
+    finally:
+        torch.set_num_threads(threads)
     click.echo(f"The records are in {click.format_filename(state.folder)}")

@@ -6,7 +6,6 @@ import click
 import torch
 
 from optap_plugins.analysis import compare
-from optap_plugins.analysis.comparison.display import COLUMNS, cells, repair_sentence
 from optap_plugins.cli.demo.stage import Demo
 
 
@@ -21,15 +20,11 @@ def run(demo: Demo) -> None:
 
     errors = [max(it.rel_l2 for it in result.outputs.values() if it) for result in (sound, spoiled)]
     demo.say(
-        f"In bfloat16, the logits are off by {errors[0]:.1e}. With a wrong eps planted in {name}, they "
-        f"are off by {errors[1]:.1e}, which says little. compare runs each operator again in float64, on "
-        f"the inputs that it really got. The culprit of the first copy: {sound.culprit or 'none'}. "
-        f"Of the second: {spoiled.culprit or 'none'}."
+        f"Planted: a wrong eps in {name}. Two bfloat16 copies, without and with it, are off by "
+        f"{errors[0]:.1e} and {errors[1]:.1e}, which says little. The culprit of the first copy: "
+        f"{sound.culprit or 'none'}. Of the second: {spoiled.culprit or 'none'}."
     )
     for row in spoiled.suspects[:1]:
-        at = spoiled.rows.index(row)
-        demo.table(COLUMNS, map(cells, spoiled.rows[max(at - 2, 0) : at + 3]), left=3)
-        click.echo(f"{row.source}\n{row.detail}")
-    if spoiled.repair is not None:
-        click.echo(repair_sentence(spoiled.repair, spoiled.confirmed))
+        demo.say(str(row.detail))
+    click.echo()
     demo.hint("optap compare model.py:factory --candidate-dtype bf16")

@@ -3,7 +3,6 @@
 import copy
 
 import attrs
-import click
 import torch
 from torch.nn import functional
 
@@ -12,7 +11,6 @@ from optap_plugins.analysis import diff
 from optap_plugins.cli.demo.model import batches
 from optap_plugins.cli.demo.stage import Demo
 from optap_plugins.files import temporary_folder
-from optap_plugins.findings import print_findings
 
 
 def run(demo: Demo) -> None:
@@ -25,11 +23,9 @@ def run(demo: Demo) -> None:
                     _train(model, micro_batches, tap)
         found = diff(root / "1", root / "2")
     attrs.evolve(found, reference="one batch", candidate="two micro-batches").save(demo.folder / "diff")
-    demo.say("One run takes 8 padded rows at once. Another takes them as 4 and 4, and halves each loss:")
-    click.echo()
-    print_findings(found.conclusions, width=100)
-    click.echo()
-    demo.hint("optap record -o a train.py; optap record -o b train.py --accumulate 2; optap diff a b")
+    demo.say("Planted: one run splits each padded batch in two, and halves each loss.")
+    demo.findings(found.conclusions)
+    demo.hint("optap record -o a train.py, again with -o b, then optap diff a b")
 
 
 def _train(model: torch.nn.Module, micro_batches: int, tap: optap.Tap) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 
-import click
 import torch
 from torch import nn
 from torch.nn import functional
@@ -11,7 +10,6 @@ import optap
 from optap_plugins.cli.demo.model import batches
 from optap_plugins.cli.demo.stage import Demo
 from optap_plugins.doctor.verdict import Verdict
-from optap_plugins.findings import print_findings
 
 _STEPS, _BAD_STEP = 24, 20
 
@@ -29,14 +27,11 @@ def run(demo: Demo) -> None:
             _step(model, optimizer, ids, targets)
             tap.step()
     demo.say(
-        f"The model is fine-tuned for {_STEPS} steps. "
-        "Its head was replaced after the optimizer was made, and "
-        f"in step {_BAD_STEP} the labels of rows 2 to 4 run backwards. Nothing raises, and nothing is NaN:"
+        "Planted: the head is replaced after the optimizer is made, "
+        f"and step {_BAD_STEP} has wrong labels in rows 2 to 4."
     )
     verdict = Verdict.of(filter(None, map(optap.Finding.from_record, optap.read_records(folder))))
-    click.echo()
-    print_findings(verdict.findings, width=100)
-    click.echo()
+    demo.findings(verdict.findings)
     demo.hint("optap doctor train.py")
 
 

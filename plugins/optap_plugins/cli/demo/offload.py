@@ -13,18 +13,18 @@ _MAX_BATCH = 16
 
 
 def run(demo: Demo) -> None:
-    """Run the model on another runtime."""
-    show(demo.model, demo.example, demo)
-
-
-def show(model: torch.nn.Module, example: Example, console: Demo) -> None:
-    """Offload `model`, and print its error and speed by batch size."""
+    """Does it run right on another runtime?"""
     try:
-        optap.plugins.create("backend", backend := "onnxruntime")
+        optap.plugins.create("backend", "onnxruntime")
     except optap.PluginError as error:
-        backend = "eager"
-        console.say(str(error))
-        console.say("For now, PyTorch stands in for it.")
+        demo.say(f"Skipped: {error}")
+    else:
+        show(demo.model, demo.example, demo, "onnxruntime")
+    demo.hint("optap offload model.py:factory")
+
+
+def show(model: torch.nn.Module, example: Example, console: Demo, backend: str) -> None:
+    """Offload `model`, and print its error and speed by batch size."""
     fast = optap.offload(model, example, backend=backend, max_batch=_MAX_BATCH, cache=False)
     console.say(f"One graph on {backend} serves every batch size. A batch above {_MAX_BATCH} is split.")
     rows = []
@@ -32,4 +32,3 @@ def show(model: torch.nn.Module, example: Example, console: Demo) -> None:
         eager, offloaded = (partial(call_model, it, with_rows(example, size, 0)) for it in (model, fast))
         rows.append(measure(size, eager, offloaded, repeats=10).cells())
     console.table(COLUMNS, rows, left=0)
-    console.hint("optap offload model.py:factory")

@@ -6,12 +6,11 @@ import torch
 import optap
 from optap_plugins.cli.demo.stage import Demo
 from optap_plugins.cli.report import FILE
-from optap_plugins.findings import print_findings
 from optap_plugins.report import report
 
 
 def run(demo: Demo) -> None:
-    """What does it all come to?"""
+    """What happened in these runs?"""
     entry = {
         "use": "quant_stats",
         "formats": ["fp8_e4m3", "int8", "mxfp4"],
@@ -23,8 +22,6 @@ def run(demo: Demo) -> None:
             tap.step()
     page = report(demo.folder, title="demo")
     path = page.save(demo.folder / FILE)
-    demo.say("A last run tries three number formats. One page then shows all the runs, and begins with this:")
-    click.echo()
-    print_findings(page.conclusions, width=100)
-    click.echo(f"\nOpen {click.style(click.format_filename(path), bold=True)} in a browser.")
+    demo.say(f"One page has all {len(page.conclusions)} findings, with advice and charts.")
+    click.echo(f"Open {click.style(click.format_filename(path), bold=True)} in a browser.")
     demo.hint("optap report DIR")

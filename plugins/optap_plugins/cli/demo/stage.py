@@ -7,7 +7,9 @@ import attrs
 import click
 import torch
 
+import optap
 from optap_plugins.cli.demo.model import TinyTransformer, batches
+from optap_plugins.findings import print_findings
 from optap_plugins.terminal import print_table
 
 
@@ -38,6 +40,14 @@ class Demo:
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:
         click.echo()
         print_table(columns, rows, left=left)
+        click.echo()
+
+    def findings(self, findings: Iterable[optap.Finding]) -> None:
+        """Print findings without their advice and the start of their paths. The report has both."""
+        click.echo()
+        for finding in findings:
+            source = finding.source and "/".join(Path(finding.source).parts[-2:])
+            print_findings([attrs.evolve(finding, source=source, advice=None)], width=100)
         click.echo()
 
     def hint(self, command: str) -> None:

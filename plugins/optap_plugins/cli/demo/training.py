@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import optap
-from optap_plugins.cli.demo.model import complete, train
+from optap_plugins.cli.demo.model import train
 from optap_plugins.cli.demo.stage import Demo
 
 
@@ -38,7 +38,7 @@ def run(demo: Demo) -> None:
     size = sum(parameter.numel() for parameter in demo.model.parameters())
     demo.say(
         f"A transformer of {size:,} weights trained for {demo.steps} steps, and its loss went from "
-        f"{losses[0]:.2f} to {losses[-1]:.2f}. It writes: {complete(demo.model, 'the keeper ', 45)!r}"
+        f"{losses[0]:.2f} to {losses[-1]:.2f}. It is the model of every part below."
     )
 
     first: dict[tuple[str, str], Any] = {}
@@ -52,22 +52,16 @@ def run(demo: Demo) -> None:
         inputs, key=lambda address: inputs[address]["amax"] / inputs[address]["std"], reverse=True
     )
     demo.table(
-        ["operator", "input amax: first", "last", "amax / std", "gradient amax"],
+        ["operator", "largest input: first", "last", "last / std"],
         (
             [
                 address,
                 f"{first[address, 'activation']['amax']:.2f}",
                 f"{inputs[address]['amax']:.2f}",
                 f"{inputs[address]['amax'] / inputs[address]['std']:.1f}",
-                f"{last[address, 'gradient']['amax']:.1e}",
             ]
-            for address in ranked[:5]
+            for address in ranked[:2]
         ),
     )
-    worst = inputs[ranked[0]]
-    demo.say(
-        f"Of {len(inputs)} linears, {ranked[0]} has the strongest outliers: its largest input is "
-        f"{worst['amax'] / worst['std']:.0f} times the standard deviation. A format with one scale for "
-        "the whole tensor spends most of its range on such values."
-    )
+    demo.say(f"Of {len(inputs)} linears, {ranked[0]} has the strongest outliers.")
     demo.hint("optap run -c stats.yaml train.py")

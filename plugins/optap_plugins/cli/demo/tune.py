@@ -21,17 +21,17 @@ def run(demo: Demo) -> None:
         mlp.get_parameter("up.weight")[0] *= 512
         mlp.get_parameter("up.bias")[0] *= 512
         mlp.get_parameter("down.weight")[:, 0] /= 512
-    demo.say(
-        "Large models grow a few huge channels. In a copy of this one, one hidden channel is made 512 "
-        "times as large, and the weights that read it as much smaller. In float32 that changes nothing."
-    )
+    demo.say("Planted: one channel is 512 times too large, which does no harm in float32.")
     held_out = demo.batches(2, seed=2)
     plan = tune(
         model, demo.batches(2), format="int8", max_kl=0.01, holdout=held_out, out=demo.folder / "tune"
     )
-    columns, rows = table(plan, 4)
+    columns, rows = table(plan, 2)
     demo.table(columns, rows, left=len(columns))
-    demo.say(plan.verdict)
+    demo.say(
+        f"Keeping {len(plan.keep)} of {len(plan.operators)} operators out of int8 takes the KL divergence "
+        f"from {plan.untuned:.3g} to {plan.value:.3g}."
+    )
     configs = {"All in int8": {"features": [{"use": "fake_quant", "format": "int8"}]}, "Tuned": plan.config}
     for label, config in configs.items():
         with optap.attach(model, config):
