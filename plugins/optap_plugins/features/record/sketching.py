@@ -13,6 +13,7 @@ Only for an activation of one or two axes, u[1] does depend on that index, to sh
 import contextlib
 import functools
 import math
+import operator
 import threading
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +29,7 @@ _CHUNK = 1 << 18  # elements; on a CPU, the several passes over a chunk find it 
 _DEVICE_CHUNK = 1 << 26  # elsewhere, chunks only bound the size of temporary tensors
 _MOST_CACHED = 1 << 20  # weights along one side of the matrix
 _LEAST_WIDTH = 16  # for narrower tensors, two numbers for each row would take too much memory
+_CPU_PRECISION = operator.attrgetter("mkldnn.matmul.fp32_precision")
 _scratch = threading.local()
 
 
@@ -189,7 +191,7 @@ def _reduce(
     span = slice(weights.start, weights.start + matrix.shape[1])
     used, across = columns[:, span], weights.columns[span]
     # Unlike a product of matrices, one with a vector never uses TF32 or bfloat16. But it takes two passes.
-    is_precise = values.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    is_precise = values.is_cpu and _CPU_PRECISION(torch.backends) in ("none", "ieee")
     is_whole = len(matrix) <= height
     chunks = (
         [(matrix, weights.rows)]
