@@ -128,6 +128,33 @@ def test_dropout_hides_no_fault_of_attention(attention, phase):
     assert result.confirmed is (True if phase else None)
 
 
+def residual_dropout(x):
+    return functional.dropout(x.sin(), 0.25) + x
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_wrong_fusion_with_dropout_does_not_pass_for_other_draws(layers):
+    def fused(graph):
+        for node in graph.nodes:
+            if node.target is operator.add and node.args[0].target is functional.dropout:
+                node.target = lambda dropped, x: dropped * 0.75 + x
+
+    model, x = nn.Sequential(*(Apply(residual_dropout) for _ in range(layers))), torch.randn(32, 16)
+    result = compare(model, compiled(model, Backend(fused)), x)
+    assert (result.compiled.group, result.suspects[0].reason) == (("0/dropout/0", "0/add/0"), "fusion")
+
+
+def test_draws_in_another_order_are_no_fault():
+    def swapped(graph):
+        nodes = graph.find_nodes(op="call_function", target=functional.dropout)
+        if len(nodes) == 2 and nodes[0].args[0] is nodes[1].args[0]:
+            nodes[0].prepend(nodes[1])
+
+    model = Apply(lambda x: functional.dropout(x, 0.25).sin() + functional.dropout(x, 0.5) * 2)
+    result = compare(model, compiled(model, Backend(swapped)), torch.randn(32, 16), gradients=True)
+    assert result.ok and result.outputs["output"].rel_l2 > 0.1
+
+
 @long
 def test_dropping_an_outlier_is_no_other_distribution():
     model, x = nn.Dropout(0.05), torch.randn(32, 16).index_put((torch.tensor(0),) * 2, torch.tensor(1e4))

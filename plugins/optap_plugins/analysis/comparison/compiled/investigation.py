@@ -143,6 +143,7 @@ class Investigation:
             self._try_nodes_alone()
             or self._try_groups(choices)
             or (bool(choices) and (self._try_eager_choices(choices) or self._try_groups([])))
+            or self._try_around_random()
         )
         if self.faults:
             self._settings.bars.stage("Finding the first wrong stage", None)
@@ -198,7 +199,7 @@ class Investigation:
         return held_out
 
     def _try_nodes_alone(self) -> bool:
-        """This and the next two return whether they have settled the case."""
+        """This and the next three return whether they have settled the case."""
         outcomes = self._locator.nodes_alone()
         self._other_draws = [it.group.calls[0] for it in outcomes if it.draws_otherwise]
         # Nodes that draw as eager does when they are alone may still take turns in another order.
@@ -213,15 +214,24 @@ class Investigation:
         if self._other_draws and self.repaired is None:
             self.unknown = _RANDOM
         elif self._other_draws and self._is_cleared:
+            # Holding the random nodes out has also undone any wrong fusion with them.
+            if self._try_around_random():
+                return True
             self.notes.append(
                 f"Compiled, {self._other_draws[0].address} draws other random numbers, from the same "
                 "distribution. With eager's numbers, rounding explains the rest."
             )
         return self.repaired is None or self._is_cleared
 
-    def _try_groups(self, left_out: list[NodeCall]) -> bool:
+    def _try_around_random(self) -> bool:
+        calls = self._recording.calls
+        choices = [it for it in calls if it.is_choice and not it.is_random]
+        return any(it.is_random for it in calls) and self._try_groups(choices, with_random=True)
+
+    def _try_groups(self, left_out: list[NodeCall], *, with_random: bool = False) -> bool:
         """Look for a fault that takes several nodes."""
-        if (search := self._locator.smallest_group({*self._known, *left_out})) is None:
+        search = self._locator.smallest_group({*self._known, *left_out}, with_random=with_random)
+        if search is None:
             return False
         if not search.is_minimal:
             self.notes.append("The search was cut short, so a smaller group may show the fault too.")

@@ -42,13 +42,20 @@ class Locator:
             outcomes += self.trials.run([Group([it]) for it in calls])
         return outcomes
 
-    def smallest_group(self, left_out: Collection[NodeCall]) -> Narrowing | None:
-        """None if each graph is right as a whole. The nodes that are `left_out` keep their eager results."""
+    def smallest_group(
+        self, left_out: Collection[NodeCall], *, with_random: bool = False
+    ) -> Narrowing | None:
+        """None if each graph is right as a whole, or `with_random`, around each of its random nodes.
+
+        The nodes that are `left_out` keep their eager results.
+        """
         self.announce("each graph")
         # The body of a checkpoint comes before the graph in which it is one node.
         for graph in sorted(self.recording.graphs, key=lambda it: not it.path):
-            calls = [it for it in graph.calls if not (it in left_out or it.is_random)]
-            if calls and (failed := [it for it in self.trials.run([Group(calls)]) if it.failure]):
+            calls = [it for it in graph.calls if it not in left_out]
+            parts = _around_random(calls) if with_random else [[it for it in calls if not it.is_random]]
+            groups = [Group(it) for it in parts if it]
+            if groups and (failed := [it for it in self.trials.run(groups) if it.failure]):
                 budget = int(2 * math.log2(len(self.recording.calls))) + 3 - _OTHER_COMPILES
                 search = Narrowing(self._failures, max(budget, 2), failed[0])
                 search.run()
@@ -76,3 +83,9 @@ class Locator:
             if found and not any(it.failure for it in found):
                 return FirstStage("aot_autograd", "The first wrong stage is AOTAutograd, in a decomposition.")
         return FirstStage("aot_autograd", "The first wrong stage is AOTAutograd.")
+
+
+def _around_random(calls: list[NodeCall]) -> list[list[NodeCall]]:
+    """Each random node with all nodes up to the next ones. With two, the order of draws would matter."""
+    ends = [-1, *(at for at, it in enumerate(calls) if it.is_random), len(calls)]
+    return [calls[before + 1 : after] for before, after in zip(ends, ends[2:], strict=False)]
