@@ -1,4 +1,4 @@
-"""Kernels: plugins that do the work of a built-in statistic or format faster, with the same results."""
+"""Kernels: plugins that do the work of a statistic, a format or a sketch faster, with the same results."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, Self, TypeAlias
@@ -13,7 +13,7 @@ from optap_plugins._torch import is_plain_eager
 
 KIND = "kernel"
 
-Kernel: TypeAlias = Callable[[torch.Tensor], Any]
+Kernel: TypeAlias = Callable[..., Any]
 """Does one job on a tensor that has elements. It may return None, which leaves that tensor to torch."""
 
 
@@ -23,6 +23,11 @@ class SummaryJob:
 
     fields: frozenset[str]
     """The names that the kernel's result must have. Any others are ignored."""
+
+
+@attrs.frozen
+class SketchJob:
+    """The sums that ``record`` needs. Its kernel maps a contiguous matrix and weights to them, by name."""
 
 
 @attrs.frozen

@@ -5,7 +5,15 @@ A third-party plugin that uses one should pin the version of optap.
 
 from optap_plugins.files import atomic_write, temporary_folder
 from optap_plugins.findings import FindingLog, finding_lines
-from optap_plugins.kernels import FormatJob, Kernel, KernelProvider, QuantErrorJob, RoundTripJob, SummaryJob
+from optap_plugins.kernels import (
+    FormatJob,
+    Kernel,
+    KernelProvider,
+    QuantErrorJob,
+    RoundTripJob,
+    SketchJob,
+    SummaryJob,
+)
 
 __all__ = [
     "FindingLog",
@@ -14,6 +22,7 @@ __all__ = [
     "KernelProvider",
     "QuantErrorJob",
     "RoundTripJob",
+    "SketchJob",
     "SummaryJob",
     "atomic_write",
     "finding_lines",

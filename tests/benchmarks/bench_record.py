@@ -2,13 +2,15 @@
 
     python tests/benchmarks/bench_record.py [--steps N] [--keep-memory]
 
-Three forks train the same model. They take turns step by step, so that all meet the same load, and each
-counts its own CPU time. The first step, in which the optimizer makes its state, is left out.
+Four forks train the same model. They take turns step by step, so that all meet the same load, and each
+counts its own CPU time. The first step, in which the optimizer makes its state, is left out. It needs
+optap-kernels.
 """
 
 import argparse
 import contextlib
 import multiprocessing
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -21,6 +23,9 @@ from torch.utils._debug_mode import DebugMode
 from optap_plugins.analysis import diff
 from optap_plugins.cli.run import Job
 from optap_plugins.cli.script import Script
+from optap_plugins.kernels import Kernels
+
+PATHS = ("fused", "torch")
 
 
 @contextlib.contextmanager
@@ -31,8 +36,9 @@ def hashing():
 
 def contestant(name, model, steps, folder, turn, next_turn, results):
     config = {"features": [{"use": "record", "full": [(0, None)]}]}
-    job, times = Job(Script(__file__), folder), []
-    with job.tapped(config, outside=True, eager=True) if name == "record" else contextlib.nullcontext():
+    config["block"] = [] if name == "fused" else ["optap-kernels"]
+    job, times = Job(Script(__file__), folder / name), []
+    with job.tapped(config, outside=True, eager=True) if name in PATHS else contextlib.nullcontext():
         optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
         for _ in range(steps + 1):
             turn.acquire()
@@ -52,16 +58,17 @@ def measure(steps, keeps_memory, folder):
         keep_freed_memory()
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    context, names = multiprocessing.get_context("fork"), ("plain", "record", "DebugMode")
+    context, names = multiprocessing.get_context("fork"), ("plain", *PATHS, "DebugMode")
     turns, results = [context.Semaphore(name == "plain") for name in names], context.Queue()
     for place, name in enumerate(names):
         arguments = name, model, steps, folder, turns[place], turns[(place + 1) % len(names)], results
         context.Process(target=contestant, args=arguments).start()
     times = dict(results.get() for _ in names)
     show("a plain step", times["plain"], unit="s")
-    for name, target in (("record", 1.25), ("DebugMode", None)):
+    for name, target in (("fused", 1.25), ("torch", 1.25), ("DebugMode", None)):
         ratios = [ours / plain for ours, plain in zip(times[name], times["plain"], strict=True)]
         show(f"{name}, against plain", ratios, at_most=target)
+    folder /= "fused"
     size = sum(file.stat().st_size for file in folder.iterdir()) / (steps + 1)
     show("the run folder, for each step", size / 1e3, at_most=300, unit="kB")
     start = time.process_time()
@@ -74,5 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--keep-memory", action="store_true", help="have malloc keep what is freed")
     options = parser.parse_args()
+    os.environ["OPTAP_BLOCK"] = ""
+    assert Kernels(), "Install contrib/optap-kernels."
     with tempfile.TemporaryDirectory() as root:
-        measure(options.steps, options.keep_memory, Path(root, "run"))
+        measure(options.steps, options.keep_memory, Path(root))

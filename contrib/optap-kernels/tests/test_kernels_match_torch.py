@@ -9,8 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import optap
 import optap_plugins.testing
 from optap_kernels import _formats, _threads
+from optap_plugins.analysis import diff
 from optap_plugins.features.stats.summary import Stat
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -193,3 +195,35 @@ def test_other_dtypes_are_left_to_torch():
     assert not suite.check_summary(torch.randn(9).double())
     assert not suite.check_summary(torch.arange(9))
     assert not suite.check_round_trip(torch.randn(9).double(), "mxfp4")
+
+
+@cases
+@given(st.integers(1, 200), st.sampled_from([1, 15, 16, 33, 1023, 1024, 1025, 2100]), st.sampled_from(DTYPES))
+def test_sketches(height, width, dtype):
+    torch.manual_seed(height)
+    assert suite.check_sketch(torch.randn(height, width).to(dtype))
+
+
+def test_sketches_in_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(_threads, "ELEMENTS_PER_THREAD", 1)
+    assert suite.check_sketch(torch.randn(301, 1100))
+
+
+def test_runs_recorded_with_and_without_the_kernels_are_equal(tmp_path):
+    def record(name, blocked):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(200, 130), torch.nn.Tanh(), torch.nn.Linear(130, 150))
+        optimizer = torch.optim.AdamW(model.parameters())
+        config = {"features": [{"use": "record"}], "block": blocked}
+        with optap.attach(model, config, out=tmp_path / name) as tap:
+            for _ in range(2):
+                optimizer.zero_grad()
+                model(torch.randn(4, 50, 200)).square().mean().backward()
+                optimizer.step()
+                tap.step()
+        return tap.records
+
+    assert record("fused", []) != record("torch", ["optap-kernels"])  # the sums round otherwise
+    assert diff(tmp_path / "fused", tmp_path / "torch").ok
+    assert diff(tmp_path / "fused", tmp_path / "torch", exact=True).ok

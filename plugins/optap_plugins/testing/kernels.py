@@ -15,9 +15,10 @@ from optap.testing import Suite
 from optap_plugins.dtypes.formats.jobs import job_of
 from optap_plugins.features.quantization.quant_error import QuantStat, measure
 from optap_plugins.features.quantization.site_format import SiteFormat
+from optap_plugins.features.record.matrix_sums import matrix_sums
 from optap_plugins.features.stats.measure import summarize
 from optap_plugins.features.stats.summary import Stat
-from optap_plugins.kernels import Kernel, Kernels, QuantErrorJob, RoundTripJob
+from optap_plugins.kernels import Kernel, Kernels, QuantErrorJob, RoundTripJob, SketchJob
 
 _FORMATS: list[tuple[str, dict[str, Any]]] = [
     *((name, {}) for name in ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "nvfp4")),
@@ -51,9 +52,9 @@ class _Watched:
             return None
         return None if kernel is None else functools.partial(self._run, kernel)
 
-    def _run(self, kernel: Kernel, tensor: torch.Tensor) -> Any:
+    def _run(self, kernel: Kernel, tensor: torch.Tensor, *others: torch.Tensor) -> Any:
         before = _bits(tensor)
-        result = kernel(tensor)
+        result = kernel(tensor, *others)
         assert torch.equal(_bits(tensor), before), "A kernel writes to the tensor that it is given."
         self.served += result is not None
         return result
@@ -117,6 +118,31 @@ class KernelSuite(Suite):
                 _assert_close(got[name], expected, f"{name} of {format} {options} on {_describe(tensor)}")
         return bool(watched.served)
 
+    def check_sketch(self, matrix: torch.Tensor) -> bool:
+        """The hashes are equal, and the sums agree as closely as float32 allows."""
+        watched, (height, width) = _Watched(self.create()), matrix.shape
+        generator = torch.Generator().manual_seed(0)
+        dtype = torch.promote_types(matrix.dtype, torch.float32)
+        rows, across = (
+            torch.randn(size, generator=generator, dtype=dtype) for size in ((2, height), (width,))
+        )
+        keys = torch.randint(-(2**31), 2**31, (width,), generator=generator, dtype=torch.int32)
+        given = [one.to(matrix.device) for one in (matrix.contiguous(), rows, across, keys)]
+        kernel = watched.kernel(SketchJob(), matrix.dtype, matrix.device)
+        got: Any = kernel and kernel(*given)
+        if self._has_served(watched):
+            expected, sizes = matrix_sums(*given), matrix_sums(*(one.abs() for one in given))
+            assert torch.equal(got["hashes"], expected["hashes"]), (
+                f"The hashes of {_describe(matrix)} differ."
+            )
+            for name in ("columns", "norms", "products"):
+                # Whether a sum overflows depends on its order.
+                is_close = (got[name] - expected[name]).abs() <= 1e-5 * sizes[name] + 1e-18
+                is_right = got[name].dtype is dtype and bool((is_close | ~sizes[name].isfinite()).all())
+                assert is_right, f"The {name} of {_describe(matrix)} differ."
+                assert got[name].isnan()[sizes[name].isnan()].all(), f"The {name} have lost a NaN."
+        return bool(watched.served)
+
     @staticmethod
     def _has_served(watched: _Watched) -> bool:
         if watched.errors:
@@ -155,6 +181,10 @@ class KernelSuite(Suite):
         cases = ((tensor, *format) for tensor in self._tensors() for format in _FORMATS)
         if not sum(self.check_quant_error(tensor, name, **options) for tensor, name, options in cases):
             pytest.skip("It has no kernel for quant_stats.")
+
+    def test_its_sketches_are_those_of_torch(self) -> None:
+        if not sum(self.check_sketch(tensor) for tensor in self._tensors() if tensor.dim() == 2):
+            pytest.skip("It has no kernel for sketches.")
 
     def test_it_declines_what_it_does_not_know(self) -> None:
         jobs: list[Any] = [object()]

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from optap_plugins.provisional import FormatJob, QuantErrorJob, SummaryJob
+from optap_plugins.provisional import FormatJob, QuantErrorJob, SketchJob, SummaryJob
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The dtypes that are served. A compiled loop knows each by its position here."""
 
 
 class NumbaKernels:
-    """Statistics and number formats in one pass over a CPU tensor of float32, bfloat16 or float16."""
+    """Statistics, sketches and formats in one pass over a CPU tensor of float32, bfloat16 or float16."""
 
     def kernel(self, job: object, dtype: torch.dtype, device: torch.device) -> Any:
         if device.type != "cpu" or dtype not in DTYPES:
@@ -20,6 +20,10 @@ class NumbaKernels:
             from optap_kernels._statistics import SummaryKernel
 
             return SummaryKernel.create(job, DTYPES.index(dtype))
+        if isinstance(job, SketchJob):
+            from optap_kernels._sketches import SketchKernel
+
+            return SketchKernel(DTYPES.index(dtype))
         if isinstance(job, FormatJob):
             from optap_kernels._formats import FormatKernel
 

@@ -34,6 +34,7 @@ from optap_plugins.features.record.sketching import (
     sketch_result,
 )
 from optap_plugins.features.record.stored import Node, Origin
+from optap_plugins.kernels import Kernels
 from optap_plugins.operator_names import CASTS, MOVES, RESHAPES
 
 _KEY = "optap.record"  # in the metadata of autograd's nodes
@@ -101,9 +102,12 @@ class CallRecorder:
     """
 
     def __init__(
-        self, current: Callable[[], UpdatePartial | None], name_of: Callable[[torch.Tensor], str | None]
+        self,
+        current: Callable[[], UpdatePartial | None],
+        name_of: Callable[[torch.Tensor], str | None],
+        kernels: Kernels,
     ) -> None:
-        self._current, self._name_of = current, name_of
+        self._current, self._name_of, self._kernels = current, name_of, kernels
         self._lock = threading.RLock()  # backward may run in one thread for each device
         self._numbers = itertools.count()
         self.start_step(-1)
@@ -183,9 +187,9 @@ class CallRecorder:
                 if is_same or is_weight or seen.is_blank or (part := part_of(output)) is None:
                     continue
                 if is_move or not output.is_floating_point():
-                    seen.results[index] = sketch_activation(part)
+                    seen.results[index] = sketch_activation(part, self._kernels)
                 else:
-                    seen.results[index], seen.rows[index] = sketch_result(part)
+                    seen.results[index], seen.rows[index] = sketch_result(part, self._kernels)
             if call.in_place and outputs and (base := _torch.base_of(outputs[0])) is not None:
                 self._remember(base, seen, 0)
         if begun.watch is not None and any(output.requires_grad for output in outputs):
@@ -225,7 +229,7 @@ class CallRecorder:
         seen = _Seen(own, _Group(), next(self._numbers), self._step, key)
         seen.group.calls.append(seen)
         if (part := part_of(tensor)) is not None:
-            seen.results[0] = sketch_activation(part, is_data=origin == "data")
+            seen.results[0] = sketch_activation(part, self._kernels, is_data=origin == "data")
         self._remember(tensor, seen, 0)
         return seen, 0
 
@@ -249,7 +253,7 @@ class CallRecorder:
             self._reach(seen.group, update)
             if is_kept and (part := part_of(gradient)) is not None:
                 gradients = seen.gradients if seen.sums is None else seen.sums.gradients
-                sketch, live = sketch_gradient(part, seen.rows.pop(index, None))
+                sketch, live = sketch_gradient(part, seen.rows.pop(index, None), self._kernels)
                 gradients[index] = sketch.plus(gradients.get(index))
                 if live is not None and seen.sums is None:
                     seen.live[index] = live

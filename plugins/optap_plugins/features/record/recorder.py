@@ -28,6 +28,7 @@ from optap_plugins.features.record.settings import read_settings
 from optap_plugins.features.record.sketching import Part, part_of, placed, sketch_activation, sketch_parameter
 from optap_plugins.features.record.stored import Node, Parameter
 from optap_plugins.features.training.losses import Backward, LossWatch
+from optap_plugins.kernels import Kernels
 
 _FIRST_STEPS = 16
 _SIGNS = 1 << 16  # about this many elements of a gradient have their signs sketched
@@ -45,7 +46,8 @@ class Recorder:
         """The entry has a schedule of its own, which takes the place of thinning out."""
         self.taps: dict[FeatureTap, list[Any]] = {}
         """Each with its hooks on weights."""
-        self.calls = CallRecorder(self._on_gradient, self._name_of)
+        self._kernels = Kernels()
+        self.calls = CallRecorder(self._on_gradient, self._name_of, self._kernels)
         self.draws = itertools.count()
         """Counts the step's calls that may draw random numbers in training."""
         self._full, self._facts, self._operators = full, facts, operators
@@ -126,7 +128,7 @@ class Recorder:
         with optap.untraced():
             for name, tensor in arguments_of(caller.f_locals["args"], caller.f_locals["kwargs"]):
                 if tensor.dim() and not tensor.requires_grad and (part := part_of(tensor)) is not None:
-                    sketch = sketch_activation(part, is_data=True)
+                    sketch = sketch_activation(part, self._kernels, is_data=True)
                     node = Node(address=name, origin="data", model=owner.name, dtype=sketch.dtype)
                     node.source = script_line(caller)
                     nodes[data_key(owner.name, name, sketch.dtype)] = NodeSums(node, [], {0: sketch})
@@ -221,7 +223,7 @@ class Recorder:
             assert self._update is not None
             where = self._update.rank if part.is_term else part.offset
             earlier = pieces.local.get(tensor, (None, None))[1] if tensor == "update" else None
-            pieces.local[tensor] = where, sketch_parameter(part).plus(earlier)
+            pieces.local[tensor] = where, sketch_parameter(part, self._kernels).plus(earlier)
 
 
 def _signs(part: Part) -> Part | None:

@@ -13,8 +13,6 @@ Only for an activation of one or two axes, u[1] does depend on that index, to sh
 import contextlib
 import functools
 import math
-import operator
-import threading
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -23,14 +21,13 @@ import torch
 
 from optap.features import Shard, local_part
 from optap_plugins.features.record import _torch
+from optap_plugins.features.record.matrix_sums import matrix_sums
 from optap_plugins.features.record.sketch import BUCKETS, MIXERS, Sketch, common_shape
+from optap_plugins.kernels import Kernels, SketchJob
 
-_CHUNK = 1 << 18  # elements; on a CPU, the several passes over a chunk find it in the cache
-_DEVICE_CHUNK = 1 << 26  # elsewhere, chunks only bound the size of temporary tensors
+_LEAST_FUSED = 1 << 14  # elements; a model with only smaller tensors gains less than a kernel takes to load
 _MOST_CACHED = 1 << 20  # weights along one side of the matrix
 _LEAST_WIDTH = 16  # for narrower tensors, two numbers for each row would take too much memory
-_CPU_PRECISION = operator.attrgetter("mkldnn.matmul.fp32_precision")
-_scratch = threading.local()
 
 
 @attrs.define(eq=False)
@@ -105,9 +102,9 @@ def placed(values: torch.Tensor, shard: Shard | None, like: torch.Tensor) -> Par
     return part
 
 
-def sketch_activation(part: Part, *, is_data: bool = False) -> DeviceSketch:
+def sketch_activation(part: Part, kernels: Kernels | None = None, *, is_data: bool = False) -> DeviceSketch:
     """The sketch of a tensor whose first axis may be divided among micro-batches and ranks in any way."""
-    sketch = _sketch(part, is_activation=True)[0]
+    sketch = _sketch(part, kernels, is_activation=True)[0]
     if is_data and not part.values.is_floating_point():
         values = part.values.long()
         bag = torch.stack([_mixed(values).sum(), values.sum()])
@@ -115,9 +112,9 @@ def sketch_activation(part: Part, *, is_data: bool = False) -> DeviceSketch:
     return sketch
 
 
-def sketch_parameter(part: Part) -> DeviceSketch:
+def sketch_parameter(part: Part, kernels: Kernels | None = None) -> DeviceSketch:
     """The sketch of a tensor in which every element has its own place, such as a weight or its gradient."""
-    return _sketch(part, is_activation=False)[0]
+    return _sketch(part, kernels, is_activation=False)[0]
 
 
 class Rows(NamedTuple):
@@ -128,19 +125,21 @@ class Rows(NamedTuple):
     layout: tuple[Any, ...]
 
 
-def sketch_result(part: Part) -> tuple[DeviceSketch, Rows | None]:
+def sketch_result(part: Part, kernels: Kernels | None = None) -> tuple[DeviceSketch, Rows | None]:
     """`sketch_activation`, for a result that may get a gradient."""
     has_rows = len(part.shape) > 1 and part.shape[-1] >= _LEAST_WIDTH and not part.is_term
-    sketch, norms, products = _sketch(part, is_activation=True, projects=has_rows)
+    sketch, norms, products = _sketch(part, kernels, is_activation=True, projects=has_rows)
     if products is None:
         return sketch, None
     with _torch.modes_off():
         return sketch, Rows(torch.stack([products, norms.square()]), (part.values.shape, part.offset))
 
 
-def sketch_gradient(part: Part, rows: Rows | None) -> tuple[DeviceSketch, torch.Tensor | None]:
+def sketch_gradient(
+    part: Part, rows: Rows | None, kernels: Kernels | None = None
+) -> tuple[DeviceSketch, torch.Tensor | None]:
     """`sketch_activation` of a gradient, and the numbers of `stored.Live` for the result that has `rows`."""
-    sketch, norms, _ = _sketch(part, is_activation=True)
+    sketch, norms, _ = _sketch(part, kernels, is_activation=True)
     if rows is None or rows.layout != (part.values.shape, part.offset):
         return sketch, None
     with _torch.modes_off():
@@ -156,7 +155,7 @@ def _mixed(values: torch.Tensor) -> torch.Tensor:
 
 
 def _sketch(
-    part: Part, *, is_activation: bool, projects: bool = False
+    part: Part, kernels: Kernels | None, *, is_activation: bool, projects: bool = False
 ) -> tuple[DeviceSketch, torch.Tensor, torch.Tensor | None]:
     """With the sketch come the rows' norms and, if it `projects`, their products with v."""
     shape = (None, *part.shape[1:]) if is_activation and part.shape else part.shape
@@ -165,7 +164,7 @@ def _sketch(
     with _torch.modes_off():
         is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         with torch.autocast(kind, enabled=False) if is_autocast else contextlib.nullcontext():
-            numbers, checksum, norms, products = _reduce(part, split, is_activation, projects)
+            numbers, checksum, norms, products = _reduce(part, kernels, split, is_activation, projects)
         name = str(part.values.dtype).removeprefix("torch.")
         return (
             DeviceSketch(numbers, checksum, shape, name, part.values.numel(), part.is_term),
@@ -175,7 +174,7 @@ def _sketch(
 
 
 def _reduce(
-    part: Part, split: int, is_activation: bool, projects: bool
+    part: Part, kernels: Kernels | None, split: int, is_activation: bool, projects: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The axes before `split` make the rows of the matrix, and the others its columns."""
     values, device = part.values, part.values.device
@@ -186,58 +185,17 @@ def _reduce(
     matrix = values.reshape(-1, math.prod(values.shape[split:]))
     weigh = _cached_weights if max(matrix.shape) <= _MOST_CACHED else _weights
     weights = weigh(axes[:split], axes[split:], is_activation, device, dtype)
-    height = max(1, (_CHUNK if values.is_cpu else _DEVICE_CHUNK) // matrix.shape[1])
-    columns = torch.zeros(2, weights.width, dtype=dtype, device=device)
     span = slice(weights.start, weights.start + matrix.shape[1])
-    used, across = columns[:, span], weights.columns[span]
-    # Unlike a product of matrices, one with a vector never uses TF32 or bfloat16. But it takes two passes.
-    is_precise = values.is_cpu and _CPU_PRECISION(torch.backends) in ("none", "ieee")
-    is_whole = len(matrix) <= height
-    chunks = (
-        [(matrix, weights.rows)]
-        if is_whole
-        else zip(matrix.split(height), weights.rows.split(height, 1), strict=True)
-    )
-    is_ready = matrix.dtype is dtype and matrix.is_contiguous()
-    norms, hashes, products = [], [], []
-    room = None
-    for piece, rows in chunks:
-        chunk = piece if is_ready else piece.to(dtype).contiguous()
-        # The simplest pass comes first, since it waits for the memory.
-        norms.append(torch.linalg.vector_norm(chunk, dim=1))
-        if is_precise:
-            used.addmm_(rows, chunk)
-        else:
-            for half in range(2):
-                used[half].addmv_(chunk.T, rows[half])
-        if projects:
-            products.append(torch.mv(chunk, across))
-        bits = chunk.view(torch.int32)
-        if dtype is torch.float64:
-            bits = bits[:, ::2] + bits[:, 1::2]
-        if room is None or room.shape != bits.shape:
-            room = _room_for(bits)
-        hashes.append(torch.mul(bits, weights.column_keys, out=room).sum(1, dtype=torch.int32))
+    given = weights.rows, weights.columns[span], weights.column_keys
+    is_large = matrix.numel() >= _LEAST_FUSED and matrix.shape[1] >= _LEAST_WIDTH
+    kernel = kernels.find(matrix, SketchJob, SketchJob) if kernels and is_large else None
+    found = kernel and kernel(matrix.contiguous(), *given)
+    found = found or matrix_sums(matrix, *given, projects=projects)
+    columns = torch.nn.functional.pad(found["columns"], (span.start, weights.width - span.stop))
     sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
-    lengths = _joined(norms)
-    numbers = torch.cat([sums.view(-1), lengths.square().sum(0, keepdim=True)])
-    checksum = (_joined(hashes) * weights.row_keys).sum(0, keepdim=True)
-    return numbers, checksum, lengths, _joined(products) if projects else None
-
-
-def _room_for(bits: torch.Tensor) -> torch.Tensor | None:
-    """On a CPU, the page faults of a new temporary for each chunk can cost more than all the arithmetic."""
-    if not bits.is_cpu or bits.numel() > _CHUNK:
-        return None
-    if not hasattr(_scratch, "room"):
-        with torch.inference_mode(False):
-            _scratch.room = torch.empty(_CHUNK, dtype=torch.int32, device="cpu")
-    room: torch.Tensor = _scratch.room
-    return room.as_strided(bits.shape, (bits.shape[1], 1))
-
-
-def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    numbers = torch.cat([sums.view(-1), found["norms"].square().sum(0, keepdim=True)])
+    checksum = (found["hashes"] * weights.row_keys).sum(0, keepdim=True)
+    return numbers, checksum, found["norms"], found["products"] if projects else None
 
 
 class _Weights(NamedTuple):
