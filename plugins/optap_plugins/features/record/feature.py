@@ -13,6 +13,7 @@ from optap.tracing import Call, Handle, Run
 from optap_plugins.features.record.calls import calling_module
 from optap_plugins.features.record.draws import Draws, may_draw, run_drawing
 from optap_plugins.features.record.recorder import Recorder
+from optap_plugins.kernels import Kernels
 
 _SEED = "optap.record.seed"
 
@@ -41,6 +42,7 @@ class Record:
 
     _tap: FeatureTap = attrs.field(init=False, repr=False)
     _recorder: Recorder = attrs.field(init=False, repr=False)
+    _kernels: Kernels = attrs.field(init=False, factory=Kernels, repr=False)
     _hook: Handle | None = attrs.field(init=False, default=None, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -51,7 +53,7 @@ class Record:
         if not (tap.shared.get(Recorder) and tap.shared[Recorder].taps):
             first = tap.shared.setdefault("first step", tap.current_step)
             facts = {"draws": self.draws, "operators": self.operators}
-            tap.shared[Recorder] = Recorder(first, self.full, facts, operators=self.operators)
+            tap.shared[Recorder] = Recorder(first, self.full, facts, self._kernels, operators=self.operators)
         self._recorder = recorder = tap.shared[Recorder]
         recorder.add(tap)
         tap.before_forward(self._before_forward)

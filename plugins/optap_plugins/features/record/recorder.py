@@ -39,14 +39,16 @@ _MOST_WAITING = 256  # calls of models whose data waits for a backward pass
 class Recorder:
     """What the instances of one ``record`` entry on all of a tap's models have in common."""
 
-    def __init__(self, first_step: int, full: Any, facts: dict[str, Any], *, operators: bool) -> None:
+    def __init__(
+        self, first_step: int, full: Any, facts: dict[str, Any], kernels: Kernels, *, operators: bool
+    ) -> None:
         """`full` and `operators` are the feature's options. `facts` are added to the settings."""
         self.first_step = first_step
         self.is_scheduled = False
         """The entry has a schedule of its own, which takes the place of thinning out."""
         self.taps: dict[FeatureTap, list[Any]] = {}
         """Each with its hooks on weights."""
-        self._kernels = Kernels()
+        self._kernels = kernels
         self.calls = CallRecorder(self._on_gradient, self._name_of, self._kernels)
         self.draws = itertools.count()
         """Counts the step's calls that may draw random numbers in training."""
