@@ -45,6 +45,20 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 BACKWARD_CODE = torch.autograd.backward.__code__
 
 
+def clipping_in(frame: FrameType | None) -> tuple[torch.Tensor, float] | None:
+    """If `frame` is ``clip_grad_norm_`` at work, or is just inside it: the gradients' norm, and its limit."""
+    for _ in range(3):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "_clip_grads_with_norm_":
+            variables = frame.f_locals
+            # To read a sharded norm may take a collective.
+            norm = variables["total_norm"]
+            return (norm, variables["max_norm"]) if type(norm) is torch.Tensor else None
+        frame = frame.f_back
+    return None
+
+
 # A number for the backward pass that this thread is running; -1 outside one.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 

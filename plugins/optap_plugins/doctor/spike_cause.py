@@ -124,10 +124,12 @@ def explain(
             raise ReplayError("there is no calm step to compare it with")
         if calm.tape.is_overwritten_by(tape):
             raise ReplayError("the script writes each batch over the last, so no calm one is left")
-        now = _profile(context, PastStep.of(tape, step), backward=not is_of_loss)
+        latest = PastStep.of(tape, step)
+        now = _profile(context, latest, backward=not is_of_loss)
         if is_of_loss and (now.loss is None or abs(now.loss - jump.value) > 0.3 * (jump.value - jump.usual)):
             raise ReplayError("it gave another loss the second time")
-        before = _profile(context, calm, backward=not is_of_loss)
+        # A GradScaler updates its scale in place, so the calm step runs with the latest one.
+        before = _profile(context, attrs.evolve(calm, scale=latest.scale), backward=not is_of_loss)
     except ReplayError as error:
         reason = f"optap could not run the step again: {error}."
         found = _of_inputs(tape, calm.tape if calm else None) or _of_rate(step, rates)
@@ -302,6 +304,7 @@ def _unexplained(context: CheckContext, step: OptimizerStep, calm: PastStep | No
     rises = {one: norm - earlier.get(one, 0.0) for one, norm in zip(step.parameters, step.norms, strict=True)}
     name = context.name_of(max(rises, key=rises.__getitem__)) if rises else None
     sentence = f"The gradient of {name} has risen the most." if name else "optap found no cause."
-    advice = "Record statistics around that step with optap run, and clip the gradients."
+    advice = "Record statistics around that step with optap run"
+    advice += "." if context.tape.clipped else ", and clip the gradients."
     place = {"parameter": name, "source": context.backward_source}
     return Cause(sentence, advice, place, {"cause": "unknown", "is_explained": False})

@@ -29,6 +29,7 @@ _MOST_MODULES = 16
 _MOST_TESTED = 64
 _MOST_BYTES = 1 << 28
 _HOLE = torch.empty(0)  # stands among an entry's arguments for a result of an earlier entry
+_CLAMP = torch.clamp  # ``clip_grad_norm_`` calls it once
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 
 
@@ -116,6 +117,8 @@ class Tape:
         """By id, the first few modules that were called like that. Such calls are not among the entries."""
         self.tested: list[torch.Tensor] = []
         """Losses that the script has tested for NaN, or has read as one. It may then skip their step."""
+        self.clipped: list[tuple[torch.Tensor, float]] = []
+        """Of each ``clip_grad_norm_`` since a model was last called, the norm before it and the limit."""
         self._writes: list[int] = []  # for each input, how often it had been written
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
         self._count = self._bytes = 0
@@ -181,7 +184,7 @@ class Tape:
 
     def is_overwritten_by(self, later: "Tape") -> bool:
         """Whether the script has copied the batch of `later` into the tensors that hold this one's."""
-        reused = set(map(id, later.inputs))
+        reused = {id(one) for one in later.inputs if one.dim()}  # and so not a GradScaler's scale
         pairs = zip(self.inputs, self._writes, strict=True)
         return any(id(one) in reused and _torch.write_count(one) != writes for one, writes in pairs)
 
@@ -195,7 +198,11 @@ class _OutsideMode(TorchFunctionMode):
 
     @eager_unless_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_compiling() or not self.is_recording or (recorder := self._recorder()) is None:
+        if is_compiling() or not (self.is_recording or func is _CLAMP) or not (recorder := self._recorder()):
+            return func(*args, **(kwargs or {}))
+        if func is _CLAMP and (clipping := _torch.clipping_in(sys._getframe(1))) is not None:
+            recorder.tape.clipped = [*recorder.tape.clipped[-_MOST_TESTED:], clipping]
+        if not self.is_recording:
             return func(*args, **(kwargs or {}))
         return recorder.run(func, args, kwargs or {})
 
@@ -236,6 +243,7 @@ class Recorder:
         """The caller has called `pause`."""
         self._entry = None
         if call.has_gradients:
+            self.tape.clipped = []  # of a step that was skipped
             more = call.autocast, True, call.random_states
             self._entry = self.tape.add(call.function, call.args, call.kwargs, call.source, *more)
         elif len(self.tape.without_gradients) < _MOST_MODULES:

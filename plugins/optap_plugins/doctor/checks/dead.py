@@ -24,6 +24,20 @@ _DEAD, _RISE, _BORN_DEAD, _AT_ONCE = 0.8, 0.3, 0.97, 0.45
 _SETTLED = 8  # the step from which a loss of units counts as sudden
 _PICKS = 32  # for each expert, among which a dead one has none
 
+_IN_A_ROW = 12  # steps that confirm a few dead experts, since the batches of several tasks may take turns
+_LONG = 40  # steps for which those must have been silent, and for a third of the run
+_ROUTER_ADVICE = "Add a load-balancing loss or noise to the router, or lower its learning rate."
+
+
+@attrs.define
+class _Expert:
+    """One expert's use on the inspected steps, up to the last on which it was chosen."""
+
+    picks: float = 0
+    of: int = 0
+    """All of the router's picks until then."""
+    age: int = 0
+
 
 @attrs.define
 class _Layer:
@@ -37,6 +51,26 @@ class _Layer:
     """Those that were silent on each of the latest ones, with its number of rows."""
     usual: float = 1.0
     """The share of silent ones on the latest inspected step that raised no suspicion, once settled."""
+    experts: list[_Expert] = attrs.Factory(list)
+    picks: int = 0
+    """Of a router, on all inspected steps."""
+
+    def note_picks(self, fired: list[float], age: int) -> None:
+        if len(self.experts) != len(fired):
+            self.experts, self.picks = [_Expert() for _ in fired], 0
+        self.picks += round(sum(fired))
+        for expert, times in zip(self.experts, fired, strict=True):
+            if times:
+                expert.picks, expert.of, expert.age = expert.picks + times, self.picks, age
+
+    def abandoned(self, age: int) -> dict[int, _Expert]:
+        """The experts that had at least half of a fair share, and have had no pick for a long time."""
+        return {
+            at: one
+            for at, one in enumerate(self.experts)
+            if one.picks >= max(_PICKS / 2, one.of / len(self.experts) / 2)
+            and age - one.age >= max(_LONG, age / 3)
+        }
 
     def stopped(self) -> list[int]:
         """The silent ones, if they are enough for a finding."""
@@ -85,6 +119,8 @@ class Dead:
         self._is_channels_first = False
         self._gemm: tuple[weakref.ref[torch.Tensor], str] | None = None  # the latest: result, address
         self._reported: set[bool] = set()  # whether of routers
+        self._watch = range(0)  # the ages of the latest steps in a row that it has asked for
+        self._watched_from = 0  # the first of the latest such steps that have all been seen
 
     def on_operator(self, context: CheckContext, call: Call, output: Any) -> None:
         if not (context.is_inspected and context.is_learning):
@@ -145,6 +181,8 @@ class Dead:
             layer = self._layers[address]
             if len(layer.first) != len(fired):
                 layer.first, layer.recent = fired, []
+            if layer.is_router:
+                layer.note_picks(fired, context.age)
             # The evidence begins anew whenever units that were silent have fired.
             layer.recent.append(({at for at, times in enumerate(fired) if not times}, counts[address][1]))
             if not layer.stopped():
@@ -162,6 +200,46 @@ class Dead:
         for is_router, addresses in found.items():
             if addresses:
                 self._report(context, addresses, is_router=is_router)
+        self._watch_experts(context)
+
+    def _abandoned(self, context: CheckContext) -> dict[str, dict[int, _Expert]]:
+        """By the router's address. After a finding on any router there are none."""
+        layers = {} if True in self._reported else self._layers
+        found = ((address, layer.abandoned(context.age)) for address, layer in layers.items())
+        return {address: experts for address, experts in found if experts and not context.ignores(address)}
+
+    def _watch_experts(self, context: CheckContext) -> None:
+        """Ask for steps in a row if an expert seems abandoned, but ever more rarely."""
+        if context.age == self._watch.stop:
+            self._watched_from = self._watch.start
+        elif context.age >= 1.5 * self._watch.stop and any(
+            one.age >= self._watched_from
+            for some in self._abandoned(context).values()
+            for one in some.values()
+        ):
+            self._watch = range(context.age, context.age + _IN_A_ROW)
+        if context.age in self._watch:
+            context.inspect_within(1)
+
+    def finish(self, context: CheckContext) -> None:
+        """A few silent experts may only be idle, so they count only if they never come back."""
+        for address, experts in self._abandoned(context).items():
+            layer = self._layers[address]
+            stopped = {
+                str(at): one
+                for at, one in experts.items()
+                if one.age < self._watched_from and layer.picks - one.of >= layer.rows_needed
+            }
+            if stopped:
+                since = layer.picks - max(one.of for one in stopped.values())
+                return context.report(
+                    f"{len(stopped)} of the {len(layer.experts)} experts of {address} had been in use, and "
+                    f"got none of its last {since:,} inspected choices: {some_of(list(stopped))}.",
+                    advice=_ROUTER_ADVICE,
+                    details={"dead": len(stopped), "of": len(layer.experts)},
+                    address=address,
+                    source=layer.source,
+                )
 
     def _report(self, context: CheckContext, addresses: list[str], *, is_router: bool) -> None:
         self._reported.add(is_router)
@@ -173,7 +251,7 @@ class Dead:
                 "of its "
                 f"last {layer.rows:,} choices: {some_of([str(one) for one in stopped])}."
             )
-            advice = "Add a load-balancing loss or noise to the router, or lower its learning rate."
+            advice = _ROUTER_ADVICE
         else:
             message = (
                 f"{len(stopped):,} of the {units:,} units of {addresses[0]} fired for no input in "

@@ -17,7 +17,7 @@ _FIRST_STEPS = 3  # after step 0; all of them are inspected
 _DROPOUT = re.compile(r"(feature_|native_)?(alpha_)?dropout([123]d)?_?")
 _UNIFORM = frozenset({"rand", "rand_like", "uniform", "uniform_", "bernoulli", "bernoulli_"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-_THRESHOLDS = frozenset({"gt", "ge", "lt", "le"})
+_THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "floor"})
 _KEEPS_MASK = frozenset({"to", "float", "type_as", "type", "div", "bitwise_not", "logical_not"})
 _MASKING = frozenset({"mul", "masked_fill", "where"})
 _DROPPING = re.compile(r".*(Dropout|DropPath|DropConnect|DropBlock|StochasticDepth)([123][dD])?")  # classes
@@ -64,8 +64,14 @@ def _moves_statistics(call: Call) -> bool:
     return bool(is_on and has_statistics and _argument(call, 6, "momentum", default=0.1))
 
 
+def _covers(mask: torch.Tensor, values: torch.Tensor, op: str) -> bool:
+    """Whether `mask` has an element for each of `values`, or is a factor for each row (stochastic depth)."""
+    rows = (*values.shape[:1], *[1] * (values.dim() - 1))
+    return mask.shape == values.shape or (op == "mul" and mask.shape == rows)
+
+
 class _MaskWatch:
-    """Finds dropout that is written by hand: random booleans that mask an activation of their own shape."""
+    """Finds dropout that is written by hand: random booleans that mask an activation's elements or rows."""
 
     def __init__(self) -> None:
         # The latest tensor that is made of a draw, whether it is a mask yet, and the draw's address and line.
@@ -84,13 +90,13 @@ class _MaskWatch:
             others = [one for one in inputs if one is not drawn]
             if drawn is None or len(others) == len(inputs):
                 return None
-            masked = [one for one in others if one.is_floating_point() and one.shape == drawn.shape]
+            masked = [one for one in others if one.is_floating_point() and _covers(drawn, one, op)]
             if is_mask and op in _MASKING and masked:
                 self._latest = None
                 # To mask the model's own input is the task of a denoising autoencoder, in evaluation too.
                 given = tensors_in((context.call.args, context.call.kwargs)) if context.call else []
                 return None if any(one is masked[0] for one in given) else place
-            if op in _KEEPS_MASK or (op in _THRESHOLDS and not others):
+            if op in _KEEPS_MASK or ((op in _THRESHOLDS or op == "add") and not others):
                 self._latest = weakref.ref(output), is_mask or op in _THRESHOLDS, place
         return None
 

@@ -66,7 +66,7 @@ class _Replicas:
     batches: _Values
     """Under one key, the checksums of the latest inspected batches."""
     bound: frozenset[_Key]
-    """The weights that DDP, or their placements, declare to be replicas."""
+    """The weights that DDP or their placements declare to be replicas, and those of `_beside`."""
     is_data_parallel: bool | None
     """Whether each rank should have a batch of its own. None if only equal weights can tell."""
     source: str | None
@@ -138,6 +138,7 @@ class ReplicasDiffer:
 
     def __init__(self) -> None:
         self._start: int | None = None
+        self._began: dict[str, int] = {}  # see `_beside`
         self._inputs: list[torch.Tensor] = []
         self._batches: list[int] = []
         self._wrapper: nn.Module | None = None
@@ -169,9 +170,24 @@ class ReplicasDiffer:
         if not any(map(context.name_of, stepped)):
             return
         self._sent = context.step
-        self._send(context, stepped, step.source)
+        self._send(context, stepped, step)
 
-    def _send(self, context: CheckContext, stepped: set[nn.Parameter], source: str | None) -> None:
+    def _beside(self, context: CheckContext, step: OptimizerStep) -> dict[_Key, nn.Parameter]:
+        """The optimizer's tensors that are in no model, such as a temperature. DDP does not reduce them.
+
+        The key has each one's first checksum, so that it is compared only among ranks where it began equal.
+        """
+        held = enumerate(one for group in step.groups for one in group["params"])
+        found = {
+            f"{type(step.optimizer).__name__}.params.{at}": one
+            for at, one in held
+            if not (context.is_in_a_model(one) or part_label(one))
+        }
+        new = self._of({(name, ()): one for name, one in found.items() if name not in self._began})
+        self._began |= {name: checksum for (name, _), checksum in new.items()}
+        return {(name, (self._began.get(name),)): one for name, one in found.items()}
+
+    def _send(self, context: CheckContext, stepped: set[nn.Parameter], step: OptimizerStep) -> None:
         assert context.rank is not None
         context.note_checked()
         wrapper = self._wrapper or context.model
@@ -180,6 +196,9 @@ class ReplicasDiffer:
         parameters = {
             (name, part_label(one)): one for name, one in context.parameters.items() if name not in apart
         }
+        has_shards = any(part for _, part in parameters)
+        if is_ddp:
+            parameters |= self._beside(context, step)
         weights = self._of(parameters)
         gradients = self._of({key: one.grad for key, one in parameters.items() if one in stepped})
         if self._start is None:
@@ -188,7 +207,6 @@ class ReplicasDiffer:
             self._batches = [*self._batches, hash(tuple(_checksums(self._inputs)))][-_BATCHES:]
             self._inputs = []
         is_fsdp = any(map(_torch.is_fsdp_module, context.model.modules()))
-        has_shards = any(part for _, part in parameters)
         partial = _Replicas(
             1,
             _Values.of(weights, context.rank),
@@ -197,7 +215,7 @@ class ReplicasDiffer:
             _Values.of({None: tuple(self._batches)} if len(self._batches) == _BATCHES else {}, context.rank),
             frozenset(key for key in parameters if is_ddp or key[1]),
             True if is_ddp or is_fsdp else False if has_shards else None,
-            source,
+            step.source,
             self._call_source,
         )
         context.merge_over_ranks(_KIND, partial)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import statistics
 from collections import deque
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.samples import readable, sample
 from optap_plugins.doctor.spike_cause import Jump, PastStep, explain
+from optap_plugins.doctor.tape import Tape
 from optap_plugins.doctor.verdict import SPIKE_PAUSE
 from optap_plugins.features.training.steps import OptimizerStep
 from optap_plugins.wording import figure
@@ -83,6 +85,14 @@ class _History:
         return statistics.median(earlier) if norm > 10 * max(earlier) > 0 else None
 
 
+def _unclipped(norm: float, tape: Tape) -> float:
+    """What the gradient norm was before ``clip_grad_norm_``, which may have had only some of the weights."""
+    for before, limit in tape.clipped:
+        if limit < (value := before.item()) < math.inf:
+            norm = math.hypot(norm, math.sqrt((value - limit) * (value + limit)))
+    return norm
+
+
 class Spike:
     """Finds a jump of the loss or of the gradient norm, and what moved first."""
 
@@ -115,7 +125,7 @@ class Spike:
             return
         history = self._histories.get(step.number) or self._new_history(step)
         loss, tape, age, excess = step.loss, context.tape, context.age, history.excess(step)
-        loss, norm = loss and loss / excess, step.grad_norm / excess
+        loss, norm = loss and loss / excess, _unclipped(step.grad_norm, tape) / excess
         if self._held_back is not None and context.step >= self._held_back["step"] + SPIKE_PAUSE:
             self._release(context)
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
@@ -182,8 +192,10 @@ class Spike:
             return not new_lines  # it follows from that
         context.inspect_within(1)
         cause = explain(context, jump, step, history.calm, list(history.rates), self._weights)
+        is_clipped = jump.what != "loss" and context.tape.clipped
+        what = f"{jump.what} before clipping" if is_clipped else jump.what
         self._held_back = {
-            "message": f"The {jump.what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at "
+            "message": f"The {what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at "
             f"step {context.step}. {cause.sentence}",
             "advice": cause.advice,
             "title": f"Spike at step {context.step}",
