@@ -43,7 +43,7 @@ def notice_draw(name: str, tracer: TracerProtocol, args: tuple[Any, ...], kwargs
         tracer.notify(_DRAWS, _DRAWS.format(f"A function in {tracer.index.name}"))
 
 
-def _drops(input: Any, p: float = 0.5, train: bool = True, *_: Any, **named: Any) -> bool:
+def _drops(input: Any = None, p: float = 0.5, train: bool = True, *_: Any, **named: Any) -> bool:
     return bool(named.get("training", train)) and p != 0
 
 

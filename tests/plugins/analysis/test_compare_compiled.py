@@ -144,6 +144,22 @@ def test_a_wrong_fusion_with_dropout_does_not_pass_for_other_draws(layers):
     assert (result.compiled.group, result.suspects[0].reason) == (("0/dropout/0", "0/add/0"), "fusion")
 
 
+def test_a_norm_that_rounds_otherwise_beside_other_draws_is_no_fault():
+    def body(x):
+        normed = functional.layer_norm(x, (64,))
+        return functional.dropout(functional.dropout(normed).sin()) + normed
+
+    def by_hand(x, *_):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+    draws = replacing(functional.dropout, lambda x, *_: x * (torch.randn_like(x) > 0) * 2)
+    norm = replacing(functional.layer_norm, by_hand)
+    backend = Backend(lambda graph: (draws.edit(graph), norm.edit(graph)))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 64), Apply(body))
+    assert compare(model, compiled(model, backend), torch.randn(32, 16)).outcome == "rounding"
+
+
 def test_draws_in_another_order_are_no_fault():
     def swapped(graph):
         nodes = graph.find_nodes(op="call_function", target=functional.dropout)

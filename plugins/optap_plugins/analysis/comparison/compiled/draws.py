@@ -58,6 +58,7 @@ def _is_like(tensor: torch.Tensor, draws: list[tuple[torch.Tensor, torch.Tensor]
     # With few elements, all of the draws may agree by chance.
     size = known.abs().mean(0)
     spread = torch.maximum(known.std(0), size / tensor.numel() ** 0.5 / 4) + 4 * rounding * size
+    spread[0] += 4 * rounding * size[1].sqrt()  # a mean near zero, as after a norm, is all rounding
     spread[-1] += (4 * rounding) ** 2 * size[1]
     return not ((ours - known.mean(0)).abs() > 8 * spread).any()
 

@@ -78,7 +78,10 @@ class FunctionWatch:
         if frame is not self._frame and frame is not None:
             cls = running[-1][1]
             tensors: list[torch.Tensor] = []
-            args = without_tensors(arguments_of(frame, cls), tensors)
+            given, is_certain = arguments_of(frame, cls)
+            args = without_tensors(given, tensors)
+            if not is_certain:  # a replay then fails, where it would have run on other arguments
+                args = ()
             self.look_at(tensors)
             inputs = list(map(self._number_of, tensors))
             self._begun[_torch.latest_node_number()] = CapturedCall(cls.apply, args, {}), inputs
