@@ -211,6 +211,8 @@ def test_sketches_in_threads(monkeypatch):
 
 
 def test_runs_recorded_with_and_without_the_kernels_are_equal(tmp_path):
+    torch.compiler.reset()  # diff gives no all-clear for a process that has compiled anything
+
     def record(name, blocked):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(200, 130), torch.nn.Tanh(), torch.nn.Linear(130, 150))
