@@ -454,6 +454,9 @@ def test_under_autocast(inside):
     assert compare(model, compiled(model, "aot_eager"), x, **options).ok
     backend = replacing(functional.linear, lambda x, w, b: functional.linear(x, w, -b), is_lowered)
     result = compare(model, compiled(model, backend), x, **options)
+    if inside and torch.__version__.startswith("2.11."):  # its Dynamo cannot trace a graph's autocast again
+        assert (result.outcome, result.culprit) == ("differs", None) and "could not be tried" in str(result)
+        return
     assert ([it.address for it in result.suspects], result.confirmed) == (
         ["0.up/linear/0", "0.down/linear/0"],
         True,
