@@ -27,6 +27,7 @@ GUIDES = (
     "diff",
     "compile",
     "ship",
+    "two-ways",
 )
 LONG = {"docs/tutorial.md", "docs/guides/tune-large.md", *(f"docs/guides/{guide}.md" for guide in GUIDES)}
 
