@@ -45,12 +45,25 @@ def test_an_observer_adds_nothing_to_a_graph_and_records_nothing_of_it(sim, tmp_
     torch.testing.assert_close(y, model(x))
 
 
-def test_a_step_inside_a_capture_leaves_the_results_of_the_warm_up_for_the_next(sim):
+@pytest.mark.parametrize(
+    "entry", [*OBSERVERS, {"use": "doctor"}, {"use": "record"}], ids=lambda it: it["use"]
+)
+def test_a_graph_that_was_captured_under_an_observer_gives_the_plain_gradients(capture, tmp_path, entry):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    with pytest.warns(optap.OptapWarning), optap.attach(model, {"features": [entry]}, out=tmp_path):
+        with capture() as graph:
+            model(x).sum().backward()
+    x.mul_(2)
+    graph.replay()
+    torch.testing.assert_close(model.weight.grad, x.sum(0).expand(8, 8))
+
+
+def test_a_step_inside_a_capture_leaves_the_results_of_the_warm_up_for_the_next(capture):
     model, x = Lambda(lambda _, x: x * 2), torch.tensor([1.0, 3])
     config = {"features": [{"use": "stats", "stats": ["max"], "tensors": ["output"]}]}
     with warns_once(), optap.attach(model, config) as tap:
         model(x)
-        with sim.capture():
+        with capture():
             model(x * 10)
             tap.step()
         assert tap.current_step == 0
@@ -58,9 +71,9 @@ def test_a_step_inside_a_capture_leaves_the_results_of_the_warm_up_for_the_next(
     assert [(record["step"], record["values"]) for record in tap.records] == [(0, {"max": 6})]
 
 
-def test_a_module_may_capture_inside_its_own_forward(sim):
+def test_a_module_may_capture_inside_its_own_forward(capture):
     def forward(module, x):
-        with sim.capture() as graph:
+        with capture() as graph:
             y = x.exp()
         graph.replay()
         return y + 1
@@ -73,12 +86,12 @@ def test_a_module_may_capture_inside_its_own_forward(sim):
 
 
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])
-def test_a_graph_rounds_the_weights_of_each_replay(sim, format):
+def test_a_graph_rounds_the_weights_of_each_replay(capture, format):
     model, x = nn.Linear(32, 8, bias=False), torch.randn(4, 32)
     config = {"features": [{"use": "fake_quant", "format": format}]}
     with warns_once(), optap.attach(model, config) as tap, torch.no_grad():
         model(x)  # the warm-up, whose rounded weight must not get into the graph
-        with sim.capture() as graph:
+        with capture() as graph:
             y = model(x)
         tap.step()
         model.weight.normal_()
@@ -91,15 +104,15 @@ def test_a_graph_rounds_the_weights_of_each_replay(sim, format):
     ("format", "reason"),
     [("int8(rounding=stochastic)", "same random numbers"), ("fp8_e4m3(scaling=delayed)", "history")],
 )
-def test_a_format_that_a_graph_would_freeze_is_refused(sim, format, reason):
+def test_a_format_that_a_graph_would_freeze_is_refused(capture, format, reason):
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     config = {"features": [{"use": "fake_quant", "format": format}]}
     with warns_once(), pytest.raises(optap.OptapError, match=f"inside a CUDA graph.*{reason}"):
-        with optap.attach(model, config), sim.capture():
+        with optap.attach(model, config), capture():
             model(x)
 
 
-def test_a_script_that_captures_its_whole_step_is_tapped_up_to_there(sim):
+def test_a_script_that_captures_its_whole_step_is_tapped_up_to_there(capture):
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
@@ -111,7 +124,7 @@ def test_a_script_that_captures_its_whole_step_is_tapped_up_to_there(sim):
     config = {"features": [{"use": "stats", "tensors": ["output"]}]}
     with warns_once(), optap.Tap(config) as tap, ScriptObserver(tap):
         step()
-        with sim.capture() as graph:
+        with capture() as graph:
             step()
         before = model.bias.detach().clone()
         graph.replay()

@@ -79,6 +79,24 @@ def sim(device):
 
 
 @pytest.fixture
+def capture(accelerator):
+    """``with capture() as graph`` records the device's kernels, which ``graph.replay()`` runs."""
+    if accelerator.type == "sim":
+        yield sys.modules["simulated"].capture
+        return
+
+    @contextlib.contextmanager
+    def capture_on_cuda():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            yield graph
+
+    # cuBLAS cannot start inside a capture, in this thread or in autograd's.
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.nn.Linear(8, 8, device=accelerator)(torch.ones(4, 8, device=accelerator)).sum().backward()
+        yield capture_on_cuda
+
+
+@pytest.fixture
 def on_device(device, monkeypatch, request):
     """As `device`, and the tensors and modules that the test makes are on it unless it names another.
 
@@ -116,6 +134,23 @@ class _PlacingTorch(types.ModuleType):
 
     def __setattr__(self, name, value):
         setattr(torch, name, value)
+
+
+def script_on(device, source):
+    """The text of a script that was written for the CPU, changed so that it makes its tensors on `device`."""
+    source = source.replace(
+        "import torch\n", f"import devices; torch = devices.placing_torch({device!r})\n", 1
+    )
+    return source.replace('"cpu"', f'"{device}"')
+
+
+def placing_torch(name):
+    """What `script_on` gives a script for ``torch``. torch's layers are then made on the device too."""
+    placing = _PlacingTorch(torch.device(name, 0))
+    for path, module in list(sys.modules.items()):
+        if path.startswith(_LAYERS) and vars(module).get("torch") is torch:
+            module.torch = placing
+    return placing
 
 
 @pytest.hookimpl(tryfirst=True)

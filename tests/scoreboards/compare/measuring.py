@@ -24,7 +24,10 @@ def loss(result):
     """A fixed random projection of all results. `compare` is given the same loss."""
     generator = torch.Generator().manual_seed(0)
     return sum(
-        (value * torch.randn(value.shape, generator=generator, dtype=torch.bfloat16).float()).sum()
+        (
+            value
+            * torch.randn(value.shape, generator=generator, dtype=torch.bfloat16).float().to(value.device)
+        ).sum()
         for value in _tensors(result).values()
     )
 

@@ -44,13 +44,14 @@ def main():
     add("--sample", type=int, metavar="N", help="run N of the cases, chosen by the seed")
     add("--seed", type=int, default=0, help="another seed gives other cases")
     add("--jobs", type=int, default=1, metavar="N", help="the number of processes")
+    add("--devices", nargs=2, default=["cpu", "cpu"], help="those of the reference and of the candidate")
     add("--verbose", action="store_true", help="print every case, and for a failure what compare prints")
     add("--build-only", action="store_true", help="build, verify and measure the cases, without compare")
     options = parser.parse_args()
     if not (cases := select(options)):
         parser.error("no case is selected")
 
-    scores, work = [], functools.partial(score, build_only=options.build_only)
+    scores, work = [], functools.partial(score, build_only=options.build_only, devices=options.devices)
     with contextlib.ExitStack() as stack:
         each = map
         if options.jobs > 1:

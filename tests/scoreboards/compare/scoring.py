@@ -73,9 +73,12 @@ class Score(NamedTuple):
         return "\n".join(lines)
 
 
-def score(case, build_only=False):
+def score(case, build_only=False, devices=("cpu", "cpu")):
+    """`devices` are the reference's and the candidate's. The case is built and measured on the CPU."""
     try:
         built = prepare(case)
+        built.reference.to(devices[0]), built.candidate.to(devices[1])
+        built.example.update({name: value.to(devices[0]) for name, value in built.example.items()})
     except Exception:
         return Score(case, unbuilt=traceback.format_exc(-3))
     known = Score(case, built.text, tuple(sorted(built.expected)), built.noise, built.ratio)
