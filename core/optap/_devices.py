@@ -3,6 +3,7 @@
 import torch
 
 _COMPLETE = ("cpu", "cuda", "meta")
+_captures = 0
 
 
 def supports_dtype(device: torch.device, dtype: torch.dtype) -> bool:
@@ -23,9 +24,18 @@ def is_capturing_graph() -> bool:
 
     Meanwhile new tensors hold no values, and a host sync is an error.
     """
+    global _captures
     if (accelerator := torch.accelerator.current_accelerator()) is None:
         return False
     backend = getattr(torch, accelerator.type, None)
     is_capturing = getattr(backend, "is_current_stream_capturing", None)
     # A build for CUDA may run on a machine without a driver, where the second question would raise.
-    return is_capturing is not None and backend.is_initialized() and bool(is_capturing())  # type: ignore[union-attr]
+    if is_capturing is None or not (backend.is_initialized() and is_capturing()):  # type: ignore[union-attr]
+        return False
+    _captures += 1
+    return True
+
+
+def captures_noticed() -> int:
+    """How often `is_capturing_graph` has been true. Once this grows, steps may run that no hook sees."""
+    return _captures

@@ -6,7 +6,7 @@ A third-party plugin that uses one should pin the version of optap.
 import pkgutil
 from typing import TYPE_CHECKING
 
-from optap._devices import is_capturing_graph, supports_dtype
+from optap._devices import captures_noticed, is_capturing_graph, supports_dtype
 from optap._finding import LEVELS, Level, mentions
 from optap._gc import gc_paused
 from optap._log import get_logger, warn
@@ -105,6 +105,7 @@ __all__ = [
     "UnsupportedTypeError",
     "UnusedEntryReport",
     "as_selector",
+    "captures_noticed",
     "check_features",
     "compiled_call",
     "cut_short",

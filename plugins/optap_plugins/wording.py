@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+GRAPH_NOT_CHECKED = (
+    "A CUDA graph was captured, and optap cannot see its replays. To check those steps, run them without it."
+)
+
 
 def figure(value: float | None) -> str:
     """Three digits, or a whole number from a thousand up."""

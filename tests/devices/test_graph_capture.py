@@ -1,13 +1,20 @@
 """A tapped model under graph capture, as with ``torch.cuda.graph``."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
+from click.testing import CliRunner
 from torch import nn
 
 import optap
 from format_oracle import reference
 from optap_plugins.autotap import ScriptObserver
+from optap_plugins.cli.doctor import doctor
+from optap_plugins.cli.nan import nan
+from optap_plugins.cli.script import Script
+from optap_plugins.doctor.verdict import Verdict
 from tapping import Lambda
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -130,3 +137,51 @@ def test_a_script_that_captures_its_whole_step_is_tapped_up_to_there(capture):
         graph.replay()
     assert [record["step"] for record in tap.records] == [0]
     torch.testing.assert_close(model.bias.detach(), before - 0.4)
+
+
+def train(capture, *, with_graph, bad_step=None):
+    """Three steps of warm-up, and five more that may be a graph's replays."""
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for number in range(8):
+        if number == 3 and with_graph:
+            with capture() as graph:
+                step()
+        x.normal_().mul_(torch.nan if number == bad_step else 1)
+        graph.replay() if number >= 3 and with_graph else step()
+
+
+def verdict_of(command, monkeypatch, capture, **options):
+    monkeypatch.setattr(Script, "run", lambda _: train(capture, **options))
+    result = CliRunner().invoke(command, ["--json", __file__])
+    return result.exit_code, json.loads(result.stdout)
+
+
+@pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+@pytest.mark.parametrize("command", [nan, doctor], ids=["nan", "doctor"])
+@pytest.mark.parametrize(("with_graph", "status"), [(True, 2), (False, 0)])
+def test_a_script_that_replays_a_graph_gets_no_all_clear(capture, monkeypatch, command, with_graph, status):
+    found, verdict = verdict_of(command, monkeypatch, capture, with_graph=with_graph)
+    assert (found, verdict["findings"]) == (status, [])
+    assert ["CUDA graph" in sentence for sentence in verdict["unchecked"]] == [True] * with_graph
+
+
+@pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+def test_the_last_step_before_a_graph_is_not_blamed_for_a_nan_of_a_replay(capture, monkeypatch):
+    status, verdict = verdict_of(doctor, monkeypatch, capture, with_graph=True, bad_step=6)
+    (finding,) = verdict["findings"]
+    assert status == 1 and "replay" in finding["values"]["message"] and "source" not in finding["values"]
+
+
+@pytest.mark.filterwarnings("ignore::optap.OptapWarning")
+@pytest.mark.parametrize(("with_graph", "outcome"), [(True, "unknown"), (False, "ok")])
+def test_the_records_of_doctor_say_that_a_graph_was_captured(capture, with_graph, outcome):
+    with optap.Tap({"features": ["doctor"]}) as tap, ScriptObserver(tap):
+        train(capture, with_graph=with_graph)
+    assert Verdict.of(filter(None, map(optap.Finding.from_record, tap.records))).outcome == outcome

@@ -38,6 +38,7 @@ class ProcessReport:
     models: list[str] = attrs.Factory(list)
     steps: int = 0
     step_on: str = "forward"
+    has_captured_graph: bool = False
     watched: dict[str, Any] | None = None
     """The report of its `Watcher`."""
 
@@ -120,6 +121,7 @@ class ChildProcess(TappedProcess):
         report = self._report
         report.state, report.models = state, list(self.observer.registry.names)
         report.steps, report.step_on = self.tap.current_step, self.observer.steps.step_on
+        report.has_captured_graph = self.has_captured_graph
         report.watched = None if self.watcher is None else self.watcher.report()
         if is_rank():
             report.rank = dist.get_rank()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import optap
 from optap.features import Config
-from optap.provisional import cut_short, has_process_group, warn
+from optap.provisional import captures_noticed, cut_short, has_process_group, warn
 from optap_plugins.autotap.observer import ScriptObserver
 from optap_plugins.autotap.steps import StepOn
 from optap_plugins.distributed.rendezvous import TIMEOUT
@@ -73,6 +73,7 @@ class TappedProcess:
 
     def __init__(self, options: TapOptions, watcher: Watcher | None = None) -> None:
         """`watcher` is the one that a forked child takes over from its parent."""
+        self._earlier_captures = captures_noticed()
         self.options = options
         if watcher is None and (arguments := dict(options.watcher or {})):
             watcher = pkgutil.resolve_name(arguments.pop("use"))(**arguments)
@@ -108,6 +109,10 @@ class TappedProcess:
     def records(self) -> list[dict[str, Any]]:
         """The latest records. Among many ranks, those of all."""
         return [*self._earlier, *self.tap.records]
+
+    @property
+    def has_captured_graph(self) -> bool:
+        return captures_noticed() > self._earlier_captures
 
     def before_call(self) -> None:
         """The script is about to call a model."""

@@ -48,7 +48,7 @@ def doctor(job: Job, ignore: tuple[str, ...], more: tuple[str, ...], as_json: bo
         os.getpid() != process or job.tap.rank
     ):  # a child that the script forked, or a rank that does not report
         sys.exit(status)
-    doubts = [*job.followers.missed, *[f"The script ended with status {status}."] * bool(status)]
+    doubts = [*job.unchecked, *[f"The script ended with status {status}."] * bool(status)]
     verdict = Verdict.of(_findings(job), doubts)
     if as_json:
         click.echo(to_json(_as_data(verdict, job), indent=2))

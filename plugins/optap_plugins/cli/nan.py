@@ -53,7 +53,7 @@ def nan(
 
     It checks every model, the code around them (the loss, the optimizer) and the backward. All that
     follows SCRIPT is the script's own. The exit status is 1 for a finding, and otherwise the script's;
-    2 if a process that it started, or its compiled code, was not checked.
+    2 if a process that it started, its compiled code or a CUDA graph was not checked.
     """
     if job.skip_eval:
         raise click.UsageError("optap nan checks all of a script, so it has no --skip-eval.")
@@ -77,7 +77,7 @@ def nan(
     sys.stdout, status = stdout, job.script.status or 0
     if os.getpid() != process:  # a child that the script forked
         sys.exit(status)
-    tap, findings, missed = job.tap, _distinct(job.records), list(job.followers.missed)
+    tap, findings, missed = job.tap, _distinct(job.records), job.unchecked
     missed += [] if findings else unchecked_compiling(job)
     if not tap.rank:
         if as_json:

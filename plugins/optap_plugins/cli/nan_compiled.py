@@ -147,7 +147,7 @@ def _findings(job: Job) -> list[dict[str, Any]]:
 
 
 def _unchecked(job: Job) -> list[str]:
-    sentences = [*dict.fromkeys(seen["unchecked"] for _, seen in job.watched), *job.followers.missed]
+    sentences = [*dict.fromkeys(seen["unchecked"] for _, seen in job.watched), *job.unchecked]
     if also_eagerly := _total(job, "also_eagerly"):
         sentences.append(
             f"{count(also_eagerly, 'call')} gave a NaN or an overflow that is not the compiler's. "

@@ -25,7 +25,7 @@ from optap_plugins.cli.script import Script
 from optap_plugins.coverage import gap_findings, qualified
 from optap_plugins.findings import FindingLog, in_order, print_findings
 from optap_plugins.terminal import printable
-from optap_plugins.wording import count
+from optap_plugins.wording import GRAPH_NOT_CHECKED, count
 
 _UNITS = {"optimizer": "optimizer step", "backward": "backward pass", "forward": "forward pass"}
 
@@ -82,6 +82,15 @@ class Job:
         """What the watcher of each process has seen. This process comes first, as None."""
         own = [] if self.process.watcher is None else [(None, self.process.watcher.report())]
         return [*own, *((one, one.watched or {}) for one in self.followers.watched)]
+
+    @property
+    def unchecked(self) -> list[str]:
+        """A sentence on each part of the script that has run unseen: a process, or a graph's replays."""
+        captures = [
+            self.process.has_captured_graph,
+            *(it.has_captured_graph for it in self.followers.reports),
+        ]
+        return [*self.followers.missed, *[GRAPH_NOT_CHECKED] * any(captures)]
 
     @contextlib.contextmanager
     def tapped(

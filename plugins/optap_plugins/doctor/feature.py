@@ -14,7 +14,7 @@ from torch import nn
 
 import optap
 from optap.features import FeatureTap
-from optap.provisional import is_capturing_graph, is_transformed, warn
+from optap.provisional import captures_noticed, is_capturing_graph, is_transformed, warn
 from optap.tracing import Call, Handle, Run, Selector
 from optap_plugins import _torch
 from optap_plugins.autotap.calls import watch_calls
@@ -138,6 +138,7 @@ class Doctor:
     _ended: int | None = attrs.field(init=False, default=None, repr=False)  # the last step that has
     _has_calls: bool = attrs.field(init=False, default=False, repr=False)  # in the tap's current step
     _counts: Counter[str] = attrs.field(init=False, factory=Counter, repr=False)
+    _earlier_captures: int = attrs.field(init=False, factory=captures_noticed, repr=False)
 
     def __attrs_post_init__(self) -> None:
         chosen = dict.fromkeys((*(_OWN if self.checks is None else self.checks), *self.also))
@@ -321,6 +322,7 @@ class Doctor:
                 outcomes = [
                     (one.name, one.plugin, one.context._has_checked, one.error) for one in self._running
                 ]
+                counts["captures"] = captures_noticed() - self._earlier_captures
                 summary_of(outcomes, counts).record(watch.tap)
         finally:
             self._inspection.close()

@@ -7,7 +7,7 @@ import attrs
 
 from optap import Finding
 from optap_plugins.findings import in_order
-from optap_plugins.wording import count, listed
+from optap_plugins.wording import GRAPH_NOT_CHECKED, count, listed
 
 SUMMARY = "checks_run"
 """The kind of the note that each model's doctor records at its end."""
@@ -24,8 +24,9 @@ def summary_of(outcomes: list[tuple[str, Any, bool, str | None]], counts: Mappin
         for name, plugin, has_checked, error in outcomes
         if not (has_checked or error)
     }
-    details = {"checked": checked, "not_checked": idle, "failed": failed}
+    details: dict[str, Any] = {"checked": checked, "not_checked": idle, "failed": failed}
     details["counts"] = {name: counts[name] for name in ("steps", "inspected", "updates", "backwards")}
+    details |= {"graph_captured": True} if counts["captures"] else {}
     message = f"In {count(counts['steps'], 'step')}, doctor ran {listed(checked, 20) or 'no check'}."
     return Finding(SUMMARY, message, level="note", title="Checks that ran", details=details)
 
@@ -66,6 +67,8 @@ class Verdict:
         }
         failures = {name: error for note in notes for name, error in note.get("failed", {}).items()}
         sentences = [*doubts, *(f"The check {name} failed: {error}" for name, error in failures.items())]
+        if GRAPH_NOT_CHECKED not in sentences and any(note.get("graph_captured") for note in notes):
+            sentences.append(GRAPH_NOT_CHECKED)
         if not most["updates"]:
             seen = "a backward pass, but no" if most["backwards"] else "no backward pass and no"
             sentences.append(

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 
+from optap.provisional import captures_noticed
 from optap_plugins.doctor.context import CheckContext
 from optap_plugins.doctor.replay import ReplayError
 from optap_plugins.doctor.samples import largest, read, readable, some_of
@@ -13,6 +14,7 @@ from optap_plugins.doctor.tape import Tape, results_in
 from optap_plugins.features.nonfinite.findings import RECEIVED, as_finding
 from optap_plugins.features.nonfinite.optimizers import blame_optimizer
 from optap_plugins.features.training.steps import OptimizerStep, total_loss
+from optap_plugins.wording import GRAPH_NOT_CHECKED
 
 _NONFINITE = {"use": "nonfinite", "action": "record"}
 _ADVICE = "optap nan taps every operator of every step, and will name the one that makes it."
@@ -43,6 +45,7 @@ class Nan:
         self._skipped = 0
         self._unfinished: Tape | None = None  # of the latest step, if that had no backward pass
         self._is_done = False
+        self._earlier_captures = captures_noticed()
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if not context.owns(step) or self._is_done:
@@ -133,7 +136,10 @@ class Nan:
         message, advice, details = blame_optimizer(
             last.optimizer, last.groups, held[names[0]], names[0], norm
         )
-        if not (details.get("option") == "eps" and context.has_reported("lost_updates")):
+        if "option" not in details and captures_noticed() > self._earlier_captures:
+            message = f"{names[0]} is not finite, and a graph's replay may have made it so."
+            context.report(message, level="fault", advice=GRAPH_NOT_CHECKED, parameter=names[0])
+        elif not (details.get("option") == "eps" and context.has_reported("lost_updates")):
             place: dict[str, Any] = {"parameter": names[0], "source": last.source, "step": self._last_step}
             context.report(message, level="fault", advice=advice, details=details, **place)
         return True
