@@ -69,7 +69,8 @@ class Trials:
                 found = self._try(usual, backend) if len(usual) < len(groups) else None
             if not found:
                 return []
-            starts, others = _first_draws(list(found), 0), self._drawing_otherwise(found, backend)
+            starts = _first_draws(list(found), 0)
+            others = self._drawing_otherwise(found, starts, backend)
             return [
                 outcome
                 for group, got in found.items()
@@ -87,11 +88,13 @@ class Trials:
             self.failures.append(describe(error))
             return None
 
-    def _drawing_otherwise(self, found: dict[Group, Values], backend: Backend | None) -> list[Group]:
+    def _drawing_otherwise(
+        self, found: dict[Group, Values], starts: dict[Group, _Start], backend: Backend | None
+    ) -> list[Group]:
         """The random groups whose compiled form does not draw eager's numbers."""
         groups, others = list(found), []
         runs: dict[Group, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        for group, start in _first_draws(groups, 0).items():
+        for group, start in starts.items():
             got, control = found[group]["forward"], self._run_eagerly(group, start=start)["forward"]
             if worst(got, control) is None:
                 others.append(group)
@@ -99,9 +102,9 @@ class Trials:
                 runs[group] = []
         for seed in draws.SEEDS if runs else ():
             compiled = dict(zip(groups, self._run_compiled(groups, backend, seed), strict=True))
-            starts = _first_draws(groups, seed)
+            later = _first_draws(groups, seed)
             for group, pairs in runs.items():
-                eager = self._run_eagerly(group, start=starts[group])
+                eager = self._run_eagerly(group, start=later[group])
                 pairs.append(
                     (draws.elements_of(compiled[group]["forward"]), draws.elements_of(eager["forward"]))
                 )
