@@ -1,6 +1,6 @@
 """Does a format explain how a decoded weight differs from the reference's?
 
-docs/guides/quantized.md gives the limits and their reasons.
+docs/internals/quantized.md gives the limits and their reasons.
 """
 
 import math
