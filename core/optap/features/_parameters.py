@@ -17,10 +17,8 @@ _NO_CALL = CallSites((), None)
 _NO_MODULE = 0  # the key under which a feature's answers on parameters are kept, in place of a module's id
 
 
-def _optimizer_gradient(parameter: torch.Tensor, optimizer: Optimizer) -> torch.Tensor | None:
-    """The dense gradient that `optimizer` is about to apply to `parameter`."""
-    if (gradient := parameter.grad) is None:
-        return None
+def _as_applied(gradient: torch.Tensor, optimizer: Optimizer) -> torch.Tensor:
+    """A parameter's gradient, dense, as `optimizer` is about to apply it."""
     if gradient.layout is not torch.strided:
         gradient = gradient.to_dense()
     # A GradScaler leaves it to a fused optimizer to divide by the loss scale.
@@ -69,14 +67,26 @@ class ParameterSites:
         self._features = features
         # By optimizer, the parameters that it is stepping. An optimizer may step another inside itself.
         self._stepping: dict[int, dict[nn.Parameter, _ParameterRunner]] = {}
+        self._copies: dict[object, torch.Tensor] = {}  # made for `update`, and kept for the next step
+        self._spare: dict[object, torch.Tensor] = {}  # those of the last step, to be written over
         self._watch = watch_optimizers(self)
 
     def close(self) -> None:
         self._watch.remove()
-        self._stepping.clear()
+        self._stepping, self._copies, self._spare = {}, {}, {}
 
     def end_step(self) -> None:
         self._stepping.clear()  # what a step that raised has left
+        self._copies, self._spare = {}, self._copies
+
+    def _copy(self, values: torch.Tensor, runner: _ParameterRunner) -> torch.Tensor:
+        """On a CPU, the page faults of a new copy cost ten times as much as writing over an old one."""
+        key = runner.address, values.shape, values.dtype, values.device, torch.is_inference_mode_enabled()
+        copy = self._spare.pop(key).copy_(values) if key in self._spare else values.clone()
+        is_due_next = any(one.config.schedule.due(self._tracer.step + 1) for one in runner.features)
+        if is_due_next and copy.is_cpu and type(copy) is torch.Tensor:
+            self._copies[key] = copy
+        return copy
 
     def _runners(self, optimizer: Optimizer) -> Iterator[tuple[nn.Parameter, _ParameterRunner]]:
         tracer = self._tracer
@@ -86,10 +96,9 @@ class ParameterSites:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         held -= {id(parameter) for outer in self._stepping.values() for parameter in outer}
         for parameter, names in tracer.index.parameters().items():
-            if id(parameter) in held:
-                takers = [f for f in due if f.config.selector.matches_parameter(*names)]
-                if takers:
-                    yield parameter, _ParameterRunner(tracer, names[0], parameter, takers)
+            takers = [f for f in due if id(parameter) in held and f.config.selector.matches_parameter(*names)]
+            if takers:
+                yield parameter, _ParameterRunner(tracer, names[0], parameter, takers)
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self._stepping.pop(id(optimizer), None)
@@ -100,13 +109,10 @@ class ParameterSites:
                     runner.inspect("value", parameter)
                 if parameter.grad is None:
                     continue  # torch's optimizers pass it by
-                if (
-                    runner.wants("grad")
-                    and (gradient := _optimizer_gradient(parameter, optimizer)) is not None
-                ):
-                    runner.inspect("grad", gradient)
+                if runner.wants("grad"):
+                    runner.inspect("grad", _as_applied(parameter.grad, optimizer))
                 if runner.wants("update"):
-                    runner.old = local_part(parameter)[0].clone()
+                    runner.old = self._copy(local_part(parameter)[0], runner)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         runners = self._stepping.pop(id(optimizer), {})
@@ -120,6 +126,5 @@ class ParameterSites:
                     change = torch.sub(new, old, out=old) if type(old) is torch.Tensor else new - old
                     runner.inspect("update", with_local_part(parameter, change))
                 for key, state in optimizer.state.get(parameter, {}).items():
-                    is_counter = key == "step"
-                    if isinstance(state, torch.Tensor) and not is_counter and runner.wants(f"state.{key}"):
+                    if isinstance(state, torch.Tensor) and key != "step" and runner.wants(f"state.{key}"):
                         runner.inspect(f"state.{key}", state)

@@ -1,6 +1,7 @@
 """Features on parameters: the value, the gradient, the update and the optimizer's state."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -62,6 +63,41 @@ def test_each_tensor_is_that_of_a_plain_run_with_accumulation_and_clipping(devic
         expected |= {(0, name, tensor): value.detach() for tensor, value in tensors.items()}
     torch.testing.assert_close(seen, expected, rtol=0, atol=0)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_the_update_is_right_in_each_step_although_the_model_changes_its_dtype(device):
+    model, expected = net(device), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    tap, seen = keeping(model, select="0.weight", tensors="update")
+    with tap:
+        for at, dtype in enumerate([torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]):
+            old = model.to(dtype)[0].weight.detach().clone()
+            step(model, optimizer, tap, torch.ones(3, 4, dtype=dtype).to(device))
+            expected[at, "0.weight", "update"] = model[0].weight.detach().float() - old.float()
+    torch.testing.assert_close(seen, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("every", "is_kept"), [(1, [True, True, False]), (2, [False, False, False])])
+def test_the_copy_for_an_update_is_kept_only_while_steps_in_a_row_take_it(every, is_kept):
+    model, storages, found = net(), [], []
+
+    class FirstTwo:
+        default_tensors = ("update",)
+
+        def inspect_tensor_enabled(self, site, step):
+            return step < 2
+
+        def inspect_tensor(self, site, tensor):
+            storages.append(weakref.ref(tensor.untyped_storage()))
+
+    optimizer = torch.optim.SGD(model.parameters())
+    with optap.attach(
+        model, {"features": [{"use": FirstTwo(), "select": "0.weight", "every": every}]}
+    ) as tap:
+        for _ in range(3):
+            step(model, optimizer, tap)
+            found.append(storages[0]() is not None)
+    assert found == is_kept
 
 
 @pytest.mark.parametrize("fused", [False, True])
