@@ -45,18 +45,22 @@ WRAPPER_CLASSES: dict[str, bool | str] = {
 BACKWARD_CODE = torch.autograd.backward.__code__
 
 
-def clipping_in(frame: FrameType | None) -> tuple[torch.Tensor, float] | None:
-    """If `frame` is ``clip_grad_norm_`` at work, or is just inside it: the gradients' norm, and its limit."""
+def clipping_frame(frame: FrameType | None) -> FrameType | None:
+    """The frame in which ``clip_grad_norm_`` scales the gradients, if `frame` is that or just inside it."""
     for _ in range(3):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "_clip_grads_with_norm_":
-            variables = frame.f_locals
-            # To read a sharded norm may take a collective.
-            norm = variables["total_norm"]
-            return (norm, variables["max_norm"]) if type(norm) is torch.Tensor else None
+        if frame is None or frame.f_code.co_name == "_clip_grads_with_norm_":
+            return frame
         frame = frame.f_back
     return None
+
+
+def clipping_in(frame: FrameType | None) -> tuple[torch.Tensor, float] | None:
+    """If `frame` has a `clipping_frame`: the gradients' norm, and its limit."""
+    if (frame := clipping_frame(frame)) is None:
+        return None
+    # To read a sharded norm may take a collective.
+    norm = frame.f_locals["total_norm"]
+    return (norm, frame.f_locals["max_norm"]) if type(norm) is torch.Tensor else None
 
 
 # A number for the backward pass that this thread is running; -1 outside one.

@@ -153,7 +153,7 @@ class CallRecorder:
         if group is None:
             return None
         is_fed = any(id(one) in self._made or id(one) in group.arguments for one in tensors)
-        if not is_fed and calling_module().startswith(WRAPPER_PACKAGES):
+        if not is_fed and _module_of(calling_frame()).startswith(WRAPPER_PACKAGES):
             return None  # DDP or FSDP makes the call, as to gather weights, and not the model
         source = call.source
         node = Node(address=call.address, model=tap.name, source=source, options=_options(call))
@@ -308,12 +308,16 @@ def _node_of(tensor: torch.Tensor) -> Any:
     return tensor.grad_fn if _has_history(tensor) else None
 
 
-def calling_module() -> str:
-    """The name of the Python module that makes the running operator call."""
+def calling_frame() -> FrameType | None:
+    """The frame of the code that makes the running operator call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (name := frame.f_globals.get("__name__", "")).startswith(_PASSED_BY):
+    while frame is not None and _module_of(frame).startswith(_PASSED_BY):
         frame = frame.f_back
-    return "" if frame is None else name
+    return frame
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return "" if frame is None else frame.f_globals.get("__name__", "")
 
 
 def arguments_of(args: Any, kwargs: Any) -> list[tuple[str, torch.Tensor]]:

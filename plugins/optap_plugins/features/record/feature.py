@@ -5,12 +5,12 @@ from typing import Any
 
 import attrs
 import torch
-from torch.nn.utils import clip_grad
 
 from optap.features import FeatureTap, Site
 from optap.provisional import Schedule, is_transformed
 from optap.tracing import Call, Handle, Run
-from optap_plugins.features.record.calls import calling_module
+from optap_plugins._torch import clipping_frame
+from optap_plugins.features.record.calls import calling_frame
 from optap_plugins.features.record.draws import Draws, may_draw, run_drawing
 from optap_plugins.features.record.recorder import Recorder
 from optap_plugins.kernels import Kernels
@@ -92,7 +92,7 @@ class Record:
             result = run(in_place=True)
         if begun is not None:
             recorder.calls.end(begun, call, result, draws)
-        elif call.op == "clamp" and calling_module() == clip_grad.__name__:
+        elif call.op == "clamp" and clipping_frame(calling_frame()) is not None:
             recorder.on_clipping(result)
         return result
 
