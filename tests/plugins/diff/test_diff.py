@@ -373,3 +373,40 @@ def exact_net():
             parameter
         )
     return model
+
+
+def train_scaled(folder, overflows=(), *, kind=torch.optim.AdamW, entry=None):
+    """Train with a GradScaler and two optimizers. In the steps `overflows`, the second one's is skipped."""
+    model, scaler = net(), torch.amp.GradScaler("cpu")
+    optimizers = [kind(model[:2].parameters(), lr=0.01), kind(model[2:].parameters(), lr=0.01)]
+    with optap.attach(model, {"features": [{"use": "record", **(entry or {})}]}, out=folder) as tap:
+        for step in range(6):
+            ids = torch.randint(20, (4, 12), generator=torch.Generator().manual_seed(step))
+            scaler.scale(model(ids).square().mean()).backward()
+            model[-1].bias.grad *= torch.inf if step in overflows else 1
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad()
+            tap.step()
+    return folder
+
+
+def test_a_skip_of_one_of_two_optimizers_is_no_fault(tmp_path):
+    skipping = train_scaled(tmp_path / "a", [2])
+    found = diff(train_scaled(tmp_path / "b"), skipping)
+    assert place(found) == ("unknown", 2, "update", None) and "candidate's loss scaler skips" in found.cause
+    found = diff(skipping, train_scaled(tmp_path / "c", [2]))
+    assert found.ok and "steps 0 to 1 and 3 to 5 the runs agree" in found.notes[0]
+    assert "The loss scalers of both runs skip step 2." in found.notes
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_skip_in_a_step_that_is_not_recorded_is_no_fault(tmp_path, kind):
+    def run(name, overflows):
+        return train_scaled(tmp_path / name, overflows, kind=kind, entry={"every": 4})
+
+    skipping = run("a", [2])
+    found = diff(run("b", []), skipping)
+    assert (found.outcome, found.step) == ("unknown", 4) and "skipped different updates" in found.cause
+    assert diff(skipping, run("c", [2])).ok

@@ -16,4 +16,4 @@ SCOREBOARD = Path(__file__).parents[2] / "scoreboards" / "diff" / "score_diff.py
 def test_the_quick_part_is_all_right():
     done = subprocess.run([sys.executable, SCOREBOARD, "--quick"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Faults named: 6 of 6.\nHarmless pairs cleared: 2 of 2." in done.stdout
+    assert "Faults named: 7 of 7.\nHarmless pairs cleared: 2 of 2." in done.stdout

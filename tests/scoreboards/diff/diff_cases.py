@@ -22,12 +22,23 @@ class Case:
     outcome: str = "differs"
     judged: int = 3
     """For a harmless pair, how many steps must be judged before rounding may grow too large."""
+    precisions: tuple[str, ...] = ("", "bf16")
 
 
 def other(both, candidate, *verdict, reference=""):
     """A case of `train_others.py`, whose runs both have the words `both`."""
     return Case(f"model={both} {candidate}", *verdict, reference=f"model={both} {reference}")
 
+
+def scaled(both, reference, candidate, *verdict, **options):
+    """A case under float16 autocast with a GradScaler, whose runs both have the words `both`."""
+    reference, candidate = (f"scaler {both} {words}" for words in (reference, candidate))
+    return Case(candidate, *verdict, reference=reference, precisions=("fp16",), **options)
+
+
+# Gradients overflow at a scale of 2**21. These scales are above that for one step: the first, or each third.
+FIRST_SKIPPED = "scale_bits=26 backoff_bits=12"
+SOME_SKIPPED = "growth_interval=2 growth_bits=16 backoff_bits=16"
 
 HARMLESS = {
     "the same run": Case(""),
@@ -80,6 +91,17 @@ HARMLESS = {
     "a penalty on the weights": other("mlp penalty=0.01", "accumulate=2"),
     "Muon beside AdamW": other("mlp muon", "accumulate=2"),
     "a long run": Case("steps=40 accumulate=2", reference="steps=40"),
+    "float16 against float32": Case("scaler scale_bits=16", reference="float32", precisions=("fp16",)),
+    "other loss scales, and the same skips": scaled(
+        SOME_SKIPPED, "scale_bits=14", "scale_bits=11 accumulate=2"
+    ),
+    "a first step skipped by a fused optimizer on 2 ranks": scaled(
+        "clip=0.1", FIRST_SKIPPED, "scale_bits=30 backoff_bits=20 fused ranks=2 ddp"
+    ),
+    "a first step skipped under FSDP2": scaled(FIRST_SKIPPED, "", "ranks=2 fsdp"),
+    "a resume in a new process after a skip": scaled(
+        f"{SOME_SKIPPED} scale_bits=14", "save={state}", "load={state}"
+    ),
 }
 
 FAULTS = {
@@ -179,6 +201,18 @@ FAULTS = {
     ),
     "the second optimizer's rate": other("mlp muon", "lr=0.002 accumulate=2", 0, "update", "1.bias", "lr is"),
     "a resume without the schedule's state": Case("resume no_schedule_state", 4, "update", says="lr is"),
+    "clipping before unscaling, after a skip": scaled(
+        f"{FIRST_SKIPPED} clip=0.1", "", "clips_scaled", 1, "gradients", "*", "before unscale_"
+    ),
+    "another initialisation, and a skip": scaled(
+        FIRST_SKIPPED, "", "other_init", 0, "weights", "blocks.1.up.weight", "seed"
+    ),
+    "another eps in a norm, after a skip": scaled(
+        FIRST_SKIPPED, "", "norm_eps scale_bits=24", 1, "forward", "blocks.0.norm1/layer_norm/0", "1e-06"
+    ),
+    "a schedule that waits for a skip in one run": scaled(
+        FIRST_SKIPPED, "", "schedule_waits", 1, "update", "*", "lr is"
+    ),
 }
 
 UNKNOWN = {
@@ -187,6 +221,16 @@ UNKNOWN = {
     ),
     "dropout with another split": Case(
         "dropout=0.1 accumulate=2", 0, "forward", "blocks.0.drop/dropout/0", "masks", "dropout=0.1", "unknown"
+    ),
+    "a skip in one run": scaled(
+        "schedule_waits", "", FIRST_SKIPPED, 0, "update", "", "skips", outcome="unknown"
+    ),
+    "a skip in one run, after the full steps": scaled(
+        f"{SOME_SKIPPED} steps=21 scale_bits=14 fused",
+        "growth_interval=99",
+        "growth_interval=18",
+        *(18, "update", "", "skips"),
+        outcome="unknown",
     ),
 }
 
@@ -200,4 +244,5 @@ QUICK = {
     "a loss not divided": "bf16",
     "a wrong backward": "",
     "a resume without optimizer state": "bf16",
+    "another eps in a norm, after a skip": "fp16",
 }

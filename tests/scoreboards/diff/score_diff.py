@@ -3,7 +3,8 @@
     python tests/scoreboards/diff/score_diff.py [PART OF A NAME]... [--seeds 0 1 2] [--keep DIR]
 
 For a fault it must name the step, the phase and the place. A harmless pair must be ok, with its first
-steps judged. Each pair runs in float32 and under bfloat16 autocast; ranks are real gloo processes.
+steps judged. Each pair runs in float32 and under bfloat16 autocast, or else under float16 autocast with a
+GradScaler. Ranks are real gloo processes.
 """
 
 import argparse
@@ -28,7 +29,8 @@ def recorded(root, words, *options):
     """The folder of a run with these words. Pairs share their runs."""
     folder = root / "-".join(["run", *words.split(), *options])
     if not folder.exists():
-        given = words.format(state=root / f"state-{'bf16' in words}-{words.partition('seed=')[2]}.pt").split()
+        precision = "".join(word for word in ("bf16", "fp16") if word in words)
+        given = words.format(state=root / f"state-{precision}-{words.partition('seed=')[2]}.pt").split()
         ranks = next((int(word[6:]) for word in given if word.startswith("ranks=")), 1)
         script = Path(__file__).with_name("train_others.py" if "model=" in words else "train_gpt.py")
         record(folder, script, *given, options=options, ranks=ranks)
@@ -58,11 +60,11 @@ def mistakes(case, found):
 
 
 def score(root, options):
-    right = {"Faults named": [], "Harmless pairs cleared": [], "Other masks named as that": []}
+    right = {"Faults named": [], "Harmless pairs cleared": [], "Other masks and skips named as that": []}
     for title, cases in zip(right, (FAULTS, HARMLESS, UNKNOWN), strict=True):
         for name, case in cases.items():
             is_chosen = not options.parts or any(part in name for part in options.parts)
-            for seed, precision in ((s, p) for s in options.seeds for p in ("", "bf16") if is_chosen):
+            for seed, precision in ((s, p) for s in options.seeds for p in case.precisions if is_chosen):
                 if options.quick and QUICK.get(name) != precision:
                     continue
                 found = judged(root, case, precision, seed)

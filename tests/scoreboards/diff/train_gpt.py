@@ -29,6 +29,10 @@ RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 TENSOR_RANKS = RANKS if "sharded_embedding" in WORDS else int(WORDS.get("tp", 1))
 DATA_RANK, DATA_RANKS = RANK // TENSOR_RANKS, RANKS // TENSOR_RANKS
 MICRO_BATCHES, RESUME_AT, DROPOUT = int(WORDS.get("accumulate", 1)), 3, float(WORDS.get("dropout", 0))
+HALF = next(
+    (kind for word, kind in (("fp16", torch.float16), ("bf16", torch.bfloat16)) if word in WORDS), None
+)
+HALF = None if "float32" in WORDS else HALF
 
 
 class SumOverRanks(torch.autograd.Function):
@@ -203,7 +207,7 @@ def accumulate(model, scaler, ids, labels):
         if "fsdp" in WORDS:
             model.set_requires_gradient_sync(is_last)
         with model.no_sync() if "ddp" in WORDS and not is_last else contextlib.nullcontext():
-            with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in WORDS and "float32" not in WORDS):
+            with torch.autocast("cpu", HALF, enabled=HALF is not None):
                 logits = model(x).flatten(0, 1).float()
             smoothing = float(WORDS.get("smoothing", 0))
             reduction = "mean" if "mean_of_means" in WORDS else "sum"
@@ -270,7 +274,14 @@ def main():
     if RANKS > 1:
         dist.init_process_group("gloo")
     model, optimizer, schedule, batches = resumed(WORDS["load"]) if "load" in WORDS else (*build(), 0)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled="scaler" in WORDS)
+    scaler = torch.amp.GradScaler(
+        "cpu",
+        init_scale=2.0 ** int(WORDS.get("scale_bits", 10)),
+        growth_factor=2.0 ** int(WORDS.get("growth_bits", 1)),
+        backoff_factor=0.5 ** int(WORDS.get("backoff_bits", 1)),
+        growth_interval=int(WORDS.get("growth_interval", 2000)),
+        enabled="scaler" in WORDS,
+    )
     torch.manual_seed(int(WORDS.get("draws", 0)))
     if "schedule_first" in WORDS:
         schedule.step()
@@ -290,9 +301,11 @@ def main():
         if "clip" in WORDS and "clips_scaled" not in WORDS:
             scaler.unscale_(optimizer)
         finish_gradients(model)
+        scale = scaler.get_scale()
         scaler.step(optimizer)
         scaler.update()
-        schedule.step()
+        if "schedule_waits" not in WORDS or scaler.get_scale() >= scale:  # as Trainer's does
+            schedule.step()
         if "stale" not in WORDS:
             optimizer.zero_grad()
         if "evaluate" in WORDS and step % 2:

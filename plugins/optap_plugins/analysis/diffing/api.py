@@ -52,7 +52,8 @@ def diff(
         others = second.updates(step) if second else []
         for number, (a, b) in enumerate(zip(ours, theirs, strict=False)):
             measured = second_judge.measure(a, others[number], {}).distances() if number < len(others) else {}
-            walk.add(step, walk.judge.measure(a, b, measured))
+            skips = runs[0].skips(step, a), runs[1].skips(step - walk.offset, b)
+            walk.add(step, walk.judge.measure(a, b, measured, skips))
         if ours and theirs and len(ours) != len(theirs):
             cause = (
                 f"Backward passes and optimizers take {count(len(theirs), 'turn')}, and {len(ours)} in the "
@@ -76,6 +77,8 @@ class _Walk:
     """The first place from which the runs cannot be judged."""
     judged: list[int] = attrs.Factory(list)
     """The steps whose gradients were compared."""
+    skipped: list[int] = attrs.Factory(list)
+    """The steps before `lost` that both runs' loss scalers have skipped."""
     later: str | None = None
     """What was found after `lost`, and may follow from that."""
     light: int = 0
@@ -98,10 +101,13 @@ class _Walk:
             ]
             self.is_equal &= all(gap.is_exact for gap in gaps if gap is not None)
         has_gradients = any("grad" in one.gaps for one in both.pairs)
-        if self.found is None and self.lost is None and both.is_full and has_gradients:
+        if any(both.skips):
+            if self.found is None and self.lost is None and step not in self.skipped[-1:]:
+                self.skipped.append(step)
+        elif self.found is None and self.lost is None and both.is_full and has_gradients:
             self.judged += [step] * (step not in self.judged[-1:])
             self.first = self.first or both
-        elif self.found is None and not both.a.number:
+        elif self.found is None and not (both.a.number or self.judge.skips.are_uneven):
             self.light += 1
         if both.is_full:
             self._add_distances(step, both, self.judge.limit if is_open else None, is_open)
@@ -119,7 +125,9 @@ class _Walk:
 
     def _add_settings(self, a: Update, b: Update) -> None:
         both = [
-            {**one.settings, "ranks": one.ranks, "backward passes in a step": one.backwards} for one in (a, b)
+            one.settings
+            | {"ranks": one.ranks, "backward passes in a step": one.backwards, "loss scale": one.loss_scale}
+            for one in (a, b)
         ]
         if a.settings and b.settings:
             for name in {**both[0], **both[1]}:
@@ -240,6 +248,11 @@ class _Walk:
         for run in (self.reference, self.candidate):
             if not any(run.updates(step) for step in run.steps):
                 return f"{run.name} has no finished step with a backward pass.", ""
+        if self.steps and set(self.steps) <= set(self.skipped):
+            return (
+                "Nothing was found, but the loss scalers have skipped each update that is recorded in full.",
+                "",
+            )
         if not self.steps:
             first = max(self.reference.steps[0], self.candidate.steps[0] + self.offset)
             where = f" Record the reference with --full {first}:{first + 3}." if self.offset >= 0 else ""
@@ -268,6 +281,8 @@ class _Walk:
                 f"{count(len(self.first.pairs), 'parameter')} and {count(operators, 'operator')} were "
                 f"compared.{light}"
             )
+        if self.skipped:
+            yield f"The loss scalers of both runs skip {_steps_in_words(self.skipped)}."
         if self.lost is not None and (self.found or self.lost[1].verdict == "drifted"):
             yield f"From step {self.lost[0]} on, the runs can no longer be judged. {self.lost[1].cause}"
         yield from filter(None, [self.later])

@@ -91,5 +91,10 @@ def clipping_words(both: UpdatePair, factor: float | None) -> str:
             )
     ours, theirs = _factor(both.a) or 1.0, _factor(both.b) or 1.0
     if factor is not None and abs(math.log(factor * ours / theirs)) < abs(math.log(factor)) / 10:
-        return f"clip_grad_norm_ scales them by {figure(theirs)}, and by {figure(ours)} in the reference."
+        words = f"clip_grad_norm_ scales them by {figure(theirs)}, and by {figure(ours)} in the reference."
+        run, scale = ("candidate", both.b.loss_scale) if factor < 1 else ("reference", both.a.loss_scale)
+        # The factor is 1 / scale if the other run clips too, and somewhat larger if that has no need to.
+        if scale is not None and 0.9 < min(factor, 1 / factor) * scale < math.sqrt(scale):
+            words += f" The {run} seems to clip before unscale_ has removed its loss scale of {scale:.10g}."
+        return words
     return ""

@@ -32,6 +32,7 @@ class Drift:
     updates: float = 0.0
     """How far apart the weights are in the latest full step, in units of its update."""
     _before: float = 0.0
+    _update_norm: float = 0.0  # in the latest full step that no loss scaler has skipped
     _tracks: dict[str, _Track] = attrs.Factory(dict)
     _followed: dict[int, str] = attrs.Factory(dict)  # by light step since the last full one, the parameter
     _may_flip: bool = False
@@ -43,7 +44,8 @@ class Drift:
                 math.hypot(*(getattr(one.gaps[tensor], size) for one in both.pairs if tensor in one.gaps))
                 for tensor, size in (("value", "error"), ("update", "norm"))
             )
-            self._before, self.updates = self.updates, errors / (norms or math.inf)
+            self._update_norm = self._update_norm if any(both.skips) else norms
+            self._before, self.updates = self.updates, errors / (self._update_norm or math.inf)
         found = [self._follow(step, one, both) for one in both.pairs if not both.a.number]
         return next(filter(None, found), None)
 

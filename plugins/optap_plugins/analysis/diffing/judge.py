@@ -10,6 +10,7 @@ from optap_plugins.analysis.diffing import blame, clipping, explaining, paramete
 from optap_plugins.analysis.diffing.drift import Drift
 from optap_plugins.analysis.diffing.exact import first_unequal
 from optap_plugins.analysis.diffing.gaps import MOST_LIMIT, gradient_limit, limit_of
+from optap_plugins.analysis.diffing.loss_scaling import Skips
 from optap_plugins.analysis.diffing.parameters import GradientCheck, History, overall_of
 from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
@@ -31,7 +32,9 @@ class Judge:
     is_lost: bool = False
     """The runs have drifted apart, so only what is exact can still be compared."""
     unseen_clipping: clipping.UnseenClipping = attrs.Factory(clipping.UnseenClipping)
+    skips: Skips = attrs.Factory(Skips)
     _last_full: int | None = None
+    _has_judged: bool = False  # any gradients
     _drift: Drift = attrs.Factory(Drift)
     # The names of the data that has always agreed, and of the options that have differed to no effect.
     _data: dict[str, bool] = attrs.Factory(dict)
@@ -42,20 +45,29 @@ class Judge:
         """Whether any argument of a model can be judged in the steps that are not recorded in full."""
         return any(self._data.values())
 
-    def measure(self, a: Update, b: Update, measured: Mapping[Hashable, float]) -> UpdatePair:
-        return UpdatePair(a, b, self.histories, self.noise, measured)
+    def measure(
+        self,
+        a: Update,
+        b: Update,
+        measured: Mapping[Hashable, float],
+        skips: tuple[bool, bool] = (False, False),
+    ) -> UpdatePair:
+        return UpdatePair(a, b, self.histories, self.noise, measured, skips)
 
     def judge(self, step: int, both: UpdatePair) -> Parting | None:
         self.limit, last = None, self._last_full
+        skipped = self.skips.follow(step, both)
         if self.exact:
             found = first_unequal(step, both, last)
         elif self.is_lost:
             found = self.judge_exact_parts(step, both)
         elif not both.is_full:
-            found = self.judge_exact_parts(step, both) or self._drift.follow(step, both)
+            found = self.judge_exact_parts(step, both) or skipped or self._drift.follow(step, both)
+        elif skipped and not any(both.skips):
+            found = skipped
         else:
             found = self._drift.follow(step, both) or self._judge_weights(step, both)
-            found = found or self._judge_gradients(step, both)
+            found = found or self._judge_gradients(step, both) or skipped
         self._last_full = step if both.is_full else last
         return found
 
@@ -64,7 +76,7 @@ class Judge:
         for place, parting in blame.data_partings(both.sweeps, step):
             if self._data.get(both.b.nodes[place].address):
                 return parting
-        for one in both.pairs:
+        for one in () if self.skips.are_uneven else both.pairs:
             words = updates.differing_options(
                 one, [name for name in updates.OPTIONS if name not in self._harmless]
             )
@@ -105,7 +117,8 @@ class Judge:
             typical = max(3 * unit, 1e-4, 0.3 * self._drift.updates)
         noise = max(unit, typical, self.noise)
         self._note_data(both)
-        if not (_has_gradients(both.a) and _has_gradients(both.b)):
+        if any(both.skips) or not (_has_gradients(both.a) and _has_gradients(both.b)):
+            parameters.remember_values(pairs)
             return _judge_without_gradients(step, both, noise)
         check = parameters.check_gradients(pairs, noise, both.noise_at)
         distance = overall_of(pairs, "grad") or 0.0
@@ -119,8 +132,9 @@ class Judge:
             return explaining.from_the_loss(both, check, noise)
         self.noise = distance
         self.unseen_clipping.add(both, noise)
-        if self._last_full is None:
+        if not self._has_judged:
             self.notes += explaining.notes_on_conventions(both, noise)
+        self._has_judged = True
         return self._judge_updates(both)
 
     def _note_data(self, both: UpdatePair) -> None:
@@ -158,24 +172,15 @@ class Judge:
 
 
 def _has_gradients(update: Update) -> bool:
-    """Not if a loss scaler has found an overflow, and told a fused optimizer to skip its step."""
-    gradients = [one.tensors["grad"].mean for one in update.parameters if "grad" in one.tensors]
-    return bool(gradients) and (update.loss_scale is None or all(one.is_finite for one in gradients))
+    return any("grad" in one.tensors for one in update.parameters)
 
 
 def _judge_without_gradients(step: int, both: UpdatePair, noise: float) -> Parting | None:
     is_apart = both.loss_differs(limit_of(noise))
     if found := explaining.before_the_loss(step, both, is_apart, math.inf if is_apart else 0.0):
         return found
-    if _has_gradients(both.a) == _has_gradients(both.b):
+    if any(both.skips) or _has_gradients(both.a) == _has_gradients(both.b):
         return None
-    run, idle = ("candidate", both.b) if _has_gradients(both.a) else ("reference", both.a)
-    if idle.loss_scale is not None:
-        cause = (
-            f"The {run}'s loss scaler skips this update, and the other's does not. That need not be a fault."
-        )
-    else:
-        cause = (
-            f"No torch.optim optimizer gets the gradients of the {run}'s model, so they cannot be compared."
-        )
+    run = "candidate" if _has_gradients(both.a) else "reference"
+    cause = f"No torch.optim optimizer gets the gradients of the {run}'s model, so they cannot be compared."
     return Parting(phase="update", cause=cause, verdict="unknown")

@@ -126,10 +126,8 @@ def check_weights(
     pairs: list[ParameterPair], is_first: bool, measured: Callable[[ParameterPair], float]
 ) -> Parting | None:
     """In the first step they must agree, and later be no further apart than the updates have taken them."""
-    drift = max(
-        (pair.gaps["value"].distance for pair in pairs if "value" in pair.gaps and "update" in pair.gaps),
-        default=0.0,
-    )
+    trained = (pair for pair in pairs if "update" in pair.gaps or pair.history.gradient)
+    drift = max((pair.gaps["value"].distance for pair in trained if "value" in pair.gaps), default=0.0)
     wrong, limits = [], {}
     for pair in pairs:
         if (gap := pair.gaps.get("value")) is not None and not gap.is_exact:
@@ -257,11 +255,19 @@ def _rms(pair: ParameterPair) -> float:
     return pair.gaps["grad"].norm / math.sqrt(count)
 
 
+def remember_values(pairs: list[ParameterPair]) -> None:
+    """Note how far apart the next weights may be."""
+    for pair in pairs:
+        pair.history.allowance = sum(
+            pair.gaps[name].error for name in ("value", "update") if name in pair.gaps
+        )
+
+
 def remember(pairs: list[ParameterPair]) -> None:
     """Before the updates are checked: note what they may inherit, and what the next weights may."""
+    remember_values(pairs)
     for pair in pairs:
         history, gaps = pair.history, pair.gaps
-        history.allowance = sum(gaps[name].error for name in ("value", "update") if name in gaps)
         if (gradient := gaps.get("grad")) is not None:
             # A norm alone shows too little of the noise.
             history.gradient = max(

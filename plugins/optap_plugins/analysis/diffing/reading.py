@@ -1,5 +1,6 @@
 """Read a recorded run one step at a time, and line its steps up with another's."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -42,6 +43,18 @@ class RecordedRun:
         updates = {update.number: update for update in (self._parse(one, step) for one in whole)}
         return [updates[number] for number in sorted(updates)]
 
+    def skips(self, step: int, update: Update) -> bool:
+        """Whether a loss scaler has found an overflow in this update of `step`, and left it out."""
+        if update.loss_scale is None:
+            return False
+        gradients = (one.tensors["grad"].mean for one in update.parameters if "grad" in one.tensors)
+        if not all(one.is_finite for one in gradients):
+            return True
+        # The scale shows more than the optimizers do: a fused one is called all the same.
+        if following := self.updates(step + 1):
+            return (following[0].loss_scale or math.inf) < update.loss_scale
+        return not update.groups
+
     @property
     def _is_per_rank(self) -> bool:
         return bool(self.folder.manifest["config"].get("per_rank"))
@@ -66,7 +79,7 @@ class RecordedRun:
                 yield from (step for step in gap.steps if gap.cause != "silent_ranks" or step < last)
 
     def beginnings(self) -> Iterator[tuple[int, Update]]:
-        """The first update of each step in which an optimizer stepped."""
+        """The first update of each step that has parameters."""
         for step in self.steps:
             if (updates := self.updates(step)) and updates[0].parameters:
                 yield step, updates[0]
@@ -86,6 +99,8 @@ def find_offset(reference: RecordedRun, candidate: RecordedRun) -> int:
     for sign, run, first, other in ((1, reference, a, b), (-1, candidate, b, a)):
         for step, update in run.beginnings():
             is_later = step > ours and not _have_same_weights(update, first)
+            # The weights of a skipped step are those of the next one too.
+            is_later = is_later and (update.loss_scale == other.loss_scale or not run.skips(step, update))
             if is_later and (
                 _have_same_weights(update, other) or 0 < _age(other) == _age(update) > _age(first)
             ):

@@ -17,6 +17,7 @@ class UpdatePair:
     """One update of both runs, with all of its distances.
 
     `measured` has the distances between the reference and a second one, as `distances` gives them.
+    `skips` says for each run whether its loss scaler has left this update out.
     """
 
     def __init__(
@@ -26,9 +27,10 @@ class UpdatePair:
         histories: dict[Hashable, History],
         drift: float,
         measured: Mapping[Hashable, float],
+        skips: tuple[bool, bool],
     ) -> None:
         self.a, self.b, self.is_full = a, b, a.is_full and b.is_full
-        self._measured = measured
+        self._measured, self.skips = measured, skips
         sides = Side(a), Side(b)
         pairing = pair(*sides)
         self.pairs = [

@@ -110,12 +110,14 @@ class CallRecorder:
         self._current, self._name_of, self._kernels = current, name_of, kernels
         self._lock = threading.RLock()  # backward may run in one thread for each device
         self._numbers = itertools.count()
+        self._groups: dict[FeatureTap, _Group | None] = {}  # of each model that is running
         self.start_step(-1)
 
     def start_step(self, step: int) -> None:
         self._step = step
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], _Seen, int]] = {}  # by the tensor's id
-        self._groups: dict[FeatureTap, _Group | None] = {}
+        # After a GradScaler has skipped an update, the next step begins just inside a call of the model.
+        self._groups = {tap: group for tap, group in self._groups.items() if group and not group.calls}
         self._reached: list[_Seen] = []
         self._without_gradients: Counter[int] = Counter()
 

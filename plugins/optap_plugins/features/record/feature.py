@@ -107,7 +107,7 @@ class Record:
 
     def end_step(self, step: int) -> None:
         recorder = self._recorder
-        recorder.calls.flush()
+        recorder.end_step(step)
         recorder.is_scheduled |= not self._tap.is_due
         self._plan(step + 1)
         # A model that is removed in the middle of a step ends the step too, but the first one stays.

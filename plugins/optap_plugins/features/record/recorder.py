@@ -186,6 +186,20 @@ class Recorder:
             groups |= dict.fromkeys(map(id, group["params"]), update.groups[-1])
             held |= {id(one): one for one in group["params"]}
         self.calls.flush()
+        self._keep_values(update, groups, held)
+
+    def end_step(self, step: int) -> None:
+        self.calls.flush()
+        update = self._update if step == self._step else None
+        # A GradScaler that finds an overflow calls no optimizer, unless that is fused.
+        if update is not None and update.loss_scale is not None and not update.groups:
+            with optap.untraced():
+                self._keep_values(update, {}, {})
+
+    def _keep_values(
+        self, update: UpdatePartial, groups: dict[int, dict[str, Any]], held: dict[int, torch.Tensor]
+    ) -> None:
+        """`held` has an optimizer's parameters, and `groups` their options, both by id."""
         used = {sums.node.model for sums in update.nodes.values()}
         listed: list[tuple[Parameter, torch.Tensor]] = []
         for tap in self.taps:
