@@ -5,7 +5,6 @@ A scan takes tens of milliseconds, so callers limit how many they make.
 
 import contextlib
 import gc
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 T = TypeVar("T")
 
 _USUAL = (nn.Module, nn.Parameter, Optimizer, GradScaler)
+_PART = 512  # objects
 _shared: list[list[Any] | None] = []  # inside `one_scan`: what it has found, or None until there is a need
 
 
@@ -33,20 +33,27 @@ def one_scan() -> Iterator[None]:
 def instances(*kinds: type[T]) -> list[T]:
     """The live objects of these classes."""
     if not _shared or not set(kinds) <= set(_USUAL):
-        return _among(gc.get_objects(), kinds)
+        return _scan(kinds)
     if (found := _shared[-1]) is None:
-        found = _shared[-1] = _among(gc.get_objects(), _USUAL)
-    return _among(found, kinds)
+        found = _shared[-1] = _scan(_USUAL)
+    return [one for one in found if issubclass(type(one), kinds)]
 
 
-def _among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
+def _scan(kinds: tuple[type, ...]) -> list[Any]:
     classes, waiting = set(kinds), list(kinds)
     while waiting:
         below: set[type] = set(type.__subclasses__(waiting.pop())) - classes
         classes |= below
         waiting += below
-    # By type alone: isinstance reads `__class__`, which wakes up proxies and lazy modules.
-    return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
+    objects = gc.get_objects()
+    found: list[Any] = []
+    # In parts, so that each object is tested and let go while it is in the processor's cache.
+    while part := objects[-_PART:]:
+        del objects[-_PART:]
+        # By type alone: isinstance reads `__class__`, which wakes up proxies and lazy modules.
+        if not classes.isdisjoint(map(type, part)):
+            found[:0] = [one for one in part if type(one) in classes]
+    return found
 
 
 def children(module: nn.Module) -> Iterator[nn.Module]:
