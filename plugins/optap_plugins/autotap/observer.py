@@ -65,7 +65,7 @@ class ScriptObserver:
         self._backward = -1  # the id of the backward pass that was noted last
         self._may_release = False  # a module has been called since idle models were last released
         self._lock = threading.RLock()
-        self._thread = threading.local()
+        self._is_busy = False  # the thread that has the lock is in a handler
         self._hooks = contextlib.ExitStack()
         self._handles: weakref.WeakKeyDictionary[Model, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -102,51 +102,57 @@ class ScriptObserver:
     @eager_unless_inlined
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
         """Run `handler` under the lock. Modules that a feature or a sink calls meanwhile are ignored."""
-        if getattr(self._thread, "is_busy", False):
-            return
         with self._lock:
-            self._thread.is_busy = True
+            if self._is_busy:
+                return
+            self._is_busy = True
             try:
                 handler(*args)
             finally:
-                self._thread.is_busy = False
+                self._is_busy = False
 
     def _on_outermost(self, module: nn.Module, caller: FrameType) -> None:
         """The script calls `module` from outside any other module: end the step if due, and tap it."""
         self.on_call()
         if not self._is_observing:
             return
-        module = self.registry.resolve_slice(module)
         if (model := self.registry.model_of(module)) is None:
-            with heap.one_scan():
-                model = self.registry.register(module, _call_site(caller))
-                if model.has_weights or not self.registry.names:
-                    self.steps.scan_heap()
+            model = self._find_model(module, caller)
             module = self.registry.resolve_slice(module)
         root = model.reference()
         assert root is not None
         is_whole = module is root or module is unwrapped(root)
         self.steps.on_call(module, model, is_whole, None if is_whole else self._method_of(model, caller))
         self._may_release = True
+        has_gradients = torch.is_grad_enabled()
         if model.has_weights:
-            self._evaluating = self._is_evaluation(module, root)
-        if self._evaluating and not torch.is_grad_enabled():
+            self._evaluating = not (has_gradients or module.training) and self._is_trained(root)
+        if self._evaluating and not has_gradients:
             if self._skip_eval:
                 return self.registry.release(model)
             self.eval_calls += model.has_weights
-        is_new = model.name not in self.registry.names
-        self.registry.tap(model)
-        if is_new:
-            self.on_new_model()
-        if torch.is_grad_enabled():
+        if not model.is_tapped:
+            is_new = model.name not in self.registry.names
+            self.registry.tap(model)
+            if is_new:
+                self.on_new_model()
+        if has_gradients:
             model.awaits_backward = True
             if model not in self._handles:
                 self._watch_for_backward(model, root)
 
-    def _is_evaluation(self, module: nn.Module, root: nn.Module) -> bool:
-        """Whether a model that an optimizer trains is being called in eval mode and without gradients."""
-        is_idle = not (module.training or torch.is_grad_enabled())
-        return is_idle and self.steps.step_on == "optimizer" and self.steps.trains(root)
+    def _find_model(self, module: nn.Module, caller: FrameType) -> Model:
+        """The model of a module that is not registered: a slice of a known model, or a new one."""
+        module = self.registry.resolve_slice(module)
+        if (model := self.registry.model_of(module)) is None:
+            with heap.one_scan():
+                model = self.registry.register(module, _call_site(caller))
+                if model.has_weights or not self.registry.names:
+                    self.steps.scan_heap()
+        return model
+
+    def _is_trained(self, root: nn.Module) -> bool:
+        return self.steps.step_on == "optimizer" and self.steps.trains(root)
 
     def _method_of(self, model: Model, frame: FrameType | None) -> FrameType | None:
         """The innermost running method of the model, such as ``encode`` or a direct ``forward``."""
@@ -190,12 +196,9 @@ class ScriptObserver:
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         is_first = not self.steps.any_optimizer_step
-        is_new = not self.steps.has_stepped(optimizer)
         # An optimizer that runs inside backward is followed by more gradients.
-        self.steps.on_optimizer_step(optimizer, can_end=_torch.backward_id() == -1)
-        if not (is_new and self.steps.any_optimizer_step):
-            return
-        if (is_first and not self.registry.has_weights) or _torch.compiled_backends():
+        is_new = self.steps.on_optimizer_step(optimizer, can_end=_torch.backward_id() == -1)
+        if is_new and ((is_first and not self.registry.has_weights) or _torch.compiled_backends()):
             self._tap_model_of(optimizer)
 
     def _tap_model_of(self, optimizer: Optimizer) -> None:

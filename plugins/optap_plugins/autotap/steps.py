@@ -91,9 +91,6 @@ class StepDetector:
             return "optimizer"
         return "backward" if self._any_backward else "forward"
 
-    def has_stepped(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._seen
-
     def trains(self, model: nn.Module) -> bool:
         """Whether an optimizer holds any of the model's weights."""
         return any(not held.isdisjoint(map(id, model.parameters())) for held in self._optimizers.values())
@@ -158,23 +155,19 @@ class StepDetector:
             self.scan_heap()  # the optimizer may have been made after the first forward
         self._backward = self._any_backward = self._has_new_work = True
 
-    def on_optimizer_step(self, optimizer: Optimizer, *, can_end: bool) -> None:
-        """`optimizer` has stepped. Unless `can_end`, the step that it completes ends at the next call."""
+    def on_optimizer_step(self, optimizer: Optimizer, *, can_end: bool) -> bool:
+        """`optimizer` has stepped. Unless `can_end`, the step that it completes ends at the next call.
+
+        It returns whether this is its first step, and False if optimizers end no steps.
+        """
         if self._step_on not in ("auto", "optimizer"):
-            return
+            return False
         self.any_optimizer_step = True
-        if optimizer not in self._optimizers:
-            self.scan_heap()
-            self._optimizers[optimizer] = _weights(optimizer)
-        if optimizer not in self._seen:
-            # A script that resumes may have made its model and optimizer anew, and still hold the old ones.
-            called = set().union(*(model.weights for model in self._models))
-            idle = (one for one in self._seen if called.isdisjoint(self._optimizers[one]))
-            self._irregular.update(idle if called else ())
-            self._seen.add(optimizer)
+        if is_new := optimizer not in self._seen:
+            self._add_optimizer(optimizer)
         had_work, self._has_new_work = self._has_new_work or not self._any_backward, False
         if not (had_work or self._stepped):
-            return  # it belongs to the step that has just ended
+            return is_new  # it belongs to the step that has just ended
         is_again = had_work and weakref.ref(optimizer) in self._stepped
         self._stepped.add(weakref.ref(optimizer))
         if is_again:
@@ -184,6 +177,17 @@ class StepDetector:
                 self._end()
             else:
                 self._end_pending = True
+        return is_new
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            self.scan_heap()
+            self._optimizers[optimizer] = _weights(optimizer)
+        # A script that resumes may have made its model and optimizer anew, and still hold the old ones.
+        called = set().union(*(model.weights for model in self._models))
+        idle = (one for one in self._seen if called.isdisjoint(self._optimizers[one]))
+        self._irregular.update(idle if called else ())
+        self._seen.add(optimizer)
 
     def _awaited(self) -> list[Optimizer]:
         """The optimizers that must still step in this step: those of other weights, as in a GAN."""
