@@ -174,7 +174,7 @@ class Doctor:
         self._inspection = Inspection(self._watch, hook, self._on_unaddressed, shared.eager)
         if not shared.doctors:
             steps.on_begin = shared.recorder.pause
-            steps.before[:] = [shared.recorder.end_tape]  # before any check reads the tape
+            steps.before[:] = [OptimizerStep.read, shared.recorder.end_tape]  # before any check needs them
         shared.add(self)
         steps.before.append(self._before_optimizer)
         steps.after.append(self._after_optimizer)
@@ -241,7 +241,6 @@ class Doctor:
         if watch.is_inspected and not watch.parameters:
             with optap.untraced():
                 watch.list_parameters()  # those of a lazy module
-        self._counts["calls"] += 1
         self._has_calls = True
         self._inspection.before_call(call)
         if watch.is_call_inspected:
@@ -254,10 +253,9 @@ class Doctor:
                     self._tell("after_call", output)
             self._inspection.after_call()
         if (call := self._watch.call) is not None:
-            call.args, call.kwargs = (), {}  # the tape has what is needed later
+            call.args, call.kwargs, call.tensors = (), {}, []  # the tape has what is needed later
 
     def _on_backward(self, _: object) -> None:
-        self._counts["backwards"] += 1
         self._watch.backwards += 1
 
     def _before_optimizer(self, step: OptimizerStep) -> None:
@@ -290,7 +288,6 @@ class Doctor:
             recorder.pause()
         watch.gradients.update()
         if is_due:
-            self._counts["steps"] += 1
             self._counts["inspected"] += watch.is_inspected
             self._tell("end_step")  # the tap ends a step untraced
         if self._training is not None:
@@ -312,7 +309,7 @@ class Doctor:
             self._shared.recorder.pause()
         try:
             with optap.untraced():
-                if counts["calls"] + counts["updates"] and not counts["steps"]:  # nobody has ended a step
+                if (self._has_calls or counts["updates"]) and not watch.age:  # nobody has ended a step
                     self._tell("end_step")
                 watch.has_diverged = False
                 watch.last_step = None if self._has_calls else self._ended
@@ -323,6 +320,7 @@ class Doctor:
                     (one.name, one.plugin, one.context._has_checked, one.error) for one in self._running
                 ]
                 counts["captures"] = captures_noticed() - self._earlier_captures
+                counts["steps"], counts["backwards"] = watch.age, watch.backwards
                 summary_of(outcomes, counts).record(watch.tap)
         finally:
             self._inspection.close()

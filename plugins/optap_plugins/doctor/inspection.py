@@ -16,6 +16,7 @@ from optap_plugins.doctor.context import ModelWatch
 from optap_plugins.doctor.tape import ModelCall
 
 _CALLS_A_STEP = 2  # of each module that the script calls, on an inspected step
+_EVERYTHING = Selector("*")
 _FUSED_IN_EVAL = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
@@ -126,7 +127,8 @@ class Inspection:
             self._handle.remove()
             self._handle = None
         if is_wanted and self._handle is None and self._hook is not None and "" not in excluded:
-            self._handle, self._excluded = watch.tap.around(Selector("*", excluded), self._hook), excluded
+            selector = Selector("*", excluded) if excluded else _EVERYTHING
+            self._handle, self._excluded = watch.tap.around(selector, self._hook), excluded
         # It would hear of the calls in the excluded modules too, and so take them off their fused path.
         watch_unaddressed(watch.tap, None if self._handle is None or excluded else self._on_unaddressed)
         if self._handle is None:

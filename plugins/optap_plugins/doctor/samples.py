@@ -27,7 +27,7 @@ def sample(tensor: torch.Tensor, size: int = 1024) -> torch.Tensor:
     """A copy of about `size` elements, always from the same places of a tensor of this shape."""
     flat = tensor.reshape(-1)
     # An odd stride does not stay in one column of a matrix whose width is a power of two.
-    return flat[:: (len(flat) // size) | 1].clone()
+    return flat[:: (flat.numel() // size) | 1].clone()
 
 
 def largest(tensor: torch.Tensor) -> torch.Tensor:

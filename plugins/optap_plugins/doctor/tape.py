@@ -63,6 +63,8 @@ class ModelCall:
     """What makes the same call again: as a rule, the module."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]
+    """Those among the arguments."""
     source: str | None
     is_training: bool
     has_gradients: bool
@@ -73,14 +75,15 @@ class ModelCall:
     def of(cls, module: nn.Module, caller: FrameType) -> "ModelCall":
         variables = caller.f_locals
         args, kwargs = variables["args"], variables["kwargs"]
-        devices = {tensor.device for tensor in tensors_in((*args, *kwargs.values())) if not tensor.is_cpu}
+        tensors = tensors_in((*args, *kwargs.values()))
+        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
         states = [(generator, generator.get_state()) for generator in default_generators(devices)]
         mode = module.training, torch.is_grad_enabled(), _torch.autocast_in_force()
         function: Callable[..., Any] = module
         if DistributedDataParallel in type(module).__mro__:  # isinstance is slow for an abstract class
             inner = module.get_submodule("module")
             function = LightningStep(inner, hook) if (hook := _torch.lightning_hook(inner)) else module
-        return cls(module, function, args, dict(kwargs), script_line(caller), *mode, states)
+        return cls(module, function, args, dict(kwargs), tensors, script_line(caller), *mode, states)
 
 
 @attrs.define(eq=False)
@@ -123,18 +126,28 @@ class Tape:
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
         self._count = self._bytes = 0
 
-    def number_of(self, tensor: torch.Tensor) -> int | None:
-        found = self._numbers.get(id(tensor))
-        return found[1] if found is not None and found[0]() is tensor else None
-
-    def add(self, function: Any, args: Any, kwargs: Any, source: str | None, *more: Any) -> Entry | None:
-        if not self.is_whole:
-            return None
+    def links_of(self, tensors: list[torch.Tensor]) -> dict[int, int]:
+        """The `Entry.links` of a call that takes `tensors`."""
         links = {}
-        for place, tensor in enumerate(tensors_in((*args, *kwargs.values()))):
-            if (number := self.number_of(tensor)) is not None:
-                links[place] = number
-            elif type(tensor) is torch.Tensor or not isinstance(tensor, nn.Parameter):
+        for place, tensor in enumerate(tensors):
+            if (found := self._numbers.get(id(tensor))) and found[0]() is tensor:
+                links[place] = found[1]
+        return links
+
+    def add_call(self, call: ModelCall) -> Entry:
+        arguments, links = (call.args, call.kwargs), self.links_of(call.tensors)
+        mode = call.autocast, call.has_gradients, call.random_states
+        self.add(entry := Entry(call.function, arguments, links, call.source, *mode), call.tensors)
+        return entry
+
+    def add(self, entry: Entry, tensors: list[torch.Tensor]) -> None:
+        """`tensors` are those among the entry's arguments. It gives up the ones that are linked."""
+        if not self.is_whole:
+            return
+        for place, tensor in enumerate(tensors):
+            if place in entry.links:
+                continue
+            if type(tensor) is torch.Tensor or not isinstance(tensor, nn.Parameter):
                 self.inputs.append(tensor)
                 self._writes.append(_torch.write_count(tensor))
                 if self.rows is None and tensor.dim() and not tensor.is_nested:
@@ -142,14 +155,14 @@ class Tape:
                 self._bytes += tensor.numel() * tensor.itemsize
         if len(self.entries) >= _MOST_ENTRIES or self._bytes > _MOST_BYTES:
             self.is_whole, self.entries, self.inputs, self._writes, self._numbers = False, [], [], [], {}
-            return None
-        arguments = args, kwargs
-        if len(links) == 1 and args and isinstance(args[0], torch.Tensor) and 0 in links:  # the usual case
-            arguments = (_HOLE, *args[1:]), kwargs
-        elif links:
-            arguments = map_tensors(arguments, lambda one: one if self.number_of(one) is None else _HOLE)
-        self.entries.append(entry := Entry(function, arguments, links, source, *more))
-        return entry
+            return
+        if tensors and (links := entry.links):
+            args, kwargs = entry.arguments
+            if len(links) == 1 and 0 in links and args and args[0] is tensors[0]:  # the usual case
+                entry.arguments = (_HOLE, *args[1:]), kwargs
+            else:
+                entry.arguments = map_tensors((args, kwargs), lambda t: _HOLE if self.links_of([t]) else t)
+        self.entries.append(entry)
 
     def add_results(self, entry: Entry, results: list[torch.Tensor]) -> None:
         for tensor in results if self.is_whole else ():
@@ -244,8 +257,7 @@ class Recorder:
         self._entry = None
         if call.has_gradients:
             self.tape.clipped = []  # of a step that was skipped
-            more = call.autocast, True, call.random_states
-            self._entry = self.tape.add(call.function, call.args, call.kwargs, call.source, *more)
+            self._entry = self.tape.add_call(call)
         elif len(self.tape.without_gradients) < _MOST_MODULES:
             self.tape.without_gradients[id(call.module)] = call.module
 
@@ -262,10 +274,11 @@ class Recorder:
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator outside the models, and put it on the tape if it works on what is there."""
         tape, inputs = self.tape, tensors_in((*args, *kwargs.values()))
-        if set(map(tape.number_of, inputs)) <= {None} or _torch.backward_id() != -1 or is_untraced():
+        if not (links := tape.links_of(inputs)) or _torch.backward_id() != -1 or is_untraced():
             return func(*args, **kwargs)
         if func in _BACKWARD:
-            tape.add(None, (inputs[0],), {}, script_line(sys._getframe(1)))
+            root = inputs[:1]
+            tape.add(Entry(None, (tuple(root), {}), tape.links_of(root), script_line(sys._getframe(1))), root)
             # A script may run further backward passes on the results of the same calls.
             self._mode.is_recording = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
             return func(*args, **kwargs)
@@ -278,9 +291,9 @@ class Recorder:
         if results or name in ("__setitem__", "item", "tolist", "numpy"):
             source = script_line(sys._getframe(1))
             if results or name == "__setitem__":
-                more = _torch.autocast_in_force(), torch.is_grad_enabled()
-                if (entry := tape.add(func, args, kwargs, source, *more)) is not None:
-                    tape.add_results(entry, results)
+                mode = _torch.autocast_in_force(), torch.is_grad_enabled()
+                tape.add(entry := Entry(func, (args, kwargs), links, source, *mode), inputs)
+                tape.add_results(entry, results)
             if self.on_operator is not None:
                 op = func.__self__.__name__ if name == "__get__" else name.strip("_")
                 self.on_operator(op, inputs, result, source or "")

@@ -61,7 +61,7 @@ def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Shard | None]:
     if _torch.is_transformed():
         with _torch.transforms_off():
             return local_part(_torch.untransformed(tensor))
-    if type(tensor) is torch.Tensor:
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         return tensor.detach(), None
     if not is_distributed(tensor):
         return _torch.awaited(tensor.detach()), None

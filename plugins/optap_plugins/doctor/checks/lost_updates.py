@@ -92,7 +92,7 @@ class LostUpdates:
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         if self._is_done:
-            return
+            return context.skip_until_inspected()
         if self._gradients and context.owns(step):
             self._judge_gradients(context, step)
         # A rate that is a tensor on a device is read only on inspected steps.
@@ -100,6 +100,8 @@ class LostUpdates:
             lr, earlier = float(step.lr), self._rates.get(step.number)
             self._steady_steps += earlier is not None and 0 < lr <= earlier
             self._rates[step.number], self._highest_rate = lr, max(lr, self._highest_rate)
+        if self._steady_steps >= _STEPS // 2 and not self._movements:
+            context.skip_until_inspected()  # the rates matter only to the weights that are followed
         if not context.is_inspected or self._is_done:
             return
         for _, parameter, name in _stepped(context, step):
@@ -156,6 +158,8 @@ class LostUpdates:
         if self._steady_steps < steady_steps or not (self._movements or self._moving):
             return
         context.note_checked()
+        if not self._movements:
+            return
         figures = {name: kept for (name, _), kept in self._moving.items()} | self._figures()
         usual = statistics.median(size for _, _, size in figures.values())
         counts = {name: (stuck, of) for name, (stuck, of, size) in figures.items() if size > _NOISE * usual}

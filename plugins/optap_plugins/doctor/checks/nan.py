@@ -23,10 +23,11 @@ _SKIPPED_STEPS = 50  # in a row, after which a GradScaler is not merely looking 
 
 
 def _not_finite(tensors: dict[str, Any]) -> list[str]:
-    values = {name: readable(tensor) for name, tensor in tensors.items()}
-    sizes = read(
-        {name: largest(one) for name, one in values.items() if one is not None and one.is_floating_point()}
-    )
+    found = ((name, readable(tensor)) for name, tensor in tensors.items())
+    values = {name: one for name, one in found if one is not None and one.is_floating_point()}
+    # A sum is the fastest test, but it may overflow where no element does.
+    sums = read({name: one.sum() for name, one in values.items()})
+    sizes = read({name: largest(values[name]) for name, total in sums.items() if not math.isfinite(total)})
     return [name for name, size in sizes.items() if not math.isfinite(size)]
 
 
@@ -106,10 +107,7 @@ class Nan:
         # Masked logits are -inf.
         if any(math.isnan(peak) or peak == math.inf for peak in peaks.values()):
             tape = Tape()
-            if entry := tape.add(
-                call.function, call.args, call.kwargs, call.source, call.autocast, False, call.random_states
-            ):
-                tape.add_results(entry, results_in(output))
+            tape.add_results(tape.add_call(call), results_in(output))
             self._explain(context, tape, "The model's result is not finite", call.source)
 
     def finish(self, context: CheckContext) -> None:

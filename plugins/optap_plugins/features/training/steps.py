@@ -1,6 +1,7 @@
 """Describe each step of an optimizer: its loss, its learning rate and the norms of its gradients."""
 
 import math
+import operator
 import sys
 import weakref
 from collections import defaultdict
@@ -20,12 +21,13 @@ from optap_plugins.autotap.frames import script_line
 from optap_plugins.features.training.losses import Backward, LossWatch
 
 _CHUNK = 1 << 18  # elements
+_gradient_of = operator.attrgetter("grad")
+_kind_of = operator.attrgetter("__class__", "layout", "requires_grad", "dtype", "device")
+_USUAL = torch.Tensor, torch.strided, False, torch.float32  # on any one device
 
 
 def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each, in one launch for each device and dtype. All end up on the first one's device."""
-    if len({(gradient.device, gradient.dtype) for gradient in gradients}) == 1 and gradients[0].itemsize >= 4:
-        return torch.stack(torch._foreach_norm(gradients))
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for place, gradient in enumerate(gradients):
         groups[gradient.device, gradient.dtype].append(place)
@@ -40,7 +42,13 @@ def _norms(gradients: list[torch.Tensor]) -> torch.Tensor:
 
 def gradient_norms(parameters: list[nn.Parameter]) -> torch.Tensor:
     """The L2 norm of this rank's part of each one's gradient."""
-    return _norms([_values(parameter.grad) for parameter in parameters])
+    gradients = list(map(_gradient_of, parameters))
+    # In the usual case no Python runs for each gradient.
+    kinds = set(map(_kind_of, gradients))
+    is_usual = len(kinds) == 1 and kinds.pop()[:-1] == _USUAL
+    if is_usual and (not gradients[0].is_cpu or max(map(torch.Tensor.numel, gradients)) <= 4 * _CHUNK):
+        return torch.stack(torch._foreach_norm(gradients))
+    return _norms(list(map(_values, gradients)))
 
 
 def part_label(tensor: Any) -> tuple[object, ...]:
@@ -69,7 +77,7 @@ def _values(gradient: Any) -> torch.Tensor:
 class OptimizerStep:
     """One step of one optimizer, as it is about to change the weights. `StepWatch` makes it.
 
-    Its tensors stay on their device. `loss`, `norms` and `grad_norm` read them all back in one transfer.
+    Its tensors stay on their device. `read` gives it `loss`, `norms` and `grad_norm`, in one transfer.
     """
 
     optimizer: Optimizer
@@ -89,7 +97,10 @@ class OptimizerStep:
     """``file:line`` of the call of ``step()``."""
     groups: list[dict[str, Any]] = attrs.field(init=False)
     """Its ``param_groups`` as they are now, before a scheduler changes them."""
-    _numbers: tuple[list[float], float | None, float] | None = attrs.field(init=False, default=None)
+    loss: float | None = attrs.field(init=False)
+    norms: list[float] = attrs.field(init=False)
+    grad_norm: float = attrs.field(init=False)
+    """Of this rank's gradients."""
 
     @groups.default
     def _copy_groups(self) -> list[dict[str, Any]]:
@@ -100,27 +111,13 @@ class OptimizerStep:
         """The sum of the losses of `backwards`."""
         return total_loss(self.backwards)
 
-    def _read(self) -> tuple[list[float], float | None, float]:
-        device_loss, device_norms = total_loss(self.backwards), self.device_norms
-        if device_loss is None or device_norms.is_cpu:
-            norms, loss = device_norms.tolist(), None if device_loss is None else device_loss.item()
+    def read(self) -> None:
+        loss, norms = total_loss(self.backwards), self.device_norms
+        if loss is None or norms.is_cpu:
+            self.norms, self.loss = norms.tolist(), None if loss is None else loss.item()
         else:
-            *norms, loss = torch.cat([device_norms, device_loss.to(device_norms).view(1)]).tolist()
-        self._numbers = norms, loss, math.hypot(*norms)
-        return self._numbers
-
-    @property
-    def norms(self) -> list[float]:
-        return (self._numbers or self._read())[0]
-
-    @property
-    def loss(self) -> float | None:
-        return (self._numbers or self._read())[1]
-
-    @property
-    def grad_norm(self) -> float:
-        """Of this rank's gradients."""
-        return (self._numbers or self._read())[2]
+            *self.norms, self.loss = torch.cat([norms, loss.to(norms).view(1)]).tolist()
+        self.grad_norm = math.hypot(*self.norms)
 
 
 def total_loss(backwards: list[Backward]) -> torch.Tensor | None:
