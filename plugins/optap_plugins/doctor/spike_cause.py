@@ -1,4 +1,4 @@
-"""Tell what moved first in a spike. It runs the step again, and a calm step's batch on the same weights."""
+"""Find the cause of a spike. It runs the step again, and a calm step's batch on the same weights."""
 
 import statistics
 from typing import Any, Literal
@@ -56,6 +56,10 @@ class Cause:
     place: dict[str, Any]
     """Fields of the finding."""
     details: dict[str, Any]
+
+    def as_likely(self) -> "Cause":
+        """For evidence that comes with the spike, where no second run has shown that it makes the spike."""
+        return attrs.evolve(self, sentence=self.sentence.replace("The cause is", "The likely cause is", 1))
 
 
 @attrs.define
@@ -133,7 +137,7 @@ def explain(
     except ReplayError as error:
         reason = f"optap could not run the step again: {error}."
         found = _of_inputs(tape, calm.tape if calm else None) or _of_rate(step, rates)
-        found = found or _unexplained(context, step, calm)
+        found = found.as_likely() if found else _unexplained(context, step, calm)
         details = found.details | {"not_replayed": str(error)}
         return attrs.evolve(found, sentence=f"{found.sentence} {reason}", details=details)
     if is_of_loss and before.loss is not None and before.loss - jump.usual > 0.25 * (jump.value - jump.usual):
@@ -144,9 +148,9 @@ def explain(
         found = found or _of_operator(now, before, ("gradient",), _BACKWARD)
         # The gradient may be another rank's, and then rows here have a high loss only by chance.
         found = found or _of_rows(now, before, 3) or _of_rate(step, rates)
-        return found or _unexplained(context, step, calm)
+        return found.as_likely() if found else _unexplained(context, step, calm)
     advice = "Look at this batch's inputs and labels, and at how they were loaded."
-    sentence = "The batch moved first: an earlier one still gives the usual loss with the same weights."
+    sentence = "The cause is the batch: an earlier one still gives the usual loss with the same weights."
     place = {"source": context.backward_source}
     return found or _of_rows(now, before) or Cause(sentence, advice, place, {"cause": "batch"})
 
@@ -173,7 +177,7 @@ def _of_inputs(tape: Tape, calm: Tape | None) -> Cause | None:
         first = offsets[source, new.shape[1:]] = offsets.get((source, new.shape[1:]), -len(new)) + len(new)
         if usual and (rows := [row for row, peak in enumerate(peaks) if peak > _FACTOR / 2 * usual]):
             sentence = (
-                f"The batch moved first: {_rows_in_words(rows, len(peaks))} of an input "
+                f"The cause is the batch: {_rows_in_words(rows, len(peaks))} of an input "
                 f"{'go' if len(rows) > 1 else 'goes'} up to "
                 f"{figure(max(peaks))}, "
                 f"against {figure(usual)} before."
@@ -197,7 +201,7 @@ def _of_rows(now: _Profile, before: _Profile, factor: float = 1) -> Cause | None
         return None
     _, rows, of, source = best
     sentence = (
-        f"The batch moved first: the loss comes from {_rows_in_words(rows, of)}, "
+        f"The cause is the batch: the loss comes from {_rows_in_words(rows, of)}, "
         "and an earlier batch still gives "
         "the usual one."
     )
@@ -228,7 +232,7 @@ def _of_operator(
         if inputs < ratio / (_FACTOR / 2):
             what = "result" if tensor == "output" else "backward"
             sentence = (
-                f"An operator moved first: the {what} of {address} reaches "
+                f"The cause is an operator: the {what} of {address} reaches "
                 f"{figure(now.sizes[model, address, tensor])}, "
                 f"{figure(ratio)} times as much as before, from inputs of the usual size."
             )
@@ -245,7 +249,7 @@ def _of_rate(step: OptimizerStep, rates: list[float]) -> Cause | None:
     if len(rates) < 8 or max(rates[-4:]) <= 3 * (usual := statistics.median(rates[:-4])):
         return None
     sentence = (
-        f"An update moved first: the learning rate had gone from {figure(usual)} to "
+        f"The cause is an update: the learning rate had gone from {figure(usual)} to "
         f"{figure(max(rates[-4:]))}."
     )
     advice = "Look at the schedule, and at what a resumed run restores of it. Warm the rate up."
@@ -281,7 +285,7 @@ def _of_update(
     if first is not None and (name is None or shares[name] < 1):
         model, address, ratio = first
         sentence = (
-            f"An operator moved first: the result of {address} is {figure(ratio)} times as large as "
+            f"The cause is an operator: the result of {address} is {figure(ratio)} times as large as "
             "before, for any "
             "batch, and no weight has changed that much."
         )
@@ -289,7 +293,9 @@ def _of_update(
         return Cause(
             sentence, "Look at the buffers and attributes that it reads.", place, {"cause": "operator"}
         )
-    sentence = f"An update moved first: an earlier batch now has a loss of {figure(calm_loss)} too."
+    sentence = (
+        f"The cause is a change of the weights: an earlier batch now has a loss of {figure(calm_loss)} too."
+    )
     if name is not None:
         sentence += f" {name} has changed the most, by {shares[name]:.0%}."
     advice = (

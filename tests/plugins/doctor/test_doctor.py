@@ -234,7 +234,7 @@ def test_the_demo_finds_both_of_its_mistakes(tmp_path, monkeypatch):
     monkeypatch.setattr("optap_plugins.cli.demo.STAGES", ["training", "doctor"])
     text = " ".join(CliRunner().invoke(demo, ["-o", str(tmp_path)], catch_exceptions=False).stdout.split())
     assert "head.weight and head.bias get gradients and are in no optimizer" in text
-    assert "at step 20. The batch moved first: the loss comes from rows 2, 3 and 4 of 8" in text
+    assert "at step 20. The cause is the batch: the loss comes from rows 2, 3 and 4 of 8" in text
     assert text.count("demo/doctor.py:") == 2
 
 

@@ -1,4 +1,4 @@
-"""The check ``spike``. `spike_cause` says what moved first."""
+"""The check ``spike``. `spike_cause` finds the cause."""
 
 import copy
 import itertools
@@ -94,7 +94,7 @@ def _unclipped(norm: float, tape: Tape) -> float:
 
 
 class Spike:
-    """Finds a jump of the loss or of the gradient norm, and what moved first."""
+    """Finds a jump of the loss or of the gradient norm, and its cause."""
 
     needs = f"{_LEAST + _LAG + 1} steps of an optimizer"
 
