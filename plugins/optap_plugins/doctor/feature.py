@@ -174,7 +174,7 @@ class Doctor:
         self._inspection = Inspection(self._watch, hook, self._on_unaddressed, shared.eager)
         if not shared.doctors:
             steps.on_begin = shared.recorder.pause
-            steps.before[:] = [OptimizerStep.read, shared.recorder.end_tape]  # before any check needs them
+            steps.before[:] = [shared.recorder.end_tape]  # before any check reads the tape or the step
         shared.add(self)
         steps.before.append(self._before_optimizer)
         steps.after.append(self._after_optimizer)

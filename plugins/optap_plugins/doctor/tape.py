@@ -18,11 +18,14 @@ from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from optap.provisional import is_untraced
+from optap import untraced
+from optap.provisional import is_capturing_graph, is_transformed, is_untraced
 from optap.tracing import eager_unless_inlined, map_tensors, named_tensors, tensors_in
 from optap_plugins import _torch
 from optap_plugins.autotap.frames import script_line
 from optap_plugins.capture.generators import default_generators
+from optap_plugins.doctor.gradient_edits import WATCHED, EarlierNorms, GradientEdits
+from optap_plugins.features.training.steps import OptimizerStep
 
 _MOST_ENTRIES = 2048
 _MOST_MODULES = 16
@@ -122,9 +125,15 @@ class Tape:
         """Losses that the script has tested for NaN, or has read as one. It may then skip their step."""
         self.clipped: list[tuple[torch.Tensor, float]] = []
         """Of each ``clip_grad_norm_`` since a model was last called, the norm before it and the limit."""
+        self.earlier_norms: list[EarlierNorms] = []
+        """From before the script has tested or clipped gradients, also those of steps that it has skipped."""
         self._writes: list[int] = []  # for each input, how often it had been written
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
         self._count = self._bytes = 0
+
+    @property
+    def is_clipped(self) -> bool:
+        return bool(self.clipped) or any(one.is_before_clipping for one in self.earlier_norms)
 
     def links_of(self, tensors: list[torch.Tensor]) -> dict[int, int]:
         """The `Entry.links` of a call that takes `tensors`."""
@@ -170,6 +179,17 @@ class Tape:
             entry.results.append(self._count)
             self._count += 1
 
+    def add_norms(self, norms: EarlierNorms) -> None:
+        self.earlier_norms[_MOST_TESTED:] = [norms]  # the first few and the latest
+
+    def skip_step(self) -> None:
+        """The script has clipped or tested gradients, and goes on without an optimizer's step."""
+        for norm, _ in self.clipped:
+            self.add_norms(EarlierNorms([], norm.detach().reshape(1)))
+        self.clipped = []
+        for one in self.earlier_norms:
+            one.is_before_clipping = False
+
     def source_of(self, tensor: torch.Tensor) -> str | None:
         """The line of the first entry that takes this one of the `inputs`."""
         users = (one for one in self.entries if any(tensor is given for given in tensors_in(one.arguments)))
@@ -211,8 +231,10 @@ class _OutsideMode(TorchFunctionMode):
 
     @eager_unless_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_compiling() or not (self.is_recording or func is _CLAMP) or not (recorder := self._recorder()):
+        if is_compiling() or not (recorder := self._recorder()):
             return func(*args, **(kwargs or {}))
+        if recorder.has_backward and (name := getattr(func, "__name__", "")) in WATCHED:
+            recorder.before_edit(name, args)
         if func is _CLAMP and (clipping := _torch.clipping_in(sys._getframe(1))) is not None:
             recorder.tape.clipped = [*recorder.tape.clipped[-_MOST_TESTED:], clipping]
         if not self.is_recording:
@@ -233,13 +255,19 @@ class Recorder:
         self.models: dict[str | None, nn.Module] = {}
         """The tapped models, by name."""
         self.on_operator: Callable[[str, list[torch.Tensor], Any, str], None] | None = None
+        self.has_backward = False
+        """Whether there has been a backward pass since a model was last called."""
+        self._edits: GradientEdits | None = None
         self._mode = _OutsideMode(self)
         self._entry: Entry | None = None
         self._thread: int | None = None  # on whose stack the mode is
 
-    def end_tape(self, _: object = None) -> None:
-        """An optimizer is about to step, so the tape is `finished` and a new one begins."""
+    def end_tape(self, step: OptimizerStep) -> None:
+        """An optimizer is about to step: read its numbers. The tape is `finished`, and a new one begins."""
         self.finished, self.tape = self.tape, Tape()
+        earlier = self.finished.earlier_norms
+        for one, norms in zip(earlier, step.read(*[one.device_norms for one in earlier]), strict=True):
+            one.norms = norms
 
     def clear(self) -> None:
         self.pause()
@@ -248,7 +276,7 @@ class Recorder:
             self.finished = self.tape = Tape()
 
     def pause(self) -> None:
-        self._mode.is_recording = False
+        self._mode.is_recording, self.has_backward, self._edits = False, False, None
         if self._thread == threading.get_ident() and _torch.remove_mode(self._mode):
             self._thread = None
 
@@ -256,7 +284,8 @@ class Recorder:
         """The caller has called `pause`."""
         self._entry = None
         if call.has_gradients:
-            self.tape.clipped = []  # of a step that was skipped
+            if self.tape.clipped or self.tape.earlier_norms:
+                self.tape.skip_step()
             self._entry = self.tape.add_call(call)
         elif len(self.tape.without_gradients) < _MOST_MODULES:
             self.tape.without_gradients[id(call.module)] = call.module
@@ -271,6 +300,15 @@ class Recorder:
             _torch.push_mode(self._mode)
         self._mode.is_recording = bool(self.tape.entries)
 
+    def before_edit(self, name: str, args: tuple[Any, ...]) -> None:
+        """The script is about to run an operator that may test or clip gradients."""
+        # After ``clip_grad_norm_`` the norm is known.
+        if not (self.tape.clipped or is_untraced() or is_transformed() or is_capturing_graph()):
+            self._edits = self._edits or GradientEdits(self.models.values())
+            with untraced():
+                if (norms := self._edits.before(name, args)) is not None:
+                    self.tape.add_norms(norms)
+
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator outside the models, and put it on the tape if it works on what is there."""
         tape, inputs = self.tape, tensors_in((*args, *kwargs.values()))
@@ -279,6 +317,7 @@ class Recorder:
         if func in _BACKWARD:
             root = inputs[:1]
             tape.add(Entry(None, (tuple(root), {}), tape.links_of(root), script_line(sys._getframe(1))), root)
+            self.has_backward, self._edits = True, None
             # A script may run further backward passes on the results of the same calls.
             self._mode.is_recording = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
             return func(*args, **kwargs)

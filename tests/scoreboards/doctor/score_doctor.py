@@ -22,6 +22,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # An optimizer imports it, which takes seconds: do that once, before the forks.
+from edited_gradients import EDITED
 from faulty_scripts import FAULTS
 from healthy_scripts import HEALTHY
 from whole_scripts import WHOLE
@@ -30,7 +31,7 @@ import optap_plugins.cli.doctor
 import optap_plugins.doctor.feature  # noqa: F401
 from optap._cli import main
 
-CASES = FAULTS | HEALTHY | {f"whole, {name}": case for name, case in WHOLE.items()}
+CASES = FAULTS | HEALTHY | EDITED | {f"whole, {name}": case for name, case in WHOLE.items()}
 TIME_LIMIT = 180  # seconds for one script
 # Importing these takes seconds, so it is done before the forks, once a script has the word.
 LIBRARIES = {"transformers": "transformers.trainer", "lightning": "lightning"}

@@ -35,6 +35,8 @@ QUICK = [
     "two models never zeroed",
     "a scale read by float",
     "accumulation that grows",
+    "clipped by clip_grad_value_",
+    "a test of the clipped norm",
 ]
 
 
@@ -43,4 +45,4 @@ def test_a_sample_of_the_scoreboard_is_all_right():
     command = [sys.executable, script, *QUICK, "--without", *slow_imports]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Faults named: 22 of 22.\nHealthy runs cleared: 7 of 7." in done.stdout
+    assert "Faults named: 24 of 24.\nHealthy runs cleared: 9 of 9." in done.stdout

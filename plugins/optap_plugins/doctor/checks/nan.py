@@ -13,6 +13,7 @@ from optap_plugins.doctor.samples import largest, read, readable, some_of
 from optap_plugins.doctor.tape import Tape, results_in
 from optap_plugins.features.nonfinite.findings import RECEIVED, as_finding
 from optap_plugins.features.nonfinite.optimizers import blame_optimizer
+from optap_plugins.features.training.losses import Backward
 from optap_plugins.features.training.steps import OptimizerStep, total_loss
 from optap_plugins.wording import GRAPH_NOT_CHECKED
 
@@ -61,6 +62,8 @@ class Nan:
             if context.tape.tested and _not_finite({str(id(one)): one for one in context.tape.tested}):
                 symptom = "The script has skipped a batch whose loss is not finite"
                 self._explain(context, context.tape, symptom, context.backward_source)
+            elif context.tape.earlier_norms:
+                self._judge_discarded(context, context.tape, step.backwards)
             self._last, self._last_step = step, context.step
         elif not math.isfinite(loss):
             self._explain(context, context.tape, f"The loss is {loss}", context.backward_source)
@@ -69,6 +72,17 @@ class Nan:
         ):
             symptom = f"The loss is finite, and the gradient of {some_of(names)} is not"
             self._explain(context, context.tape, symptom, context.backward_source, parameter=names[0])
+
+    def _judge_discarded(self, context: CheckContext, tape: Tape, backwards: list[Backward]) -> None:
+        """Report gradients that were not finite when the script tested or clipped them."""
+        if all(math.isfinite(sum(one.norms or one.device_norms.tolist())) for one in tape.earlier_norms):
+            return
+        # Whatever scales a loss lets the gradients overflow now and then, to find its scale.
+        dtypes = {one.dtype for one in context.parameters.values()}
+        dtypes |= {entry.autocast[1] for entry in tape.entries if entry.autocast}
+        if torch.float16 not in dtypes and all(one.scale is None for one in backwards):
+            symptom = "The script has discarded gradients whose norm is not finite"
+            self._explain(context, tape, symptom, context.backward_source)
 
     def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         """A weight may be spoiled long before a loss shows it, as a row of an embedding may."""
@@ -113,6 +127,9 @@ class Nan:
     def finish(self, context: CheckContext) -> None:
         if not self._is_done:
             self._blame_weights(context)  # the last step has no loss after it
+        if not self._is_done and (backwards := context.pending_backwards):  # the last steps were skipped
+            context.open_tape.skip_step()
+            self._judge_discarded(context, context.open_tape, backwards)
         # A NaN may have ended the script before its backward pass: many operators refuse one.
         tape = context.open_tape if context.open_tape.entries else self._unfinished
         is_forward = tape is not None and all(entry.function is not None for entry in tape.entries)

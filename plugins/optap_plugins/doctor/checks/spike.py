@@ -85,8 +85,14 @@ class _History:
         return statistics.median(earlier) if norm > 10 * max(earlier) > 0 else None
 
 
-def _unclipped(norm: float, tape: Tape) -> float:
-    """What the gradient norm was before ``clip_grad_norm_``, which may have had only some of the weights."""
+def _unclipped(step: OptimizerStep, tape: Tape) -> float:
+    """What the gradient norm was before clipping, which may have had only some of the weights."""
+    norm = step.grad_norm
+    if tape.earlier_norms and (latest := tape.earlier_norms[-1]).is_before_clipping:
+        earlier = dict(zip(latest.parameters, latest.norms, strict=True))
+        pairs = zip(step.parameters, step.norms, strict=True)
+        if math.isfinite(whole := math.hypot(*(max(earlier.get(one, now), now) for one, now in pairs))):
+            return whole  # it is from before any ``clip_grad_norm_`` too
     for before, limit in tape.clipped:
         if limit < (value := before.item()) < math.inf:
             norm = math.hypot(norm, math.sqrt((value - limit) * (value + limit)))
@@ -125,7 +131,7 @@ class Spike:
             return
         history = self._histories.get(step.number) or self._new_history(step)
         loss, tape, age, excess = step.loss, context.tape, context.age, history.excess(step)
-        loss, norm = loss and loss / excess, _unclipped(step.grad_norm, tape) / excess
+        loss, norm = loss and loss / excess, _unclipped(step, tape) / excess
         if self._held_back is not None and context.step >= self._held_back["step"] + SPIKE_PAUSE:
             self._release(context)
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
@@ -192,7 +198,7 @@ class Spike:
             return not new_lines  # it follows from that
         context.inspect_within(1)
         cause = explain(context, jump, step, history.calm, list(history.rates), self._weights)
-        is_clipped = jump.what != "loss" and context.tape.clipped
+        is_clipped = jump.what != "loss" and context.tape.is_clipped
         what = f"{jump.what} before clipping" if is_clipped else jump.what
         self._held_back = {
             "message": f"The {what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at "

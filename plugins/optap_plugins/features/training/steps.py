@@ -1,5 +1,6 @@
 """Describe each step of an optimizer: its loss, its learning rate and the norms of its gradients."""
 
+import itertools
 import math
 import operator
 import sys
@@ -111,13 +112,18 @@ class OptimizerStep:
         """The sum of the losses of `backwards`."""
         return total_loss(self.backwards)
 
-    def read(self) -> None:
+    def read(self, *more: torch.Tensor) -> list[list[float]]:
+        """It returns the numbers of the vectors in `more`, which go in the same transfer."""
         loss, norms = total_loss(self.backwards), self.device_norms
-        if loss is None or norms.is_cpu:
-            self.norms, self.loss = norms.tolist(), None if loss is None else loss.item()
+        if norms.is_cpu and not more:
+            self.norms, self.loss, others = norms.tolist(), None if loss is None else loss.item(), []
         else:
-            *self.norms, self.loss = torch.cat([norms, loss.to(norms).view(1)]).tolist()
+            vectors = [norms, norms[:0] if loss is None else loss.view(1), *more]
+            numbers = iter(torch.cat([one.to(norms) for one in vectors]).tolist())
+            self.norms, losses, *others = (list(itertools.islice(numbers, one.numel())) for one in vectors)
+            self.loss = losses[0] if losses else None
         self.grad_norm = math.hypot(*self.norms)
+        return others
 
 
 def total_loss(backwards: list[Backward]) -> torch.Tensor | None:
