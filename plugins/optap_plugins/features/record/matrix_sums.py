@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-_CHUNK = 1 << 18  # elements; on a CPU, the several passes over a chunk find it in the cache
+_CHUNK = 1 << 19  # elements; on a CPU, the several passes over a chunk find it in the cache
 _DEVICE_CHUNK = 1 << 26  # elsewhere, chunks only bound the size of temporary tensors
 _CPU_PRECISION = operator.attrgetter("mkldnn.matmul.fp32_precision")
 _scratch = threading.local()
@@ -24,11 +24,12 @@ def matrix_sums(
     A hash is the sum of the row's bits times `keys`. The products are with `across`, if it `projects`.
     """
     dtype = rows.dtype
-    height = max(1, (_CHUNK if matrix.is_cpu else _DEVICE_CHUNK) // matrix.shape[1])
-    columns = rows.new_zeros(2, matrix.shape[1])
+    length, width = matrix.shape
+    height = max(1, (_CHUNK if matrix.is_cpu else _DEVICE_CHUNK) // width)
+    columns = rows.new_zeros(2, width)
     # Unlike a product of matrices, one with a vector never uses TF32 or bfloat16. But it takes two passes.
     is_precise = matrix.is_cpu and _CPU_PRECISION(torch.backends) in ("none", "ieee")
-    is_whole = len(matrix) <= height
+    is_whole = length <= height
     chunks = [(matrix, rows)] if is_whole else zip(matrix.split(height), rows.split(height, 1), strict=True)
     is_ready = matrix.dtype is dtype and matrix.is_contiguous()
     norms, hashes, products = [], [], []

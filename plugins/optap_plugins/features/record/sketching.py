@@ -86,16 +86,20 @@ def part_of(tensor: torch.Tensor) -> Part | None:
 
 def placed(values: torch.Tensor, shard: Shard | None, like: torch.Tensor) -> Part | None:
     """`values` as the part `shard` of a tensor that is laid out as `like` is."""
-    is_dense = type(values) is torch.Tensor and values.layout is torch.strided and not values.is_nested
-    is_packed = values.is_quantized or str(values.dtype).startswith(("torch.bits", "torch.float4"))
-    if not is_dense or is_packed or values.is_meta or not values.numel():
+    if type(values) is not torch.Tensor:
         return None
+    with _torch.modes_off():
+        is_dense = values.layout is torch.strided and not values.is_nested
+        is_packed = values.is_quantized or str(values.dtype).startswith(("torch.bits", "torch.float4"))
+        if not is_dense or is_packed or values.is_meta or not values.numel():
+            return None
+        shape, is_complex = tuple(values.shape), values.is_complex()
     if shard is None:
-        part = Part(values, tuple(values.shape), (0,) * values.dim())
+        part = Part(values, shape, (0,) * len(shape))
     else:
         offset = _torch.strided_offset(like) if shard.offset is None else shard.offset
         part = Part(values, shard.shape, offset, shard.partial)
-    if values.is_complex():
+    if is_complex:
         return Part(
             torch.view_as_real(values.resolve_conj()), (*part.shape, 2), (*part.offset, 0), part.is_term
         )
@@ -128,22 +132,23 @@ class Rows(NamedTuple):
 def sketch_result(part: Part, kernels: Kernels | None = None) -> tuple[DeviceSketch, Rows | None]:
     """`sketch_activation`, for a result that may get a gradient."""
     has_rows = len(part.shape) > 1 and part.shape[-1] >= _LEAST_WIDTH and not part.is_term
-    sketch, norms, products = _sketch(part, kernels, is_activation=True, projects=has_rows)
-    if products is None:
+    sketch, found = _sketch(part, kernels, is_activation=True, projects=has_rows)
+    if not has_rows:
         return sketch, None
     with _torch.modes_off():
-        return sketch, Rows(torch.stack([products, norms.square()]), (part.values.shape, part.offset))
+        numbers = torch.stack([found["products"], found["squares"]])
+        return sketch, Rows(numbers, (part.values.shape, part.offset))
 
 
 def sketch_gradient(
     part: Part, rows: Rows | None, kernels: Kernels | None = None
 ) -> tuple[DeviceSketch, torch.Tensor | None]:
     """`sketch_activation` of a gradient, and the numbers of `stored.Live` for the result that has `rows`."""
-    sketch, norms, _ = _sketch(part, kernels, is_activation=True)
-    if rows is None or rows.layout != (part.values.shape, part.offset):
-        return sketch, None
+    sketch, found = _sketch(part, kernels, is_activation=True)
     with _torch.modes_off():
-        is_live = norms != 0
+        if rows is None or rows.layout != (part.values.shape, part.offset):
+            return sketch, None
+        is_live = found["norms"].bool()
         count = is_live.sum(0, keepdim=True) * part.values.shape[-1]
         return sketch, torch.cat([count.to(rows.numbers), rows.numbers.where(is_live, 0).sum(1)])
 
@@ -156,57 +161,52 @@ def _mixed(values: torch.Tensor) -> torch.Tensor:
 
 def _sketch(
     part: Part, kernels: Kernels | None, *, is_activation: bool, projects: bool = False
-) -> tuple[DeviceSketch, torch.Tensor, torch.Tensor | None]:
-    """With the sketch come the rows' norms and, if it `projects`, their products with v."""
-    shape = (None, *part.shape[1:]) if is_activation and part.shape else part.shape
-    split = max(1, len(shape) - 1) if is_activation else int(len(shape) > 1)
-    kind = part.values.device.type
+) -> tuple[DeviceSketch, dict[str, torch.Tensor]]:
+    """With the sketch come the `matrix_sums` that it is made of, and the ``squares`` of the rows' norms."""
     with _torch.modes_off():
-        is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        with torch.autocast(kind, enabled=False) if is_autocast else contextlib.nullcontext():
-            numbers, checksum, norms, products = _reduce(part, kernels, split, is_activation, projects)
-        name = str(part.values.dtype).removeprefix("torch.")
-        return (
-            DeviceSketch(numbers, checksum, shape, name, part.values.numel(), part.is_term),
-            norms,
-            products,
-        )
+        values, device = part.values, part.values.device
+        is_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        split = _row_axes(values.dim(), is_activation)
+        matrix = values.reshape(-1, math.prod(values.shape[split:]))
+        dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
+        weigh = _cached_weights if max(matrix.shape) <= _MOST_CACHED else _weights
+        weights = weigh(values.shape, part.shape, part.offset, is_activation, device, dtype)
+        with torch.autocast(device.type, enabled=False) if is_autocast else contextlib.nullcontext():
+            numbers, checksum, found = _reduce(matrix, weights, kernels, projects)
+        shape = (None, *part.shape[1:]) if is_activation and part.shape else part.shape
+        name = str(values.dtype).removeprefix("torch.")
+        return DeviceSketch(numbers, checksum, shape, name, values.numel(), part.is_term), found
 
 
-def _reduce(
-    part: Part, kernels: Kernels | None, split: int, is_activation: bool, projects: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """The axes before `split` make the rows of the matrix, and the others its columns."""
-    values, device = part.values, part.values.device
-    dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
-    axes = tuple(zip(range(values.dim()), part.offset, values.shape, part.shape, strict=True))
-    if is_activation and axes:
-        axes = ((-1, 0, len(values), len(values)), *axes[1:])
-    matrix = values.reshape(-1, math.prod(values.shape[split:]))
-    weigh = _cached_weights if max(matrix.shape) <= _MOST_CACHED else _weights
-    weights = weigh(axes[:split], axes[split:], is_activation, device, dtype)
-    span = slice(weights.start, weights.start + matrix.shape[1])
-    given = weights.rows, weights.columns[span], weights.column_keys
-    is_large = matrix.numel() >= _LEAST_FUSED and matrix.shape[1] >= _LEAST_WIDTH
-    kernel = kernels.find(matrix, SketchJob, SketchJob) if kernels and is_large else None
-    found = kernel and kernel(matrix.contiguous(), *given)
-    found = found or matrix_sums(matrix, *given, projects=projects)
-    columns = torch.nn.functional.pad(found["columns"], (span.start, weights.width - span.stop))
-    sums = (columns * weights.columns).view(2, -1, BUCKETS).sum(1)
-    numbers = torch.cat([sums.view(-1), found["norms"].square().sum(0, keepdim=True)])
-    checksum = (found["hashes"] * weights.row_keys).sum(0, keepdim=True)
-    return numbers, checksum, found["norms"], found["products"] if projects else None
+def _row_axes(dimensions: int, is_activation: bool) -> int:
+    """How many of the leading axes make the rows of the matrix. The others make its columns."""
+    return max(1, dimensions - 1) if is_activation else int(dimensions > 1)
 
 
 class _Weights(NamedTuple):
     rows: torch.Tensor
     columns: torch.Tensor
-    """With zeros on both sides, so that each column falls into its bucket."""
-    start: int
-    width: int
+    padding: tuple[int, int]
+    """How many zeros on either side of the columns put each of them into its bucket."""
     row_keys: torch.Tensor
     """Odd integers for the checksum, as `column_keys` are."""
     column_keys: torch.Tensor
+
+
+def _reduce(
+    matrix: torch.Tensor, weights: _Weights, kernels: Kernels | None, projects: bool
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+    given = weights.rows, weights.columns, weights.column_keys
+    is_large = matrix.numel() >= _LEAST_FUSED and matrix.shape[1] >= _LEAST_WIDTH
+    kernel = kernels.find(matrix, SketchJob, SketchJob) if kernels and is_large else None
+    found = kernel and kernel(matrix.contiguous(), *given)
+    found = found or matrix_sums(matrix, *given, projects=projects)
+    columns, squares = found["columns"] * weights.columns, found["norms"] * found["norms"]
+    if any(weights.padding):
+        columns = torch.nn.functional.pad(columns, weights.padding)
+    numbers = torch.cat([columns.view(2, -1, BUCKETS).sum(1).view(-1), squares.sum(0, keepdim=True)])
+    checksum = (found["hashes"] * weights.row_keys).sum(0, keepdim=True)
+    return numbers, checksum, {**found, "squares": squares}
 
 
 # An axis: its number (-1 for that of the batch), where this part begins and how long it is, and its length.
@@ -214,12 +214,24 @@ _Axes = tuple[tuple[int, int, int, int], ...]
 
 
 def _weights(
-    rows: _Axes, columns: _Axes, is_activation: bool, device: torch.device, dtype: torch.dtype
+    lengths: tuple[int, ...],
+    shape: tuple[int, ...],
+    offset: tuple[int, ...],
+    is_activation: bool,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> _Weights:
+    """For a part of the given `lengths`, which lies at `offset` in a tensor of `shape`."""
+
     def tensor(array: Any, kind: torch.dtype = dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # it is cached, and may be used in training
             return torch.tensor(array, dtype=kind, device=device)
 
+    axes = tuple(zip(range(len(lengths)), offset, lengths, shape, strict=True))
+    if is_activation and axes:
+        axes = ((-1, 0, lengths[0], lengths[0]), *axes[1:])
+    split = _row_axes(len(axes), is_activation)
+    rows, columns = axes[:split], axes[split:]
     second, row_keys = _along(rows, salt=1)
     if not is_activation:
         weightings = [_along(rows, salt=0)[0], second]
@@ -233,10 +245,9 @@ def _weights(
     )
     # Where columns are several axes, a shard keeps to the buckets only if it divides the first of them.
     start = sum(axis[1] * math.prod(one[3] for one in columns[at + 1 :]) for at, axis in enumerate(columns))
-    start %= BUCKETS
-    padded = np.pad(across, (start, -(start + len(across)) % BUCKETS))
+    padding = start % BUCKETS, -(start + len(across)) % BUCKETS
     keys = (tensor(one.view(np.int32), torch.int32) for one in (row_keys, column_keys))
-    return _Weights(tensor(np.stack(weightings)), tensor(padded), start, len(padded), *keys)
+    return _Weights(tensor(np.stack(weightings)), tensor(across), padding, *keys)
 
 
 _cached_weights = functools.lru_cache(maxsize=256)(_weights)
