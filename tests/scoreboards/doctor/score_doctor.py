@@ -1,6 +1,6 @@
 """Score ``optap doctor`` on training scripts with a planted fault, and on healthy ones.
 
-    python tests/scoreboards/doctor/score_doctor.py [PART OF A NAME]... [--seeds 0 1 2]
+    python tests/scoreboards/doctor/score_doctor.py [PART OF A NAME]... [--seeds 0 1 2] [--device cuda]
 
 A faulty script must give exactly one finding, of the right kind and at the right place. A healthy one must
 get an all-clear. Each is also run without optap, and must have the same losses, bit for bit.
@@ -20,6 +20,9 @@ import traceback
 import warnings
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[2] / "support"))
+
+import attrs
 import torch
 import torch._dynamo  # An optimizer imports it, which takes seconds: do that once, before the forks.
 from edited_gradients import EDITED
@@ -29,12 +32,15 @@ from whole_scripts import WHOLE
 
 import optap_plugins.cli.doctor
 import optap_plugins.doctor.feature  # noqa: F401
+from devices import script_on
 from optap._cli import main
 
 CASES = FAULTS | HEALTHY | EDITED | {f"whole, {name}": case for name, case in WHOLE.items()}
 TIME_LIMIT = 180  # seconds for one script
 # Importing these takes seconds, so it is done before the forks, once a script has the word.
 LIBRARIES = {"transformers": "transformers.trainer", "lightning": "lightning"}
+# A script with one of these starts ranks, compiles or chooses its device, and `--device` leaves it out.
+CPU_ONLY = ("\non_two_ranks(", "start_processes(main", "compile", "accelerate", *LIBRARIES)
 
 
 def _in_a_fork(folder, function):
@@ -126,11 +132,16 @@ def score():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--show", action="store_true", help="print what doctor says")
     parser.add_argument("--without", nargs="+", default=[], help="leave out the scripts with these words")
+    parser.add_argument("--device", help="cuda, or sim for the simulated accelerator")
     options = parser.parse_args()
+    if options.device == "sim":
+        importlib.import_module("simulated")
     right = {True: [], False: []}
     for name, case in CASES.items():
-        if any(word in case.source for word in options.without):
+        if any(word in case.source for word in (*options.without, *CPU_ONLY * bool(options.device))):
             continue
+        if options.device:
+            case = attrs.evolve(case, source=script_on(options.device, case.source))
         label = f"{case.kind or 'healthy'}: {name}"
         for seed in options.seeds if not options.parts or any(p in label for p in options.parts) else ():
             found = mistakes(case, seed, show=options.show)
