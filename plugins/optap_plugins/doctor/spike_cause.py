@@ -135,7 +135,7 @@ def explain(
         # A GradScaler updates its scale in place, so the calm step runs with the latest one.
         before = _profile(context, attrs.evolve(calm, scale=latest.scale), backward=not is_of_loss)
     except ReplayError as error:
-        reason = f"optap could not run the step again: {error}."
+        reason = f"optap could not run the step again: {str(error).rstrip('.')}."
         found = _of_inputs(tape, calm.tape if calm else None) or _of_rate(step, rates)
         found = found.as_likely() if found else _unexplained(context, step, calm)
         details = found.details | {"not_replayed": str(error)}

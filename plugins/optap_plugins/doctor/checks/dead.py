@@ -77,8 +77,11 @@ class _Layer:
         silent, units = sorted(set.intersection(*(one for one, _ in self.recent))), len(self.first)
         if self.is_router:
             fair = sum(self.first) / units
-            stopped = [at for at in silent if self.first[at] >= fair / 4]
-            return stopped if 2 * len(stopped) >= units else []
+            used = {at for at, times in enumerate(self.first) if times >= fair / 4}
+            stopped, left = sorted(used.intersection(silent)), units - len(silent)
+            # A router that began with few experts cannot lose half of all.
+            has_collapsed = 2 * left < len(used) and 4 * left <= units
+            return stopped if 2 * len(stopped) >= units or has_collapsed else []
         share, at_first = len(silent) / units, self.first.count(0) / units
         limit = min(_BORN_DEAD, max(_DEAD, at_first + _RISE), self.usual + _AT_ONCE)
         return silent if share >= limit else []

@@ -23,7 +23,7 @@ _LEAST = 5  # of them, before anything is judged
 _LAG = 3  # the latest steps are left out, so that a rise over a few steps does not become what is usual
 _MOST_OPTIMIZERS = 16
 _MOST = 3  # findings
-_SERIES = ("losses", "norms", "rates", "lines")
+_SERIES = ("losses", "norms", "rates", "lines", "backward_lines", "all_backward_lines")
 
 
 @attrs.define
@@ -44,6 +44,9 @@ class _History:
     """The id of the optimizer's first parameter."""
     lines: set[str | None] = attrs.Factory(set)
     """Those that have computed the loss on the inspected steps."""
+    backward_lines: deque[str | None] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
+    """The line of each step's last ``backward()``."""
+    all_backward_lines: set[str | None] = attrs.Factory(set)
     other_losses: int = 0
     """Steps in a row that have jumped because other lines computed the loss."""
     calm: PastStep | None = None
@@ -53,6 +56,10 @@ class _History:
         """By what the loss and the gradient of `step` may be larger, as sums of more micro-batches."""
         self.backwards = self.backwards or len(step.backwards)
         return max(len(step.backwards) / (self.backwards or 1), 1.0)
+
+    def is_rare(self, line: str | None) -> bool:
+        """Whether this ``backward()`` is of a loss that comes now and then, such as a lazy penalty."""
+        return line in self.all_backward_lines and self.backward_lines.count(line) < _LEAST
 
     def loss_jump(self, loss: float, *, is_noisy: bool) -> float | None:
         """The usual loss, if `loss` is far above it. With `is_noisy`, it must be farther."""
@@ -75,7 +82,9 @@ class _History:
         widest = max(noise, self.highest_rise)
         tail = 8 * widest * (widest / scale if widest < scale else 1)
         is_large = jump > max(6 * noise, 0.5 * scale, 2 * self.highest_rise, tail)
-        return usual if is_large or (jump > 100 * noise and jump > 10 * abs(usual)) else None
+        # A language model's loss falls to a fraction of its start, and is steady there.
+        is_clear = jump > max(10 * noise, 0.1 * scale, 5 * self.highest_rise, 0.5 * abs(usual))
+        return usual if is_large or is_clear or (jump > 100 * noise and jump > 10 * abs(usual)) else None
 
     def norm_jump(self, norm: float) -> float | None:
         """The usual gradient norm, if `norm` is far above it, and above any so far."""
@@ -141,10 +150,13 @@ class Spike:
             history.rows = tape.rows or history.rows
         if len(history.norms) == _LEAST + _LAG:
             context.note_checked()
-        jump = None
+        jump, line = None, step.backwards[-1].source if step.backwards else None
         if age >= self._quiet_until and self._found < _MOST:
             jump = self._jump(context, loss, norm, history, is_short=is_short)
-            jump = jump and Jump(jump.what, jump.usual * excess, jump.value * excess)
+        if jump is not None:
+            jump = (
+                None if history.is_rare(line) else Jump(jump.what, jump.usual * excess, jump.value * excess)
+            )
         if (jump is not None and not self._judge(context, step, history, jump)) or is_short:
             return
         history.other_losses = 0
@@ -159,6 +171,8 @@ class Spike:
         if len(history.norms) >= _LAG:
             history.highest_norm = max(history.highest_norm, history.norms[-_LAG])
         history.norms.append(norm)
+        history.backward_lines.append(line)
+        history.all_backward_lines.add(line)
         if isinstance(step.lr, float):
             history.rates.append(step.lr)
         if is_calm:
