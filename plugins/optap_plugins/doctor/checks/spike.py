@@ -23,7 +23,7 @@ _LEAST = 5  # of them, before anything is judged
 _LAG = 3  # the latest steps are left out, so that a rise over a few steps does not become what is usual
 _MOST_OPTIMIZERS = 16
 _MOST = 3  # findings
-_SERIES = ("losses", "norms", "rates", "lines", "backward_lines", "all_backward_lines")
+_SERIES = ("losses", "norms", "rates", "sizes", "lines", "backward_lines", "all_backward_lines")
 
 
 @attrs.define
@@ -33,6 +33,8 @@ class _History:
     losses: deque[float] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
     norms: deque[float] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
     rates: deque[float] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
+    sizes: deque[int] = attrs.Factory(lambda: deque(maxlen=_WINDOW + _LAG))
+    """The number of elements in each step's first input. The step that is being judged is the last."""
     first_loss: float | None = None
     highest_norm: float = 0.0
     highest_rise: float = 0.0
@@ -59,7 +61,7 @@ class _History:
 
     def is_rare(self, line: str | None) -> bool:
         """Whether this ``backward()`` is of a loss that comes now and then, such as a lazy penalty."""
-        return line in self.all_backward_lines and self.backward_lines.count(line) < _LEAST
+        return self.backward_lines.count(line) < min(_LEAST, len(self.backward_lines) / 4)
 
     def loss_jump(self, loss: float, *, is_noisy: bool) -> float | None:
         """The usual loss, if `loss` is far above it. With `is_noisy`, it must be farther."""
@@ -82,8 +84,10 @@ class _History:
         widest = max(noise, self.highest_rise)
         tail = 8 * widest * (widest / scale if widest < scale else 1)
         is_large = jump > max(6 * noise, 0.5 * scale, 2 * self.highest_rise, tail)
+        # A loss that is a sum grows with the batch.
+        growth = max(self.sizes[-1] / (statistics.median(self.sizes) or 1), 1)
         # A language model's loss falls to a fraction of its start, and is steady there.
-        is_clear = jump > max(10 * noise, 0.1 * scale, 5 * self.highest_rise, 0.5 * abs(usual))
+        is_clear = jump > max(10 * noise, 0.1 * scale, 5 * self.highest_rise, (1.5 * growth - 1) * abs(usual))
         return usual if is_large or is_clear or (jump > 100 * noise and jump > 10 * abs(usual)) else None
 
     def norm_jump(self, norm: float) -> float | None:
@@ -151,15 +155,19 @@ class Spike:
         if len(history.norms) == _LEAST + _LAG:
             context.note_checked()
         jump, line = None, step.backwards[-1].source if step.backwards else None
-        if age >= self._quiet_until and self._found < _MOST:
+        is_rare = history.is_rare(line)
+        history.sizes.append(tape.inputs[0].numel() if tape.inputs else 0)
+        is_known_rare = is_rare and line in history.all_backward_lines
+        if age >= self._quiet_until and self._found < _MOST and not is_known_rare:
             jump = self._jump(context, loss, norm, history, is_short=is_short)
-        if jump is not None:
-            jump = (
-                None if history.is_rare(line) else Jump(jump.what, jump.usual * excess, jump.value * excess)
-            )
+            jump = jump and Jump(jump.what, jump.usual * excess, jump.value * excess)
         if (jump is not None and not self._judge(context, step, history, jump)) or is_short:
             return
         history.other_losses = 0
+        history.backward_lines.append(line)
+        history.all_backward_lines.add(line)
+        if is_rare:  # its size would hide the spikes of the usual loss
+            return
         is_calm = not history.norms or norm <= 2 * max(history.norms)
         if loss is not None:
             is_calm = is_calm and (not history.losses or loss <= max(history.losses))
@@ -171,8 +179,6 @@ class Spike:
         if len(history.norms) >= _LAG:
             history.highest_norm = max(history.highest_norm, history.norms[-_LAG])
         history.norms.append(norm)
-        history.backward_lines.append(line)
-        history.all_backward_lines.add(line)
         if isinstance(step.lr, float):
             history.rates.append(step.lr)
         if is_calm:
