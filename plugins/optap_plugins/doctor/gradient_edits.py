@@ -58,6 +58,7 @@ class GradientEdits:
             return None
         self._has_tested, self._has_clipped = True, is_clip
         found = [one for one in self._by_address.values() if one.grad is not None]
+        self._by_address = None  # ``p.grad = p.grad.nan_to_num()`` moves them before they are clipped
         return EarlierNorms(found, gradient_norms(found), is_clip)
 
 

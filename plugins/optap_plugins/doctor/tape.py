@@ -233,10 +233,10 @@ class _OutsideMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling() or not (recorder := self._recorder()):
             return func(*args, **(kwargs or {}))
-        if recorder.has_backward and (name := getattr(func, "__name__", "")) in WATCHED:
-            recorder.before_edit(name, args)
         if func is _CLAMP and (clipping := _torch.clipping_in(sys._getframe(1))) is not None:
             recorder.tape.clipped = [*recorder.tape.clipped[-_MOST_TESTED:], clipping]
+        if recorder.has_backward and (name := getattr(func, "__name__", "")) in WATCHED:
+            recorder.before_edit(name, args)
         if not self.is_recording:
             return func(*args, **(kwargs or {}))
         return recorder.run(func, args, kwargs or {})
@@ -256,7 +256,7 @@ class Recorder:
         """The tapped models, by name."""
         self.on_operator: Callable[[str, list[torch.Tensor], Any, str], None] | None = None
         self.has_backward = False
-        """Whether there has been a backward pass since a model was last called."""
+        """Whether there has been a backward pass since a call with gradients or an optimizer's step."""
         self._edits: GradientEdits | None = None
         self._mode = _OutsideMode(self)
         self._entry: Entry | None = None
@@ -265,6 +265,7 @@ class Recorder:
     def end_tape(self, step: OptimizerStep) -> None:
         """An optimizer is about to step: read its numbers. The tape is `finished`, and a new one begins."""
         self.finished, self.tape = self.tape, Tape()
+        self.has_backward, self._edits = False, None
         earlier = self.finished.earlier_norms
         for one, norms in zip(earlier, step.read(*[one.device_norms for one in earlier]), strict=True):
             one.norms = norms
@@ -272,11 +273,12 @@ class Recorder:
     def clear(self) -> None:
         self.pause()
         self.finished, self._entry = self.tape, None
+        self.has_backward, self._edits = False, None
         if self.tape.entries or not self.tape.is_whole:
             self.finished = self.tape = Tape()
 
     def pause(self) -> None:
-        self._mode.is_recording, self.has_backward, self._edits = False, False, None
+        self._mode.is_recording = False
         if self._thread == threading.get_ident() and _torch.remove_mode(self._mode):
             self._thread = None
 
@@ -284,6 +286,7 @@ class Recorder:
         """The caller has called `pause`."""
         self._entry = None
         if call.has_gradients:
+            self.has_backward, self._edits = False, None
             if self.tape.clipped or self.tape.earlier_norms:
                 self.tape.skip_step()
             self._entry = self.tape.add_call(call)

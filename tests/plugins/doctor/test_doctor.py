@@ -75,7 +75,8 @@ def test_looking_into_a_spike_changes_nothing_and_no_other_entry_sees_it(device)
     assert {record["values"]["called"] for record in tap.records if record["feature"] == "probe"} == {1}
 
 
-def test_a_step_that_is_not_inspected_taps_no_operator_and_syncs_once(accelerator, count_syncs):
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_step_that_is_not_inspected_taps_no_operator_and_syncs_once(accelerator, count_syncs, clips):
     model = net().to(accelerator)
     optimizer, x = torch.optim.SGD(model.parameters()), torch.randn(4, 8).to(accelerator)
     with optap.attach(model, config(curves=False)) as tap:
@@ -84,9 +85,26 @@ def test_a_step_that_is_not_inspected_taps_no_operator_and_syncs_once(accelerato
         with count_syncs() as counted:
             optimizer.zero_grad()
             model(x).sum().backward()
+            if clips:
+                nn.utils.clip_grad_value_(model.parameters(), 1.0)
             optimizer.step()
             tap.step()
     assert counted.syncs == 1
+
+
+@pytest.mark.parametrize(("floor", "kinds"), [(0.0, ["inf"]), (0.5, [])])
+def test_gradients_of_a_skipped_update_are_judged_when_the_step_ends(device, floor, kinds):
+    model = nn.Linear(8, 2).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with optap.attach(model, config()) as tap:
+        for step in range(8):
+            optimizer.zero_grad()
+            y = model(torch.randn(16, 8).to(device))
+            (y - y.detach() + (floor if step == 4 else 1.0)).sqrt().mean().backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                optimizer.step()
+            tap.step()
+    assert [finding.kind for finding in verdict(tap).findings] == kinds
 
 
 def test_the_inspected_steps_thin_out(register):

@@ -31,6 +31,16 @@ CLIPS = {
         for one in weights if norm > 2 else ():
             one.grad[...] /= norm / 2
     """,
+    "value, once nan_to_num has replaced them": """
+        for one, cleaned in [(one, one.grad.nan_to_num()) for one in weights]:
+            one.grad = cleaned
+        nn.utils.clip_grad_value_(weights, 0.1)
+    """,
+    "value, after a call for a metric": """
+        with torch.no_grad():
+            accuracy = (model(x, torch.tensor(0.25)).argmax(1) == y).float().mean()
+        nn.utils.clip_grad_value_(weights, 0.1)
+    """,
 }
 DISCARDS = {
     "a test of the clipped norm": "if not nn.utils.clip_grad_norm_(weights, 1).isfinite():\n    continue",
@@ -60,20 +70,34 @@ for name, edit in DISCARDS.items():
 EDITED["a gradient that is discarded on the last step"] = Case(
     _script(DISCARDS["a test of the clipped norm"], 0.0, at=29), "inf", line="sqrt"
 )
+_SCALED_BY_HAND = _update(
+    "(loss * scale).backward()",
+    """
+    if not all(one.grad.isfinite().all() for one in model.parameters()):
+        scale /= 2
+        continue
+    for one in model.parameters():
+        one.grad /= scale
+    """,
+)
 EDITED["float16 gradients that are discarded to find a loss scale by hand"] = Case(
     script(
         "model, scale = mlp(), 2.0**24",
         loss="with torch.autocast('cpu', torch.float16):\n    loss = F.cross_entropy(model(x), y)",
-        update=_update(
-            "(loss * scale).backward()",
-            """
-            if not all(one.grad.isfinite().all() for one in model.parameters()):
-                scale /= 2
-                continue
-            for one in model.parameters():
-                one.grad /= scale
-            """,
-        ),
+        update=_SCALED_BY_HAND,
+    )
+)
+EDITED["float16 gradients that are discarded, with autocast inside the model"] = Case(
+    script(
+        """
+        class Half(nn.Sequential):
+            def forward(self, x):
+                with torch.autocast("cpu", torch.float16):
+                    return super().forward(x).float()
+
+        model, scale = Half(*mlp()), 2.0**24
+        """,
+        update=_SCALED_BY_HAND,
     )
 )
 EDITED["gradients that are divided by a count which jumps"] = Case(

@@ -19,6 +19,7 @@ from optap_plugins.wording import GRAPH_NOT_CHECKED
 
 _NONFINITE = {"use": "nonfinite", "action": "record"}
 _ADVICE = "optap nan taps every operator of every step, and will name the one that makes it."
+_DISCARDED = "The script has discarded gradients whose norm is not finite"
 _LAST_CALLS = 64  # more entries than this are an evaluation, and not a step that was cut short
 _SKIPPED_STEPS = 50  # in a row, after which a GradScaler is not merely looking for its scale
 
@@ -47,6 +48,7 @@ class Nan:
         self._skipped = 0
         self._unfinished: Tape | None = None  # of the latest step, if that had no backward pass
         self._is_done = False
+        self._has_float16 = False  # a replay has shown it inside a model
         self._earlier_captures = captures_noticed()
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
@@ -80,9 +82,14 @@ class Nan:
         # Whatever scales a loss lets the gradients overflow now and then, to find its scale.
         dtypes = {one.dtype for one in context.parameters.values()}
         dtypes |= {entry.autocast[1] for entry in tape.entries if entry.autocast}
-        if torch.float16 not in dtypes and all(one.scale is None for one in backwards):
-            symptom = "The script has discarded gradients whose norm is not finite"
-            self._explain(context, tape, symptom, context.backward_source)
+        is_scaled = any(one.scale is not None for one in backwards)
+        if not (is_scaled or self._has_float16 or torch.float16 in dtypes):
+            self._explain(context, tape, _DISCARDED, context.backward_source)
+
+    def _judge_skipped(self, context: CheckContext) -> None:
+        """The same for backward passes that no optimizer's step has followed."""
+        context.open_tape.skip_step()
+        self._judge_discarded(context, context.open_tape, context.pending_backwards)
 
     def after_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
         """A weight may be spoiled long before a loss shows it, as a row of an embedding may."""
@@ -108,6 +115,8 @@ class Nan:
                 "for gradients that are not finite"
             )
             self._explain(context, context.open_tape, symptom, backwards[-1].source)
+        elif scale is None:
+            self._judge_skipped(context)
 
     def after_call(self, context: CheckContext, output: Any) -> None:
         call = context.call
@@ -127,9 +136,8 @@ class Nan:
     def finish(self, context: CheckContext) -> None:
         if not self._is_done:
             self._blame_weights(context)  # the last step has no loss after it
-        if not self._is_done and (backwards := context.pending_backwards):  # the last steps were skipped
-            context.open_tape.skip_step()
-            self._judge_discarded(context, context.open_tape, backwards)
+        if not self._is_done and context.pending_backwards:
+            self._judge_skipped(context)
         # A NaN may have ended the script before its backward pass: many operators refuse one.
         tape = context.open_tape if context.open_tape.entries else self._unfinished
         is_forward = tape is not None and all(entry.function is not None for entry in tape.entries)
@@ -175,7 +183,9 @@ class Nan:
                 error.records,
                 f"optap could not run the step again to find the operator: {error}.",
             )
-        if records:
+        if records and symptom == _DISCARDED and records[0]["values"].get("dtype") == "float16":
+            self._has_float16, self._is_done = True, False
+        elif records:
             found = as_finding(records[0])
             fields = attrs.asdict(
                 found, recurse=False, filter=lambda field, _: field.name not in ("step", "rank")
