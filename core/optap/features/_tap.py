@@ -273,6 +273,10 @@ class Tap:
             self._write()
 
     def _write(self) -> None:
+        if not self._attached and self._step and not self._reducer.buffer:
+            tracers = (session.tracer for session in self._models.values())
+            if all(one.is_outside or not one.forwards for one in tracers):
+                return  # what a script runs after its last step is no further one
         self._reducer.end_step(self._step, is_last=not self._attached, is_finished=not self._is_cut_short)
 
     def detach(self) -> None:

@@ -9,6 +9,7 @@ from torch.overrides import has_torch_function
 from torch.utils.checkpoint import checkpoint
 
 import optap
+from optap.features import RunFolder
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -115,3 +116,15 @@ def test_memory_is_flat_while_no_step_ends():
                 x.neg()
             blocks.append(sys.getallocatedblocks())
     assert seen[0] == "/neg/5999" and blocks[2] - blocks[1] < 200
+
+
+@pytest.mark.parametrize(("last", "steps"), [(1.0, 2), (-1.0, 3)])
+def test_code_after_the_last_step_is_a_step_only_if_it_leaves_a_record(tmp_path, last, steps):
+    model, config = nn.Linear(2, 2), {"features": [{"use": "nonfinite", "action": "record"}]}
+    with optap.attach(model, config, out=tmp_path) as tap, tap.outside():
+        for _ in range(2):
+            model(X)
+            tap.step()
+        (X * last).sqrt()
+    assert RunFolder(tmp_path).steps == steps
+    assert [record["step"] for record in optap.read_records(tmp_path)] == [2] * (last < 0)
