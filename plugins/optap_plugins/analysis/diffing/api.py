@@ -50,6 +50,11 @@ def diff(
     for step in sorted(set(runs[0].steps) & {step + walk.offset for step in runs[1].steps}):
         ours, theirs = runs[0].updates(step), runs[1].updates(step - walk.offset)
         others = second.updates(step) if second else []
+        if ours and theirs and len(ours) != len(theirs):
+            skips = runs[0].skips(step, ours[-1]), runs[1].skips(step - walk.offset, theirs[-1])
+            if any(skips):  # a turn whose optimizer is not called is recorded as one with the next
+                walk.note(step, walk.judge.skips.in_other_turns())
+                continue
         for number, (a, b) in enumerate(zip(ours, theirs, strict=False)):
             measured = second_judge.measure(a, others[number], {}).distances() if number < len(others) else {}
             skips = runs[0].skips(step, a), runs[1].skips(step - walk.offset, b)

@@ -10,7 +10,7 @@ from optap_plugins.analysis.diffing import blame, clipping, explaining, paramete
 from optap_plugins.analysis.diffing.drift import Drift
 from optap_plugins.analysis.diffing.exact import first_unequal
 from optap_plugins.analysis.diffing.gaps import MOST_LIMIT, gradient_limit, limit_of
-from optap_plugins.analysis.diffing.loss_scaling import Skips
+from optap_plugins.analysis.diffing.loss_scaling import Skips, has_later_values
 from optap_plugins.analysis.diffing.parameters import GradientCheck, History, overall_of
 from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
@@ -65,6 +65,8 @@ class Judge:
             found = self.judge_exact_parts(step, both) or skipped or self._drift.follow(step, both)
         elif skipped and not any(both.skips):
             found = skipped
+        elif has_later_values(both) and (last is not None or (overall_of(both.pairs, "value") or 0) < 0.1):
+            found = self._judge_gradients(step, both) or skipped
         else:
             found = self._drift.follow(step, both) or self._judge_weights(step, both)
             found = found or self._judge_gradients(step, both) or skipped
@@ -118,7 +120,7 @@ class Judge:
         noise = max(unit, typical, self.noise)
         self._note_data(both)
         if any(both.skips) or not (_has_gradients(both.a) and _has_gradients(both.b)):
-            parameters.remember_values(pairs)
+            parameters.remember_values([] if has_later_values(both) else pairs)
             return _judge_without_gradients(step, both, noise)
         check = parameters.check_gradients(pairs, noise, both.noise_at)
         distance = overall_of(pairs, "grad") or 0.0

@@ -6,7 +6,7 @@ import attrs
 
 from optap_plugins.analysis.diffing.parting import Parting
 from optap_plugins.analysis.diffing.update_pair import UpdatePair
-from optap_plugins.features.record.stored import Update
+from optap_plugins.features.record.stored import Parameter, Update
 
 _ADVICE = "That need not be a fault. To judge further, give both a scale that does not overflow."
 
@@ -17,11 +17,14 @@ class Skips:
 
     are_uneven: bool = False
     """There has been one. A schedule may wait for it, so the optimizers' options can differ from then on."""
-    _latest: tuple[int, tuple[float, float]] | None = None  # a step that neither skips, and its `_leads`
+    _latest: tuple[int, Update, Update] | None = None  # a step that neither skips, and its first updates
+    _names: set[tuple[str, str]] = attrs.Factory(set)  # of the parameters that pair in the full steps
 
     def follow(self, step: int, both: UpdatePair) -> Parting | None:
         if both.a.loss_scale is None and both.b.loss_scale is None:
             return None
+        if both.is_full:
+            self._names.update((one.ours.name, one.theirs.name) for one in both.pairs)
         if both.skips[0] != both.skips[1]:
             run, one, other = (
                 ("reference", both.a, both.b) if both.skips[0] else ("candidate", both.b, both.a)
@@ -31,30 +34,63 @@ class Skips:
                 f"The {run}'s loss scaler skips this update, at a scale of {one.loss_scale:.10g}, and the "
                 f"other run {theirs}."
             )
-        if any(both.skips) or both.a.number:
+        if any(both.skips):
+            cause = "The loss scalers of the two runs skip different optimizers in this step."
+            return self._uneven(cause) if self._step_other_parameters(both) else None
+        if both.a.number:
             return None
-        leads = _leads(both.a, both.b)
-        (last, before), self._latest = self._latest or (step, leads), (step, leads)
-        change = leads[0] - before[0] if _ages(both.a) else leads[1] - before[1]
+        now = step, both.a, both.b
+        (last, a, b), self._latest = self._latest or now, now
         # Each unrecorded step may have been skipped. A larger change has another cause, such as a resume.
-        if 0 < abs(change) < step - last:
+        if 0 < _lead((a, both.a), (b, both.b)) < step - last:
             return self._uneven(
                 f"Since step {last}, the loss scalers seem to have skipped different updates."
             )
         return None
+
+    def in_other_turns(self) -> Parting:
+        """For a step with a skip, in which the runs do not have the same number of updates."""
+        return self._uneven("A loss scaler skips an update in this step, so the runs' turns do not pair.")
+
+    def _step_other_parameters(self, both: UpdatePair) -> bool:
+        """For an update that both skip. A scaler still steps those optimizers that have no overflow."""
+        if both.is_full:
+            return any(_has_moved(one.ours) != _has_moved(one.theirs) for one in both.pairs)
+        groups = (*both.a.groups, *both.b.groups)
+        if not groups or any(group.get("fused") for group in groups):
+            return False  # a fused one is called in any case, so only a later step's `_ages` can tell
+        # Each run has recorded the smallest parameter of the optimizers that were called.
+        return self._names.isdisjoint((one.ours.name, one.theirs.name) for one in both.pairs)
 
     def _uneven(self, cause: str) -> Parting:
         self.are_uneven = True
         return Parting(phase="update", cause=f"{cause} {_ADVICE}", verdict="unknown")
 
 
+def has_later_values(both: UpdatePair) -> bool:
+    """Whether only one run's weights were read as the step ended, because no optimizer was called.
+
+    By then the script may have changed them, as it does for a moving average.
+    """
+    return any(both.skips) and bool(both.a.groups) != bool(both.b.groups)
+
+
+def _has_moved(parameter: Parameter) -> bool:
+    return "update" in parameter.tensors and parameter.tensors["update"].mean.norm > 0
+
+
 def _ages(update: Update) -> list[float]:
-    """How many steps the states of its optimizers have seen. SGD does not count them."""
-    return [age for group in update.groups if (age := group.get("state_step"))]
+    """How many steps the state of each of its groups has seen. SGD does not count them."""
+    return [group.get("state_step") or 0 for group in update.groups]
 
 
-def _leads(a: Update, b: Update) -> tuple[float, float]:
-    """Each grows by up to 1 for an update that only `b`'s run skips: one by the ages, one by the scales."""
-    ours, theirs = _ages(a) or [0], _ages(b) or [0]
-    by_ages = (min(ours) + max(ours) - min(theirs) - max(theirs)) / 2  # one of two optimizers may skip
-    return by_ages, math.log2((a.loss_scale or 1.0) / (b.loss_scale or 1.0))
+def _lead(ours: tuple[Update, Update], theirs: tuple[Update, Update]) -> float:
+    """About how many more updates one run has skipped than the other, between two updates of each."""
+    ages = [_ages(one) for one in (*ours, *theirs)]
+    if not any(ages[1]):
+        a, b = ((late.loss_scale or 1.0) / (early.loss_scale or 1.0) for early, late in (ours, theirs))
+        return abs(math.log2(a / b))
+    if len(set(map(len, ages))) > 1:  # the groups do not pair, so take the youngest and the oldest
+        ages = [[min(filter(None, one), default=0), max(one, default=0)] for one in ages]
+    leads: list[float] = [(a1 - a0) - (b1 - b0) for a0, a1, b0, b1 in zip(*ages, strict=True)]
+    return max(map(abs, leads))

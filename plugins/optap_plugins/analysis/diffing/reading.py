@@ -48,7 +48,7 @@ class RecordedRun:
         if update.loss_scale is None:
             return False
         gradients = (one.tensors["grad"].mean for one in update.parameters if "grad" in one.tensors)
-        if not all(one.is_finite for one in gradients):
+        if update.scale_drops or not all(one.is_finite for one in gradients):
             return True
         # The scale shows more than the optimizers do: a fused one is called all the same.
         if following := self.updates(step + 1):

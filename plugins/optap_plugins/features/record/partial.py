@@ -128,6 +128,8 @@ class UpdatePartial:
     loss: Any = None
     """This rank's, and on the host the sum of the ranks'."""
     loss_scale: Any = None
+    final_scale: Any = None
+    """The loss scale as the step ends."""
     clipping: list[Any] = attrs.Factory(list)
     """The factor of each call on this rank, and on the host the least and the largest of the ranks'."""
     draws: int = 0
@@ -142,6 +144,7 @@ class UpdatePartial:
             return self
         self.ranks, self.ranks_with_loss = 1, int(self.loss is not None)
         self.loss, self.loss_scale = _number(self.loss), _number(self.loss_scale)
+        self.final_scale = _number(self.final_scale)
         self.clipping = [min(map(_number, self.clipping))] if self.clipping else []
         for group in self.groups:
             group.update({name: _number(value) for name, value in group.items()})
@@ -202,6 +205,7 @@ class UpdatePartial:
             backwards=self.backwards,
             loss=None if self.loss is None else self.loss / self.ranks_with_loss,
             loss_scale=self.loss_scale,
+            scale_drops=self.final_scale is not None and self.final_scale < self.loss_scale,
             clipping=(self.clipping[0], self.clipping[-1]) if self.clipping else None,
             draws=self.draws,
             groups=groups,

@@ -191,10 +191,12 @@ class Recorder:
     def end_step(self, step: int) -> None:
         self.calls.flush()
         update = self._update if step == self._step else None
-        # A GradScaler that finds an overflow calls no optimizer, unless that is fused.
-        if update is not None and update.loss_scale is not None and not update.groups:
+        if update is not None and update.loss_scale is not None:
             with optap.untraced():
-                self._keep_values(update, {}, {})
+                update.final_scale = self._losses.current_scale()
+                # A GradScaler that finds an overflow calls no optimizer, unless that is fused.
+                if not update.groups:
+                    self._keep_values(update, {}, {})
 
     def _keep_values(
         self, update: UpdatePartial, groups: dict[int, dict[str, Any]], held: dict[int, torch.Tensor]

@@ -94,6 +94,8 @@ class Update:
     loss: float | None = None
     """Summed over the backward passes, averaged over the ranks, and without the loss scale."""
     loss_scale: float | None = None
+    scale_drops: bool = False
+    """The loss scale is lower by the end of the step, as after an overflow."""
     clipping: tuple[float, float] | None = None
     """The least and the largest factor by which a rank's ``clip_grad_norm_`` has scaled the gradients."""
     draws: int = 0

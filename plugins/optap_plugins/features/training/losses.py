@@ -139,5 +139,9 @@ class LossWatch:
         if not self._scalers and self._scans < _MAX_SCANS:
             self._scans += 1
             self._scalers.update(heap.instances(GradScaler))
+        return self.current_scale()
+
+    def current_scale(self) -> torch.Tensor | None:
+        """A copy of the scale of the GradScaler that a backward pass has led to, if there is one."""
         scales = (_torch.loss_scale(scaler) for scaler in self._scalers)
         return next((scale.reshape(()).clone() for scale in scales if scale is not None), None)
