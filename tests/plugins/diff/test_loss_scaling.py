@@ -120,13 +120,14 @@ def test_weights_that_both_scripts_change_after_a_skipped_update_are_no_fault(tm
     assert place(found) == ("differs", 3, "weights", "0.weight")
 
 
-def train_in_turns(folder, skipped=None):
+def train_in_turns(folder, skipped=None, faster_from=None):
     """Each optimizer has a backward pass of its own, as in a GAN. The turn `skipped` overflows in step 2."""
     model, scaler = net(), torch.amp.GradScaler("cpu")
     parts = model[:2], model[2:]
     optimizers = [torch.optim.AdamW(part.parameters(), lr=0.01) for part in parts]
     with optap.attach(model, {"features": [{"use": "record"}]}, out=folder) as tap:
         for step in range(5):
+            optimizers[1].param_groups[0]["lr"] *= 2 if step == faster_from else 1
             for turn, optimizer in enumerate(optimizers):
                 model.zero_grad()
                 scaler.scale(model(batch(2 * step + turn)).square().mean()).backward()
@@ -143,3 +144,9 @@ def test_a_skip_where_optimizers_take_turns_is_no_fault(tmp_path, turns):
     found = diff(train_in_turns(tmp_path / "b", turns[0]), skipping)
     assert place(found) == ("unknown", 2, "update", None) and "loss scaler" in found.cause
     assert diff(skipping, train_in_turns(tmp_path / "c", turns[1])).ok
+
+
+def test_a_step_whose_second_turn_differs_is_not_said_to_agree(tmp_path):
+    found = diff(train_in_turns(tmp_path / "a"), train_in_turns(tmp_path / "b", faster_from=2))
+    assert place(found)[:3] == ("differs", 2, "update")
+    assert found.notes[0].startswith("In steps 0 to 1 the runs agree")

@@ -119,6 +119,8 @@ class _Walk:
 
     def note(self, step: int, parting: Parting | None) -> None:
         if parting is not None and self.found is None:
+            if self.judged[-1:] == [step]:  # an earlier turn of this step has agreed
+                self.judged.pop()
             if parting.phase == "data" and self.lost is not None and self.lost[1].remedy == "--draws none":
                 self.later = (
                     self.later or f"Their data differs too, from step {step}, as other draws may cause."
@@ -214,7 +216,7 @@ class _Walk:
 
     def _doubt(self) -> tuple[str, str] | None:
         """Why finding nothing is no all-clear, and the options with which to record again."""
-        if self.first is None:
+        if self.first is None or not self.judged:
             return self._why_nothing_was_judged()
         for run, other, shift in (
             (self.reference, self.candidate, -self.offset),
@@ -277,7 +279,7 @@ class _Walk:
         return list(dict.fromkeys(one.name for one in is_trained if one not in paired))
 
     def _notes(self) -> Iterator[str]:
-        if self.first is not None:
+        if self.first is not None and self.judged:
             operators = sum(1 for at in self.first.sweeps.b.calls if self.first.sweeps.forward[at].gap)
             also = "do the data and" if self.judge.compares_data else "does"
             light = f" In {count(self.light, 'other step')}, so {also} the learning rate." * bool(self.light)
