@@ -286,8 +286,10 @@ class Recorder:
         """The caller has called `pause`."""
         self._entry = None
         if call.has_gradients:
-            self.has_backward, self._edits = False, None
-            if self.tape.clipped or self.tape.earlier_norms:
+            is_edited = self.tape.clipped or self.tape.earlier_norms
+            # A module without weights, such as a metric, begins no new forward pass.
+            if (self.has_backward or is_edited) and next(call.module.parameters(), None) is not None:
+                self.has_backward, self._edits = False, None
                 self.tape.skip_step()
             self._entry = self.tape.add_call(call)
         elif len(self.tape.without_gradients) < _MOST_MODULES:

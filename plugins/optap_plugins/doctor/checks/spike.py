@@ -98,12 +98,11 @@ class _History:
         return statistics.median(earlier) if norm > 10 * max(earlier) > 0 else None
 
 
-def _unclipped(step: OptimizerStep, tape: Tape) -> float:
+def _unclipped(step: OptimizerStep, tape: Tape, earlier: dict[int, float]) -> float:
     """What the gradient norm was before clipping, which may have had only some of the weights."""
     norm = step.grad_norm
-    if tape.earlier_norms and (latest := tape.earlier_norms[-1]).is_before_clipping:
-        earlier = dict(zip(latest.parameters, latest.norms, strict=True))
-        pairs = zip(step.parameters, step.norms, strict=True)
+    if earlier:
+        pairs = zip(map(id, step.parameters), step.norms, strict=True)
         if math.isfinite(whole := math.hypot(*(max(earlier.get(one, now), now) for one, now in pairs))):
             return whole  # it is from before any ``clip_grad_norm_`` too
     for before, limit in tape.clipped:
@@ -120,7 +119,10 @@ class Spike:
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}
         self._weights: dict[str, torch.Tensor] = {}  # samples, from the latest calm inspected step
-        self._quiet_until = self._found = 0
+        self._quiet_until = self._found = self._earlier_step = 0
+        self._earlier: dict[
+            int, float
+        ] = {}  # by id, the norms before clipping; later optimizers need them too
         # A jump on a step whose loss had new lines is held back: if they come again, it is another loss.
         self._new_lines: set[str | None] = set()
         self._held_back: dict[str, Any] | None = None
@@ -140,11 +142,17 @@ class Spike:
         return history
 
     def before_optimizer(self, context: CheckContext, step: OptimizerStep) -> None:
+        tape = context.tape
+        if tape.earlier_norms and (latest := tape.earlier_norms[-1]).is_before_clipping:
+            self._earlier = dict(zip(map(id, latest.parameters), latest.norms, strict=True))
+        elif tape.entries or context.step != self._earlier_step:
+            self._earlier = {}
+        self._earlier_step = context.step
         if not context.owns(step):
             return
         history = self._histories.get(step.number) or self._new_history(step)
-        loss, tape, age, excess = step.loss, context.tape, context.age, history.excess(step)
-        loss, norm = loss and loss / excess, _unclipped(step, tape) / excess
+        loss, age, excess = step.loss, context.age, history.excess(step)
+        loss, norm = loss and loss / excess, _unclipped(step, tape, self._earlier) / excess
         if self._held_back is not None and context.step >= self._held_back["step"] + SPIKE_PAUSE:
             self._release(context)
         # The last batch of an epoch may have a few rows, and is then far noisier than the others.
@@ -218,7 +226,7 @@ class Spike:
             return not new_lines  # it follows from that
         context.inspect_within(1)
         cause = explain(context, jump, step, history.calm, list(history.rates), self._weights)
-        is_clipped = jump.what != "loss" and context.tape.is_clipped
+        is_clipped = jump.what != "loss" and (context.tape.is_clipped or self._earlier)
         what = f"{jump.what} before clipping" if is_clipped else jump.what
         self._held_back = {
             "message": f"The {what} jumps from about {figure(jump.usual)} to {figure(jump.value)} at "
