@@ -311,6 +311,6 @@ def _unexplained(context: CheckContext, step: OptimizerStep, calm: PastStep | No
     name = context.name_of(max(rises, key=rises.__getitem__)) if rises else None
     sentence = f"The gradient of {name} has risen the most." if name else "optap found no cause."
     advice = "Record statistics around that step with optap run"
-    advice += "." if context.tape.is_clipped else ", and clip the gradients."
+    advice += "." if context.tape.is_clipped or not context.tape.entries else ", and clip the gradients."
     place = {"parameter": name, "source": context.backward_source}
     return Cause(sentence, advice, place, {"cause": "unknown", "is_explained": False})

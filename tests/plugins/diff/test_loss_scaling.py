@@ -150,3 +150,10 @@ def test_a_step_whose_second_turn_differs_is_not_said_to_agree(tmp_path):
     found = diff(train_in_turns(tmp_path / "a"), train_in_turns(tmp_path / "b", faster_from=2))
     assert place(found)[:3] == ("differs", 2, "update")
     assert found.notes[0].startswith("In steps 0 to 1 the runs agree")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_as_many_skips_in_other_unrecorded_steps_are_no_fault(tmp_path, kind):
+    runs = [train_scaled(tmp_path / str(step), [step], kind=kind, entry={"every": 4}) for step in (2, 3)]
+    found = diff(*runs)
+    assert (found.outcome, found.step) == ("unknown", 4) and "skipped updates" in found.cause

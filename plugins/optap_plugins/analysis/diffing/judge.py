@@ -105,7 +105,7 @@ class Judge:
         if last is not None and step - last > 1:
             found = self._drift.over_gap(last, step, both, self.noise)
             self.noise = max(self.noise, self._drift.updates / (step - last))
-            return found
+            return self.skips.over_gap(found)
         exact = sum(one.gaps["value"].is_exact for one in pairs if "value" in one.gaps)
         if last is None and step and 2 * exact < len(pairs) and (overall_of(pairs, "value") or 0) < 0.1:
             # Nothing is known of the earlier steps, in which rounding may have taken the weights apart.

@@ -17,6 +17,8 @@ class Skips:
 
     are_uneven: bool = False
     """There has been one. A schedule may wait for it, so the optimizers' options can differ from then on."""
+    are_unrecorded: bool = False
+    """A scale has dropped just before this update, in steps of which nothing is recorded."""
     _latest: tuple[int, Update, Update] | None = None  # a step that neither skips, and its first updates
     _names: set[tuple[str, str]] = attrs.Factory(set)  # of the parameters that pair in the full steps
 
@@ -41,12 +43,20 @@ class Skips:
             return None
         now = step, both.a, both.b
         (last, a, b), self._latest = self._latest or now, now
+        self.are_unrecorded = step - last > 1 and (both.a.loss_scale or 0) < (a.loss_scale or 0)
         # Each unrecorded step may have been skipped. A larger change has another cause, such as a resume.
         if 0 < _lead((a, both.a), (b, both.b)) < step - last:
             return self._uneven(
                 f"Since step {last}, the loss scalers seem to have skipped different updates."
             )
         return None
+
+    def over_gap(self, parting: Parting | None) -> Parting | None:
+        """What a parting of the weights since the last full step is worth, if skips may explain it."""
+        if parting is None or not self.are_unrecorded:
+            return parting
+        cause = f"{parting.cause} The loss scalers have skipped updates in them, which may not be the same."
+        return attrs.evolve(parting, cause=cause, verdict="unknown")
 
     def in_other_turns(self) -> Parting:
         """For a step with a skip, in which the runs do not have the same number of updates."""
