@@ -74,7 +74,7 @@ def _check_replayable(tape: Tape, models: dict[str | None, nn.Module]) -> None:
         raise ReplayError("the step is too large to keep")
     if not tape.entries:
         raise ReplayError(
-            "optap saw no call of the model in it, as in compiled code or at a second optimizer"
+            "optap saw no call of the model in it, as inside a compiled function, or at a second optimizer"
         )
     for entry in tape.entries:
         if isinstance(step := entry.function, LightningStep):
