@@ -96,7 +96,9 @@ class ParameterSites:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         held -= {id(parameter) for outer in self._stepping.values() for parameter in outer}
         for parameter, names in tracer.index.parameters().items():
-            takers = [f for f in due if id(parameter) in held and f.config.selector.matches_parameter(*names)]
+            if id(parameter) not in held:
+                continue
+            takers = [f for f in due if f.config.selector.matches_parameter(*names)]
             if takers:
                 yield parameter, _ParameterRunner(tracer, names[0], parameter, takers)
 

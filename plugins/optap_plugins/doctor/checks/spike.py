@@ -120,9 +120,8 @@ class Spike:
         self._histories: dict[int, _History] = {}
         self._weights: dict[str, torch.Tensor] = {}  # samples, from the latest calm inspected step
         self._quiet_until = self._found = self._earlier_step = 0
-        self._earlier: dict[
-            int, float
-        ] = {}  # by id, the norms before clipping; later optimizers need them too
+        # By parameter id, the norms before clipping. A later optimizer of the same step needs them too.
+        self._earlier: dict[int, float] = {}
         # A jump on a step whose loss had new lines is held back: if they come again, it is another loss.
         self._new_lines: set[str | None] = set()
         self._held_back: dict[str, Any] | None = None
